@@ -1,0 +1,1 @@
+"""The Transformer Neural Decision Process: its network, its training and its files."""

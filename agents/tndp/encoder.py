@@ -1,0 +1,66 @@
+"""The transformer under TNDP's attention mask, at a cost that is linear in the number of queries.
+
+Memory tokens (the global token and the history) see each other. A query sees the memory and itself. So no square
+attention matrix is needed: every token has one logit for each memory token, and one more for itself.
+"""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear, pad
+
+HIDDEN = -1e9  # the logit of what must not be seen; finite, so that no product with it is NaN
+
+
+class Encoder(nn.TransformerEncoder):
+    """`nn.TransformerEncoder`'s own parameters, with a faster forward pass for this one mask."""
+
+    def __init__(self, width: int, layers: int, heads: int, feedforward: int, norm_first: bool) -> None:
+        def layer() -> nn.TransformerEncoderLayer:
+            return nn.TransformerEncoderLayer(width, heads, feedforward, 0.0, batch_first=True, norm_first=norm_first)
+
+        super().__init__(layer(), layers, nn.LayerNorm(width) if norm_first else None, enable_nested_tensor=False)
+        self.layers = nn.ModuleList(layer() for _ in range(layers))  # the base class gives all the same first weights
+        self.heads = heads
+
+    def linear_pass(self, tokens: Tensor, visible: Tensor) -> Tensor:
+        """Encode `tokens (B, L, W)`, whose first `visible.shape[1]` are the memory; `visible` marks the real ones."""
+        memory = visible.shape[1]
+        key_bias = (~visible) * HIDDEN
+        self_bias = (torch.arange(tokens.shape[1], device=tokens.device) < memory) * HIDDEN  # memory sees itself already
+        layer: nn.TransformerEncoderLayer
+        for layer in self.layers:  # type: ignore[assignment]
+            if layer.norm_first:
+                tokens = tokens + _attend(layer.self_attn, layer.norm1(tokens), key_bias, self_bias)
+                tokens = tokens + layer.linear2(layer.linear1(layer.norm2(tokens)).relu())
+            else:
+                tokens = layer.norm1(tokens + _attend(layer.self_attn, tokens, key_bias, self_bias))
+                tokens = layer.norm2(tokens + layer.linear2(layer.linear1(tokens).relu()))
+        return tokens if self.norm is None else self.norm(tokens)
+
+    def dense_pass(self, tokens: Tensor, visible: Tensor) -> Tensor:
+        """The same function through the stock forward pass and an L x L mask: the reference for tests and timing."""
+        length = tokens.shape[1]
+        seen = pad(visible, (0, length - visible.shape[1]))[:, None] | torch.eye(length, device=tokens.device).bool()
+        return self(tokens, mask=~seen.repeat_interleave(self.heads, 0))
+
+
+def _attend(attention: nn.MultiheadAttention, tokens: Tensor, key_bias: Tensor, self_bias: Tensor) -> Tensor:
+    """Masked multi-head attention. Tokens run along the last axis here, since heads are too narrow to vectorise."""
+    (size, length, width), heads, memory = tokens.shape, attention.num_heads, key_bias.shape[1]
+    weight, bias, depth = attention.in_proj_weight, attention.in_proj_bias, width // heads
+    projected = torch.baddbmm(bias[:, None], weight.expand(size, -1, -1), tokens.mT)
+    query, key, value = projected.view(size, 3, heads, depth, length).unbind(1)
+    stored = linear(tokens[:, :memory], weight[width:], bias[width:])
+    keys, values = stored.view(size, memory, 2, heads, depth).permute(2, 0, 3, 1, 4)
+
+    # One product gives all the logits. The query gains two rows, its logit for itself and a 1; the keys gain a slot
+    # that reads the first, and a column that turns the second into the mask. That slot's value reports its weight.
+    own = (query * key).sum(2, keepdim=True) + self_bias
+    query = torch.cat([query, own.to(query.dtype), torch.ones_like(query[:, :, :1])], 2)
+    keys, values = pad(keys, (0, 2, 0, 1)), pad(values, (0, 1, 0, 1))
+    keys[:, :, -1, -2], keys[:, :, :-1, -1], values[:, :, -1, -1] = 1, key_bias[:, None], 1
+    mixed, own_weight = (values.mT @ (keys / math.sqrt(depth) @ query).softmax(2)).split([depth, 1], 2)
+    mixed = torch.addcmul(mixed, own_weight, value).reshape(size, width, length)
+    return torch.baddbmm(attention.out_proj.bias, mixed.mT, attention.out_proj.weight.T.expand(size, -1, -1))

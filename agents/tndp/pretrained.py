@@ -1,0 +1,45 @@
+"""Finding the weights that ship with the package."""
+
+from pathlib import Path
+from typing import Any
+
+from bed_agents.agent import Unsupported
+from bed_agents.tndp.compatibility import mismatch
+from bed_agents.tndp.storage import CARD, read_card
+from bed_envs.task import Task
+
+FOLDER = Path(__file__).parent.parent / "weights"
+GENERAL, PREDICTOR_ONLY = "general", "pfn"
+
+
+def shipped() -> dict[Path, dict[str, Any]]:
+    """The card of each shipped model, by its folder, with the plainest names first."""
+    folders = sorted((card.parent for card in FOLDER.glob(f"*/{CARD}")), key=lambda folder: (len(folder.name), folder))
+    return {folder: read_card(folder) for folder in folders}
+
+
+def find_variant(env_id: str, **variant: Any) -> Path:
+    """The folder of the model for an id. Each card lists the values of the keywords that select it."""
+    variant = {"myopic": False} | variant
+    cards = {folder: card for folder, card in shipped().items() if card["env_id"] == env_id and "variant" in card}
+    for folder, card in cards.items():
+        if all(str(value) in map(str, card["variant"].get(name, [])) for name, value in variant.items()):
+            return folder
+    offered = "; ".join(", ".join(f"{k}={v[0]}" for k, v in card["variant"].items()) for card in cards.values())
+    raise Unsupported(
+        f"No TNDP is shipped for {env_id} with {variant}. "
+        + (f"Shipped: {offered}. " if offered else "")
+        + f"Train one with: bed-train {env_id} --out DIR"
+    )
+
+
+def find_for(task: Task, myopic: bool) -> Path:
+    """The folder of the model made for a task, or else the general one if the task is a ranking."""
+    cards = {folder: card for folder, card in shipped().items() if myopic in card.get("variant", {}).get("myopic", [])}
+    for folder in sorted(cards, key=lambda folder: folder.name == GENERAL):
+        if mismatch(cards[folder], task) is None:
+            return folder
+    raise Unsupported(
+        f"No {'myopic ' * myopic}TNDP is shipped for {task.env_id} with these options. "
+        f"Train one with `bed-train {task.env_id} --out DIR{' --gamma 0' * myopic}`, and name DIR as the agent."
+    )

@@ -1,0 +1,78 @@
+"""Measured pools, and a disk cache for those that are slow to read."""
+
+import contextlib
+import hashlib
+import io
+import os
+import zipfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from platformdirs import user_cache_path
+
+from bed_envs.errors import BedError, check_choice
+from bed_envs.files import write_atomically
+from bed_envs.state import MAX_MAGNITUDE
+
+SPLITS = ["train", "validation", "test", "train+validation"]
+_CACHE_VERSION = 1
+_ARRAYS = ("x", "y", "context", "rank")
+
+
+@dataclass(frozen=True, eq=False)
+class Pool:
+    """One data set: designs `x (n, D)`, outcomes `y (n,)`, a `context (G,)` and, for routes, a planner's `rank (n,)`."""
+
+    name: str
+    x: np.ndarray
+    y: np.ndarray
+    context: np.ndarray = field(default_factory=lambda: np.zeros(0, np.float32))
+    rank: np.ndarray = field(default_factory=lambda: np.zeros(0, np.float32))
+
+    @classmethod
+    def checked(cls, name: str, source: object, x: object, y: object, context: object = ()) -> "Pool":
+        """A pool from a file's lists. An error names the record."""
+        try:
+            designs, outcomes, shared = (np.asarray(part, np.float32) for part in (x, y, context))
+        except (TypeError, ValueError) as error:
+            raise BedError(f"{source}, record {name}: expected rectangular arrays of numbers ({error}).") from error
+        if designs.ndim != 2 or designs.size == 0 or outcomes.size != len(designs) or shared.ndim != 1:
+            shapes = f"designs of shape {designs.shape} and {outcomes.size} outcomes"
+            raise BedError(f"{source}, record {name}: found {shapes}. Give one outcome for each row of designs.")
+        if not all((abs(part) <= MAX_MAGNITUDE).all() for part in (designs, outcomes, shared)):
+            raise BedError(f"{source}, record {name}: a value is missing, not finite or above 1e15. Remove that row.")
+        return cls(name, designs, outcomes.ravel(), shared)
+
+
+def split_parts(split: str) -> list[str]:
+    """The parts that a split's name joins."""
+    check_choice("split", split, SPLITS)
+    return split.split("+")
+
+
+def hold_out(pools: Sequence[Pool], split: str) -> list[Pool]:
+    """Training pools divided into "train" and "validation": a fifth, and at least one, is held out if there are two."""
+    cut = len(pools) - max(len(pools) // 5, 1)
+    parts = {"train": pools[:cut], "validation": pools[cut:]}
+    return [pool for part in split_parts(split) for pool in parts[part]] if cut else list(pools)
+
+
+def cached(sources: Sequence[Path], parse: Callable[[], list[Pool]], prefix: str = "") -> list[Pool]:
+    """The pools of `parse()` whose names start with `prefix`, parsing only when a source file has changed.
+
+    The cache is in $BED_ENVS_CACHE or the user's cache folder. It is safe to delete, and optional.
+    """
+    stamps = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in sources]
+    key = hashlib.sha256(repr((_CACHE_VERSION, stamps)).encode()).hexdigest()[:32]
+    path = Path(os.environ.get("BED_ENVS_CACHE") or user_cache_path("bed-envs"), f"{key}.npz")
+    with contextlib.suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(path) as stored:
+        wanted = [(index, str(name)) for index, name in enumerate(stored["names"]) if name.startswith(prefix)]
+        return [Pool(name, *(stored[f"{part}{index}"] for part in _ARRAYS)) for index, name in wanted]
+    pools, buffer = parse(), io.BytesIO()
+    arrays = {f"{part}{index}": getattr(pool, part) for index, pool in enumerate(pools) for part in _ARRAYS}
+    np.savez(buffer, names=np.array([pool.name for pool in pools], str), **arrays)
+    with contextlib.suppress(BedError):
+        write_atomically(path, buffer.getvalue())
+    return [pool for pool in pools if pool.name.startswith(prefix)]

@@ -1,0 +1,1 @@
+"""Predictive models: each turns a state into a belief about targets."""

@@ -1,0 +1,74 @@
+"""The exact posterior of a panel of yes/no tests."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bed_envs.errors import BedError, check_int
+from bed_envs.state import Belief, State
+
+
+@dataclass(frozen=True, eq=False)
+class Panel:
+    """H hidden states, N tests and K treatments, in float64. As a predictor it gives each treatment's payoff."""
+
+    prior: Tensor  # (H,)
+    p_positive: Tensor  # (N, H)
+    utility: Tensor  # (H, K)
+
+    @classmethod
+    def checked(cls, prior: Any, p_positive: Any, utility: Any) -> "Panel":
+        """A panel from a user's arrays. An error names the entry at fault."""
+        panel = cls(_array("prior", prior, 1, True), _array("p_positive", p_positive, 2, True), _array("utility", utility, 2))
+        states = len(panel.prior)
+        if abs(float(panel.prior.sum()) - 1) > 1e-6:
+            raise BedError(f"prior sums to {float(panel.prior.sum()):.8g}; it must sum to 1.")
+        if panel.p_positive.shape[1] != states:
+            raise BedError(f"p_positive has shape {tuple(panel.p_positive.shape)}; it must be (tests, {states} states).")
+        if panel.utility.shape[0] != states:
+            raise BedError(f"utility has shape {tuple(panel.utility.shape)}; it must be ({states} states, treatments).")
+        check_int("tests x hidden states", panel.p_positive.numel(), 1, 1_000_000)
+        return panel
+
+    def to(self, device: torch.device) -> "Panel":
+        """The panel on `device`. The copy is kept, so that a rollout uploads nothing."""
+        copies = self.__dict__.setdefault("_copies", {})
+        if device not in copies:
+            copies[device] = Panel(self.prior.to(device), self.p_positive.to(device), self.utility.to(device))
+        return copies[device]
+
+    def results(self, state: State) -> tuple[Tensor, Tensor]:
+        """Which tests came out positive `(B, N)`, and which negative `(B, N)`, as 0 or 1."""
+        done = state.history_x[..., : len(self.p_positive)].double() * state.history_mask[..., None]
+        positive = (done * (state.history_y[..., None] > 0.5)).sum(1)
+        return positive, done.sum(1) - positive
+
+    def posterior(self, state: State) -> Tensor:
+        """P(hidden state | results), `(B, H)`."""
+        panel, (positive, negative) = self.to(state.history_y.device), self.results(state)
+        log = [p.clamp_min(1e-300).log() for p in (panel.prior, panel.p_positive, 1 - panel.p_positive)]
+        return (log[0] + positive @ log[1] + negative @ log[2]).softmax(1)
+
+    def __call__(self, state: State, targets: Tensor) -> Belief:
+        """The mean and variance of the payoff of each treatment in `targets (B, M, D)`."""
+        utility, posterior = self.to(targets.device).utility, self.posterior(state)
+        arm = targets[..., len(self.p_positive) :].argmax(-1)
+        mean, square = (posterior @ utility).gather(1, arm), (posterior @ utility.square()).gather(1, arm)
+        return Belief(mean, (square - mean.square()).clamp_min(1e-12), torch.zeros_like(mean))
+
+
+def _array(name: str, values: Any, rank: int, probabilities: bool = False) -> Tensor:
+    try:
+        array = torch.as_tensor(values, dtype=torch.float64, device="cpu").clone()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise BedError(f"{name} must be a rectangular array of numbers: {error}.") from error
+    if array.dim() != rank or array.numel() == 0:
+        raise BedError(f"{name} has shape {tuple(array.shape)}; it must have {rank} non-empty axes.")
+    bad = ~((array >= 0) & (array <= 1)) if probabilities else ~array.isfinite()
+    if bad.any():
+        entry = bad.nonzero()[0].tolist()
+        wanted = "a probability from 0 to 1" if probabilities else "finite"
+        raise BedError(f"{name}{entry} is {float(array[tuple(entry)])}; it must be {wanted}.")
+    return array

@@ -1,0 +1,96 @@
+"""Task ids, kept in Gymnasium's own registry."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+import inspect
+import re
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any
+
+import gymnasium as gym
+
+from bed_envs.errors import BedError, check_choice, check_options
+
+if TYPE_CHECKING:
+    from bed_envs.task import Task
+
+_ENTRY_POINT = "bed_envs.env:BEDEnv"
+
+
+def register_task(env_id: str, factory: str | Callable[..., Task]) -> None:
+    """Make a task class, or its "module:name", available to `gym.make`, `gym.make_vec` and the commands."""
+    gym.register(
+        env_id,
+        entry_point=_ENTRY_POINT,
+        vector_entry_point="bed_envs.vector:BEDVectorEnv",
+        kwargs={"env_id": env_id, "factory": factory},
+    )
+
+
+def env_ids() -> list[str]:
+    """The ids of all registered tasks."""
+    return [env_id for env_id, spec in gym.registry.items() if spec.entry_point == _ENTRY_POINT]
+
+
+def task_factory(env_id: str) -> Callable[..., Task]:
+    """The class or function behind an id. "module:Id-v0" imports the module first, as in Gymnasium."""
+    module, _, name = env_id.rpartition(":")
+    if module:
+        import_object(module)
+    check_choice("environment", name, env_ids())
+    return _resolve(gym.registry[name].kwargs["factory"])
+
+
+def make_task(env_id: str, factory: str | Callable[..., Task] | None = None, **options: Any) -> Task:
+    """Build the task of an id, without the Gymnasium adapter."""
+    build = task_factory(env_id) if factory is None else _resolve(factory)
+    check_options(env_id, build, options)
+    task = build(**options)
+    task.env_id, task.options = env_id.rpartition(":")[2], options
+    return task
+
+
+def make_env(env_id: str, default_split: str | None = None, **options: Any) -> gym.Env[Any, Any]:
+    """`gym.make` with this project's messages. `default_split` applies if the task has splits and none is given."""
+    build = task_factory(env_id)
+    if default_split and "split" in inspect.signature(build).parameters:
+        options = {"split": default_split, **options}
+    check_options(env_id, build, options.keys() - {"predictor", "render_mode"})
+    return gym.make(env_id, **options)
+
+
+def active_wrappers(description: str) -> list[str]:
+    """The wrappers in `str(env)` that may change observations, actions or rewards."""
+    passive = {"Monitor", "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics"}
+    return [name for name in re.findall(r"<(\w+)", description.partition("<BEDEnv")[0]) if name not in passive]
+
+
+def import_object(name: str) -> Any:
+    """The module or object called "module" or "module:name"."""
+    try:
+        return resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        if isinstance(error, BedError):
+            raise
+        raise BedError(f"Can't import {name!r}: {error}. Check the name, and run from the folder that holds it.") from error
+
+
+def task_of(env: Any) -> Task:
+    """The task behind an id, a task, an env or a vector env of either library."""
+    from bed_envs.task import Task
+
+    if isinstance(env, str):
+        return make_task(env)
+    if isinstance(env, Task):
+        return env
+    inner = getattr(env, "unwrapped", env)
+    if hasattr(inner, "task"):
+        return inner.task
+    if hasattr(inner, "get_attr"):
+        return inner.get_attr("task")[0]
+    raise BedError(f'{env!r} is not a bed-envs environment. Make one with gym.make("DecisionAL-v0").')
+
+
+def _resolve(factory: str | Callable[..., Task]) -> Callable[..., Task]:
+    return import_object(factory) if isinstance(factory, str) else factory

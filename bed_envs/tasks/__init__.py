@@ -1,0 +1,1 @@
+"""The tasks, one small file each, and the priors that they draw from."""

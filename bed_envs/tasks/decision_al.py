@@ -1,0 +1,60 @@
+"""DecisionAL-v0."""
+
+import torch
+
+from bed_envs.errors import check_int, check_number
+from bed_envs.predictors.gp import GP
+from bed_envs.seeding import integers, normal
+from bed_envs.state import Layout, Problem, State, Truth
+from bed_envs.task import Task
+from bed_envs.tasks.priors import draw_gp_by_arm
+from bed_envs.utilities import BestArm
+
+
+class DecisionAL(Task):
+    """Choose the best treatment for a new patient x*, after looking up a few past patients (TNDP paper, 6.2).
+
+    Covariates are N(0, I), each treatment's effect is an independent GP draw, and each past patient had one random
+    treatment. A design is the covariates and then the treatment, one-hot. The initial rows cover every treatment
+    when there are enough of them.
+    """
+
+    def __init__(
+        self,
+        dim: int = 1,
+        n_decisions: int = 4,
+        noise: float = 0.1,
+        horizon: int = 10,
+        n_candidates: int = 300,
+        n_initial: int = 10,
+    ) -> None:
+        self.noise = check_number("noise", noise, 0, 100)
+        self.layout = Layout(
+            design_dim=check_int("dim", dim, 1, 100) + check_int("n_decisions", n_decisions, 2, 32),
+            n_arms=n_decisions,
+            context_dim=dim,
+            context_is_design=True,
+            n_candidates=check_int("n_candidates", n_candidates, 1),
+            n_initial=n_initial,
+            horizon=horizon,
+        )
+        self.utility = BestArm(n_decisions)
+        self.predictor = GP(kernel="rbf", n_arms=n_decisions, noise=noise, draws=8, keep=8)
+
+    def sample(self, size: int, rng: torch.Generator) -> Problem:
+        """Draw problems with the whole pool."""
+        return self.sample_training(size, rng, None)
+
+    def sample_training(self, size: int, rng: torch.Generator, pool: int | None) -> Problem:
+        """Draw problems with at most `pool` candidates."""
+        layout, arms = self.layout, self.layout.n_arms
+        sizes = [arms, layout.n_initial, min(pool or layout.n_candidates, layout.n_candidates)]
+        x, arm = normal(rng, size, sum(sizes), layout.context_dim), integers(rng, arms, size, sum(sizes))
+        x[:, 1:arms] = x[:, :1]  # the first rows are x* under each treatment
+        for start in (0, arms) if layout.n_initial >= arms else (0,):
+            arm[:, start : start + arms] = torch.arange(arms, device=x.device)
+        f = draw_gp_by_arm(rng, x, arm, arms)
+        _, initial_y, outcomes = (f + self.noise * normal(rng, *f.shape)).split(sizes, 1)
+        _, initial_x, candidates = torch.cat([x, torch.eye(arms, device=x.device)[arm]], 2).split(sizes, 1)
+        state = State.start(candidates, layout.horizon, context=x[:, 0]).with_results(initial_x, initial_y)
+        return Problem(state, Truth.of(outcomes, f[:, :arms]))

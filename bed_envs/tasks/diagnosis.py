@@ -1,0 +1,79 @@
+"""Diagnosis-v0."""
+
+from __future__ import annotations
+
+from itertools import product
+from typing import TYPE_CHECKING, Any
+from zlib import crc32
+
+import numpy as np
+import torch
+
+from bed_envs.errors import BedError
+from bed_envs.predictors.panel import Panel
+from bed_envs.seeding import categorical, uniform
+from bed_envs.state import Layout, Problem, State, Truth
+from bed_envs.task import Task
+from bed_envs.utilities import BestPayoff
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+def default_panel() -> Panel:
+    """A panel built so that looking ahead matters: the subtype test is useless alone, but says which assays to trust.
+
+    Six independent bits: a subtype, markers a and b, whose pair names the right treatment, and three bystanders.
+    The tests: the subtype; for each marker, one assay for each subtype and two general tests; each bystander.
+    """
+    bits = np.array(list(product([0, 1], repeat=6)))
+    subtype, a, b, *bystanders = bits.T
+    chance = np.array([0.5, 0.52, 0.47, 0.5, 0.5, 0.5])
+
+    def reads(bit: np.ndarray, accuracy: float | np.ndarray) -> np.ndarray:
+        return np.where(bit, accuracy, 1 - accuracy)
+
+    tests = [reads(subtype, 0.97)]
+    for marker, general in ((a, (0.78, 0.74)), (b, (0.77, 0.75))):
+        tests += [reads(marker, np.where(subtype == kind, 0.97, 0.5)) for kind in (0, 1)]
+        tests += [reads(marker, accuracy) for accuracy in general]
+    tests += [reads(bit, 0.99) for bit in bystanders]
+    return Panel.checked(reads(bits, chance).prod(1), np.array(tests), np.eye(4)[2 * a + b])
+
+
+class Diagnosis(Task):
+    """Choose a treatment after a few yes/no tests, each run at most once. The predictor is the exact posterior.
+
+    A hidden state comes from `prior (H,)`, test j is positive with probability `p_positive (N, H)`, and a treatment
+    earns `utility (H, K)`. A design is the test, one-hot, and then K zeros; an outcome is 0 or 1.
+    """
+
+    def __init__(self, prior: Any = None, p_positive: Any = None, utility: Any = None, horizon: int = 3) -> None:
+        given = [part is not None for part in (prior, p_positive, utility)]
+        if any(given) and not all(given):
+            raise BedError("A panel needs all three of prior, p_positive and utility.")
+        self.panel = self.predictor = Panel.checked(prior, p_positive, utility) if any(given) else default_panel()
+        tests, payoffs = len(self.panel.p_positive), self.panel.utility
+        arms = payoffs.shape[1]
+        self.layout = Layout(design_dim=tests + arms, n_arms=arms, n_candidates=tests, horizon=horizon)
+        self.utility = BestPayoff(arms, is_binary=bool(((payoffs == 0) | (payoffs == 1)).all()))
+        numbers = torch.cat([self.panel.prior, self.panel.p_positive.flatten(), payoffs.flatten()])
+        self.identity = {"panel": crc32((numbers * 1e6).round().long().numpy().tobytes())}
+
+    def sample(self, size: int, rng: torch.Generator) -> Problem:
+        """Draw patients, and what each test would say about them."""
+        panel, layout = self.panel.to(rng.device), self.layout
+        hidden = categorical(rng, panel.prior.log().expand(size, -1))
+        outcomes = (uniform(rng, size, layout.n_candidates) < panel.p_positive.T[hidden]).float()
+        tests = torch.eye(layout.n_candidates, layout.design_dim, device=rng.device).expand(size, -1, -1)
+        return Problem(State.start(tests, layout.horizon), Truth.of(outcomes, panel.utility[hidden].float()))
+
+    def draw(self, axes: Axes, state: State, truth: Truth) -> None:
+        """Each treatment's expected and true payoff, over the results so far."""
+        arms = range(self.layout.n_arms)
+        axes.bar(arms, self.utility.believe(state, self.panel).mean[0], color="#0072B2", label="expected")
+        axes.plot(arms, truth.values[0], "D", color="#D55E00", label="true")
+        results = zip(state.history_row[state.history_mask], state.history_y[state.history_mask], strict=True)
+        told = ", ".join(f"test {int(row)} {'+' if y else '-'}" for row, y in results) or "no tests yet"
+        axes.set(xlabel=f"treatment ({told})", ylabel="payoff", xticks=arms)
+        axes.legend()

@@ -1,0 +1,117 @@
+"""Top-k over measured pools: one task behind HPO-B, routes and users' tables."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bed_envs.data.pools import Pool
+from bed_envs.errors import BedError, check_int, check_number
+from bed_envs.predictors.gp import GP
+from bed_envs.registry import make_task
+from bed_envs.seeding import integers, uniform
+from bed_envs.state import Batch, Layout, Problem, State, Truth
+from bed_envs.task import Task
+from bed_envs.tasks.priors import draw_surface, standardised
+from bed_envs.tasks.ranking import Ranking
+from bed_envs.utilities import top_k
+
+
+@dataclass(frozen=True)
+class _Store(Batch):
+    """All pools end to end."""
+
+    x: Tensor
+    y: Tensor
+    start: Tensor
+    size: Tensor
+    context: Tensor
+
+
+class Measured(Ranking):
+    """Each problem is one of `pools`, padded with masked rows to the size of the largest.
+
+    When a small pool runs out, the remaining steps are repeats, which tell nothing and pay 0. In training only, a
+    share `synthetic` of the problems has a random function in place of the outcomes, and as large a share of the rest
+    is blended with one.
+    """
+
+    def __init__(
+        self, pools: Sequence[Pool], k: int, recommend: str, horizon: int, n_initial: int, synthetic: float
+    ) -> None:
+        if not pools:
+            raise BedError("This split holds no data. Choose another split, or add data.")
+        least = max(check_int("k", k, 1), check_int("n_initial", n_initial, 0))
+        for pool in pools:
+            if len(pool.y) < least:
+                raise BedError(f"{pool.name} has {len(pool.y)} rows, fewer than k={k} or n_initial={n_initial}.")
+            if (pool.x.shape[1], len(pool.context)) != (pools[0].x.shape[1], len(pools[0].context)):
+                raise BedError(f"{pool.name} and {pools[0].name} have different numbers of columns.")
+        self.pools, self.groups = pools, [pool.name for pool in pools]
+        self.synthetic = check_number("synthetic", synthetic, 0, 1)
+        sizes = np.array([len(pool.y) for pool in pools])
+        self.layout = Layout(
+            design_dim=pools[0].x.shape[1],
+            context_dim=len(pools[0].context),
+            n_candidates=int(sizes.max()),
+            n_initial=n_initial,
+            horizon=horizon,
+            k=k,
+            unknown_scale=True,
+        )
+        self.utility, self.predictor = top_k(k, recommend, n_initial), GP()
+        x, y = np.concatenate([pool.x for pool in pools]), np.concatenate([pool.y for pool in pools])
+        arrays = x, y, sizes.cumsum() - sizes, sizes, np.stack([pool.context for pool in pools])
+        self._store = _Store(*map(torch.from_numpy, arrays))
+
+    def sample(self, size: int, rng: torch.Generator) -> Problem:
+        """Draw data sets at random."""
+        group = integers(rng, len(self.pools), size)
+        return self.start(rng, self._lookup(group), integers(rng, 1 << 30, size))
+
+    def cases(self, start: int, size: int, rng: torch.Generator) -> Problem:
+        """Visit the data sets in turn."""
+        case = torch.arange(start, start + size, device=rng.device)
+        return self.start(rng, self._lookup(case % len(self.pools)), case // len(self.pools))
+
+    def start(self, rng: torch.Generator, problem: Problem, visit: Tensor) -> Problem:
+        """Reveal the initial rows for a data set's `visit (B,)`: random ones, unless a subclass has fixed sets."""
+        return self.begin(rng, *problem)
+
+    def sample_training(self, size: int, rng: torch.Generator, pool: int | None) -> Problem:
+        """Draw data sets, cut each to `pool` random rows, and augment."""
+        group = integers(rng, len(self.pools), size)
+        real = torch.arange(self.layout.n_candidates, device=rng.device) < self._on(rng.device).size[group, None]
+        state, truth = self._lookup(group, (uniform(rng, *real.shape) + real).topk(self.rows(pool)).indices)
+        if self.synthetic:
+            y, mask = truth.outcomes, state.action_mask
+            share = uniform(rng, size, 1, high=0.6) * (uniform(rng, size, 1) < self.synthetic)
+            share = torch.where(uniform(rng, size, 1) < self.synthetic, 1.0, share)
+            mixed = standardised(torch.lerp(standardised(y, mask), draw_surface(rng, state.candidates), share), mask)
+            shift, scale = state.with_results(state.candidates, y, mask).outcome_scale()
+            y = torch.where(share > 0, shift + scale * mixed, y) * mask
+            state, truth = self.perturb(rng, state), Truth.of(y, y, group=group)
+        return self.begin(rng, state, truth)
+
+    def perturb(self, rng: torch.Generator, state: State) -> State:
+        """Augment the designs of training problems. By default they stay as they are."""
+        return state
+
+    def validation(self) -> Task:
+        """The same task on its validation split."""
+        return make_task(self.env_id, **{**self.options, "split": "validation"})
+
+    def _on(self, device: torch.device) -> _Store:
+        if self._store.y.device != device:
+            self._store = self._store.to(device)
+        return self._store
+
+    def _lookup(self, group: Tensor, rows: Tensor | None = None) -> Problem:
+        store = self._on(group.device)
+        rows = torch.arange(self.layout.n_candidates, device=group.device) if rows is None else rows
+        mask = rows < store.size[group, None]
+        index = store.start[group, None] + rows * mask
+        x, y = store.x[index] * mask[..., None], store.y[index] * mask
+        return Problem(State.start(x, self.layout.horizon, context=store.context[group], mask=mask), Truth.of(y, y, group=group))

@@ -1,0 +1,31 @@
+"""What the top-k tasks over a pool share."""
+
+import torch
+from torch import Tensor
+
+from bed_envs.seeding import uniform
+from bed_envs.state import Problem, State, Truth
+from bed_envs.task import Task
+from bed_envs.utilities import EXCLUDED
+
+
+class Ranking(Task):
+    """Name the k best rows of a pool. The initial results are pool rows, which start as used."""
+
+    def begin(self, rng: torch.Generator, state: State, truth: Truth) -> Problem:
+        """Reveal `n_initial` random rows."""
+        order = uniform(rng, *state.action_mask.shape) + state.action_mask
+        return Problem(state.with_rows(order.topk(self.layout.n_initial).indices, truth.outcomes), truth)
+
+    def rows(self, pool: int | None) -> int:
+        """The size of a training pool with about `pool` rows to query."""
+        layout = self.layout
+        return layout.n_candidates if pool is None else min(max(pool + layout.n_initial, layout.k), layout.n_candidates)
+
+    def metrics(self, decision: Tensor, state: State, truth: Truth) -> dict[str, Tensor]:
+        """`regret`: the shortfall from the best k rows, over k times the range of the pool's values."""
+        real = state.action_mask | state.observed()[0]
+        best = truth.values.masked_fill(~real, EXCLUDED).topk(self.layout.k).values
+        span = best[:, 0] - truth.values.masked_fill(~real, -EXCLUDED).amin(1)
+        shortfall = (best - truth.values.gather(1, decision).sort(1, descending=True).values).mean(1)
+        return {"regret": shortfall / span.clamp_min(1e-30)}

@@ -1,0 +1,47 @@
+"""TopKRoutes-v0."""
+
+import warnings
+from pathlib import Path
+from zlib import crc32
+
+from bed_envs.data.pools import split_parts
+from bed_envs.data.routes import ADVICE, read_routes
+from bed_envs.errors import BedError, MissingFile, check_int
+from bed_envs.files import PathLike
+from bed_envs.tasks.measured import Measured
+
+_PART = ["train"] * 7 + ["validation"] + ["test"] * 2
+
+
+class TopKRoutes(Measured):
+    """Name the k best synthesis routes to a molecule, after scoring a few (TNDP paper, G.3).
+
+    The context describes the molecule. A hash of its InChIKey puts it in a split (70% train, 10% validation, 20%
+    test); `split="all"` takes every molecule. One with fewer than k routes is left out, with a warning.
+    """
+
+    def __init__(
+        self,
+        data: PathLike | None = None,
+        split: str = "train",
+        references: PathLike | None = None,
+        k: int = 3,
+        recommend: str = "predicted",
+        horizon: int = 10,
+        n_initial: int = 0,
+    ) -> None:
+        if data is None:
+            raise MissingFile(f"TopKRoutes-v0 needs routes. {ADVICE}")
+        parts = _PART if split == "all" else split_parts(split)
+        found = read_routes(Path(str(data)).expanduser(), None if references is None else Path(references).expanduser())
+        pools = [pool for pool in found if _PART[crc32(pool.name.encode()) % 10] in parts]
+        if not pools:
+            raise BedError(f'None of the {len(found)} molecules in {data} is in the {split} split. Try split="all".')
+        least = max(check_int("k", k, 1), check_int("n_initial", n_initial, 0))
+        if short := [pool.name for pool in pools if len(pool.y) < least]:
+            message = f"Left out {len(short)} molecules with fewer than {least} routes: {', '.join(short[:5])}"
+            if len(short) == len(pools):
+                raise BedError(f"{message}. None is left; lower k.")
+            warnings.warn(message + ", ..." * (len(short) > 5), stacklevel=2)
+        super().__init__([pool for pool in pools if len(pool.y) >= least], k, recommend, horizon, n_initial, 0.0)
+        self.n_cases = len(self.pools)

@@ -1,0 +1,92 @@
+"""Table-v0."""
+
+import warnings
+from collections.abc import Sequence
+from zlib import crc32
+
+import numpy as np
+import pandas as pd
+
+from bed_envs.data.encoding import Encoding, Names, select
+from bed_envs.data.pools import Pool, hold_out, split_parts
+from bed_envs.data.tables import Table
+from bed_envs.errors import BedError, check_choice, check_flag
+from bed_envs.files import PathLike
+from bed_envs.task import Task
+from bed_envs.tasks.measured import Measured
+from bed_envs.tasks.treatments import Treatments
+
+
+def table_task(
+    data: PathLike | pd.DataFrame,
+    outcome: str | int,
+    k: int = 3,
+    minimize: bool = False,
+    task_column: str | None = None,
+    split: str = "train",
+    test_tasks: Sequence[str] | None = None,
+    decision: str | None = None,
+    truth: Names = (),
+    ignore: Names = (),
+    keep: Names = (),
+    categorical: Names = (),
+    recommend: str = "predicted",
+    horizon: int = 20,
+    n_initial: int = 5,
+    synthetic: float = 0.25,
+) -> Task:
+    """A fully measured table as a task: name its k best designs or, with `decision`, a treatment for one case.
+
+    Outcomes are negated under `minimize`. Rows with no result are left out, with a warning, and for a ranking the
+    replicates of a design become one row with their mean. `task_column` divides the rows into campaigns, of which
+    `test_tasks` (by default a third) form the test split; without it, every split of a ranking is the whole table.
+    `truth` names one column for each treatment, in sorted order, with a case's true outcome under it.
+    """
+    split_parts(split)
+    table = Table.read(data, [outcome])
+    result, sign = table.find(outcome), -1 if check_flag("minimize", minimize) else 1
+    y = sign * table.outcomes(result, missing=["nan"])
+    campaign, treatment = (None if name is None else table.find(name) for name in (task_column, decision))
+    hidden = select(table, truth)
+    if (campaign and treatment) or (hidden and not treatment):
+        raise BedError("task_column is for rankings, and truth is for decision=COLUMN. Use one kind of task.")
+    skip = [result, *hidden, *select(table, ignore), *([campaign] if campaign else [])]
+    encoding, notes = Encoding.fit(table, skip, keep, categorical, treatment)
+    measured, x = ~np.isnan(y), encoding.designs(table)
+    if not measured.any():
+        raise BedError(f"Column {result!r} has no results. Table-v0 replays a measured table; bed-suggest plans a new one.")
+    if not measured.all():
+        notes.append(f"Left out {(~measured).sum()} rows with no {result!r}, the first being row {measured.argmin()}.")
+    for note in notes:
+        warnings.warn(note, stacklevel=2)
+    task: Task
+    if treatment:
+        values = sign * np.column_stack([table.outcomes(name) for name in hidden])[measured] if hidden else None
+        task = Treatments(x[measured], y[measured], encoding.n_arms, values, split, horizon, n_initial)
+    else:
+        labels = table.cells[campaign].to_numpy() if campaign else np.full(len(y), "the table")
+        for row in np.flatnonzero(labels == ""):
+            raise table.fault(row, str(campaign), "the cell is blank. Name the row's task.")
+        names = sorted(set(labels[measured]), key=lambda name: (crc32(name.encode()), name))
+        pools = [_averaged(name, x[measured & (labels == name)], y[measured & (labels == name)]) for name in names]
+        task = Measured(_split(pools, split, test_tasks), k, recommend, horizon, n_initial, synthetic)
+        task.n_cases = len(task.groups) * max(30 // len(task.groups), 10)
+    task.identity = {"column encoding": encoding.to_dict(), "value of minimize": bool(minimize)}
+    return task
+
+
+def _averaged(name: str, x: np.ndarray, y: np.ndarray) -> Pool:
+    """One row for each design, in sorted order, since a file's own order may follow the outcome."""
+    designs, design = np.unique(x, axis=0, return_inverse=True)
+    return Pool(name, designs, (np.bincount(design.ravel(), y) / np.bincount(design.ravel())).astype(np.float32))
+
+
+def _split(pools: list[Pool], split: str, test_tasks: Sequence[str] | None) -> list[Pool]:
+    if len(pools) == 1:
+        return pools
+    names = [pool.name for pool in pools]
+    test = names[: max(len(names) // 3, 1)] if test_tasks is None else [str(name) for name in np.atleast_1d(test_tasks)]
+    for name in test:
+        check_choice("test task", name, names)
+    chosen = [pool for pool in pools if (pool.name in test) == (split == "test")]
+    return chosen if split == "test" or not chosen else hold_out(chosen, split)

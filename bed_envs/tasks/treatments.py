@@ -1,0 +1,89 @@
+"""Table-v0 when the decision is a treatment."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bed_envs.data.pools import split_parts
+from bed_envs.errors import BedError, check_int
+from bed_envs.predictors.gp import GP
+from bed_envs.registry import make_task
+from bed_envs.seeding import integers, uniform
+from bed_envs.state import Layout, Problem, State, Truth, take
+from bed_envs.task import Task
+from bed_envs.utilities import BestArm
+
+
+class Treatments(Task):
+    """Choose the best treatment for one case of a table, by looking up the results of other cases.
+
+    A case is a set of covariates. Its right answer comes from `values (n, K)` or, without them, from its own rows if
+    it was measured under every treatment. Cases are split 5:1:4 into train, validation and test; the pool is always
+    all the other cases.
+    """
+
+    def __init__(
+        self, x: np.ndarray, y: np.ndarray, n_arms: int, values: np.ndarray | None, split: str, horizon: int, n_initial: int
+    ) -> None:
+        cases, first, case = np.unique(x[:, :-n_arms], axis=0, return_index=True, return_inverse=True)
+        if values is None:
+            total, count = np.zeros((2, len(cases), n_arms))
+            np.add.at(total, case.ravel(), x[:, -n_arms:] * y[:, None])
+            np.add.at(count, case.ravel(), x[:, -n_arms:])
+            values = total / np.where(count > 0, count, np.nan)
+        elif values.shape[1] == n_arms:
+            values = values[first]
+        else:
+            raise BedError(f"truth names {values.shape[1]} columns, and there are {n_arms} treatments. Give one for each.")
+        known = np.flatnonzero(np.isfinite(values).all(1))
+        part = np.resize(["train", "test", "train", "validation", "test", "train", "test", "train", "test", "train"], len(known))
+        targets = known[np.isin(part, split_parts(split))]
+        if not len(targets):
+            raise BedError(
+                f"Only {len(known)} cases have a result under every treatment, too few for a {split} split. "
+                "Name the columns that hold each treatment's true outcome with truth=[...]."
+            )
+        check_int("n_initial + horizon", check_int("n_initial", n_initial, 0) + check_int("horizon", horizon, 1), 1, len(y))
+        self.layout = Layout(
+            design_dim=x.shape[1],
+            n_arms=n_arms,
+            context_dim=cases.shape[1],
+            context_is_design=True,
+            n_candidates=len(y),
+            n_initial=n_initial,
+            horizon=horizon,
+            unknown_scale=True,
+        )
+        self.utility, self.predictor, self.n_cases = BestArm(n_arms), GP(n_arms=n_arms), len(targets)
+        arrays = x, y.astype(np.float32), cases[targets], values[targets].astype(np.float32), case.ravel(), targets
+        self._data = [torch.tensor(array) for array in arrays]
+
+    def sample(self, size: int, rng: torch.Generator) -> Problem:
+        """Draw cases at random."""
+        return self.sample_training(size, rng, None)
+
+    def sample_training(self, size: int, rng: torch.Generator, pool: int | None) -> Problem:
+        """Draw cases at random, each with at most `pool` rows to query."""
+        return self._problems(rng, integers(rng, len(self._data[2]), size), pool)
+
+    def cases(self, start: int, size: int, rng: torch.Generator) -> Problem:
+        """Visit the cases in turn."""
+        return self._problems(rng, torch.arange(start, start + size, device=rng.device) % len(self._data[2]), None)
+
+    def validation(self) -> Task:
+        """The same task on its validation cases."""
+        return make_task(self.env_id, **{**self.options, "split": "validation"})
+
+    def _problems(self, rng: torch.Generator, which: Tensor, pool: int | None) -> Problem:
+        self._data = [part.to(rng.device) for part in self._data]
+        (x, y, covariates, values, case, targets), layout = self._data, self.layout
+        others = case != targets[which, None]
+        rows = torch.arange(len(y), device=rng.device).expand(len(which), -1)
+        if pool is not None:
+            rows = uniform(rng, *others.shape).topk(min(pool + layout.n_initial, len(y))).indices
+        others = others.gather(1, rows)
+        state = State.start(x[rows], layout.horizon, context=covariates[which], mask=others)
+        order = uniform(rng, *rows.shape) + 4 * others
+        first_of_each_arm = (order[..., None] * state.candidates[..., -layout.n_arms :]).argmax(1)
+        order = order.scatter(1, first_of_each_arm, take(order, first_of_each_arm) + 2)
+        return Problem(state.with_rows(order.topk(layout.n_initial).indices, y[rows]), Truth.of(y[rows], values[which]))
