@@ -1,14 +1,17 @@
 """What every agent shares: `act` on a batched state, and Stable-Baselines3's `predict` on observations."""
 
 from abc import ABC, abstractmethod
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from bed_envs.devices import resolve_device
 from bed_envs.errors import BedError
 from bed_envs.observations import is_batched, to_state
+from bed_envs.seeding import stream
 from bed_envs.state import Predictor, State
 
 
@@ -20,6 +23,21 @@ class Agent(ABC):
     """Chooses experiments. In a comparison it decides with its `predictor`, or with the task's if that is None."""
 
     predictor: Predictor | None = None
+
+    @cached_property
+    def rng(self) -> torch.Generator:
+        """The agent's own random stream, on the CPU."""
+        return stream(0, "agent")
+
+    def reseed(self, rng: torch.Generator) -> None:
+        """Replace the agent's random stream."""
+        self.rng = rng
+
+    def place(self, device: torch.device | str) -> None:
+        """Move the agent's network, if it has one. Other agents compute wherever the state is."""
+        network = getattr(self.predictor, "network", None)
+        if network is not None:
+            network.to(resolve_device(device))
 
     @abstractmethod
     def act(self, state: State, deterministic: bool = True) -> Tensor:

@@ -1,8 +1,10 @@
 """What the commands share: KEY=VALUE options, and errors without tracebacks. It imports nothing heavy."""
 
 import argparse
+import ctypes
 import json
 import os
+import platform
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -29,8 +31,16 @@ def add_env_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("env_id", metavar="ENV_ID", help="such as DecisionAL-v0, or module:Id-v0 for your own task")
     parser.add_argument("--env-kwargs", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="task options")
     parser.add_argument("--seed", type=int, help="default: 0")
-    parser.add_argument("--device", default="auto", help="auto (the default), cpu, cuda or cuda:N")
+    parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N; default: %(default)s")
     parser.add_argument("--threads", type=int, help="CPU threads; default: torch's own choice")
+
+
+def keep_heap() -> None:
+    """Stop glibc from returning each freed tensor to the kernel, and then faulting its pages back in."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
+        libc.mallopt(mmap_threshold, 32 << 20)
+        libc.mallopt(trim_threshold, 256 << 20)
 
 
 def run_command(
@@ -39,6 +49,7 @@ def run_command(
     """Parse, run, and return the exit status: 2 for bad input and 130 for Ctrl-C."""
     arguments = parser.parse_args(argv)
     sys.path.append(os.getcwd())  # so that module:name finds the user's own files
+    keep_heap()
     try:
         return command(arguments)
     except BedError as error:

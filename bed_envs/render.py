@@ -1,6 +1,8 @@
 """Pictures of an episode."""
 
+import io
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -8,11 +10,26 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from bed_envs.errors import check_choice
+from bed_envs.files import write_atomically
 from bed_envs.state import Layout, State, Truth
 from bed_envs.task import BoxTask, Task
 
 # Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
 COLOURS = np.array(["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999"])
+
+
+def literal(text: object) -> str:
+    """A user's text, kept from being read as mathematics or hidden from a legend."""
+    return str(text).replace("$", r"\$").replace("_", "\N{ZERO WIDTH SPACE}_", str(text).startswith("_"))
+
+
+def save_figure(figure: Figure, path: Path, dpi: int = 150) -> None:
+    """Write a figure atomically, in the format that its suffix names."""
+    check_choice("figure format", path.suffix.lower(), [".png", ".pdf", ".svg"])
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format=path.suffix[1:].lower(), dpi=dpi)
+    write_atomically(path, buffer.getvalue())
 
 
 def picture(task: Task, state: State, truth: Truth, trace: Mapping[str, Sequence[float]]) -> np.ndarray:

@@ -32,6 +32,8 @@ from bed_envs.seeding import stream
 from bed_envs.state import Layout, State
 from bed_envs.task import Task
 
+BAR = "{l_bar}{bar}| {elapsed}<{remaining}"
+
 
 class TNDP(Agent, BaseAlgorithm):
     """The Transformer Neural Decision Process: one network that proposes designs and predicts outcomes.
@@ -94,6 +96,16 @@ class TNDP(Agent, BaseAlgorithm):
         """The next rows `(B,)` or points `(B, D)`."""
         return self.policy.act(state, deterministic)
 
+    def reseed(self, rng: torch.Generator) -> None:
+        """Replace the stream from which designs are sampled when `deterministic` is off."""
+        self.policy.reseed(rng)
+
+    def place(self, device: torch.device | str) -> None:
+        """Move the network and the optimiser's state."""
+        self.device = resolve_device(device)
+        self.policy.to(self.device)
+        self.policy.optimizer.load_state_dict(self.policy.optimizer.state_dict())
+
     def learn(
         self,
         total_timesteps: int | None = None,
@@ -120,7 +132,7 @@ class TNDP(Agent, BaseAlgorithm):
         total_timesteps, hooks = self._setup_learn(steps, callback, reset_num_timesteps, tb_log_name)
         trainer = Trainer(task_of(self.env), self.policy.network, self.policy.optimizer)
         hooks.on_training_start(locals(), globals())
-        with tqdm(total=1.0, disable=not progress_bar, bar_format="{l_bar}{bar}| {elapsed}<{remaining}") as bar:
+        with tqdm(total=1.0, disable=not progress_bar, bar_format=BAR) as bar:
             self._run(trainer, hooks, limit, log_interval, bar)
         hooks.on_training_end()
         return self

@@ -23,12 +23,13 @@ def losses(outputs: Outputs, labels: Labels, settings: Settings, progress: float
         objective = clipped_objective(log_ratio, labels.advantage, settings.clip_range)
     else:
         objective = log_prob * labels.advantage  # Eq. 10
+    log_likelihood = outputs.belief().log_density(labels.values) - labels.scatter / (2 * outputs.var)
     parts = {
-        "nll": -(outputs.belief().log_density(labels.values) * labels.weight).sum(),  # Eq. 7
+        "nll": -(log_likelihood * labels.weight).sum(),  # Eq. 7
         "policy_loss": -(objective * labels.acted).sum(),
         "value_loss": ((outputs.value - labels.value_target).square() * labels.acted).sum(),
         "entropy": -((log_policy.exp() * log_policy).sum(1) * labels.acted).sum(),
-        "hindsight_loss": -((labels.gain * log_policy).sum(1) * labels.acted).sum(),
+        "hindsight_loss": -(labels.gain * log_policy).sum(),
     }
     exploration = settings.ent_coef * (1 - progress) * parts["entropy"]
     parts["loss"] = (

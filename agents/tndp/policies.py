@@ -46,7 +46,7 @@ class TNDPPolicy(Agent, BasePolicy):
             self, observation_space, action_space, optimizer_class=optimizer_class, optimizer_kwargs=optimizer_kwargs
         )
         self.network = Network(observation_space.layout, Settings(**settings), gp)
-        self.rng = stream(torch.initial_seed(), "actions")
+        self.reseed(stream(torch.initial_seed(), "agent"))
         if lr_schedule is not None:
             self.optimizer = optimizer_class(self.parameters(), lr=lr_schedule(1), **self.optimizer_kwargs)  # type: ignore[call-arg]
 

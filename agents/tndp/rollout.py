@@ -19,6 +19,7 @@ class Labels(Batch):
     """What the losses need for one state of each problem. The hidden outcomes appear here, and never in `Inputs`."""
 
     values: Tensor  # (B, Q), the true values of the queries
+    scatter: Tensor  # (B, Q), the variance of the true values around `values`, when those are exact expectations
     weight: Tensor  # (B, Q), their shares of the likelihood loss
     available: Tensor  # (B, N)
     gain: Tensor  # (B, N), each row's share of the improvement on the top k that the pool holds
@@ -124,8 +125,11 @@ class Collector:
         if layout.unknown_scale:  # a few nearly equal results make the scale tiny, and one outlier would swamp a batch
             shift, scale = state.outcome_scale()
             values = values.clamp(shift - 6 * scale, shift + 6 * scale)
-        zero = torch.zeros_like(values[:, 0])
-        return Labels(values, weight, available, gain, zero, zero.long(), zero, zero, zero)
+        scatter, zero = torch.zeros_like(values), torch.zeros_like(values[:, 0])
+        if self.settings.exact_labels:
+            exact = self.task.predictor(state, torch.cat([self.task.utility.targets(state), state.candidates], 1))
+            values, scatter = exact.mean.float(), exact.var.float()
+        return Labels(values, scatter, weight, available, gain, zero, zero.long(), zero, zero, zero)
 
     def _reward_unit(self, problem: Problem) -> Tensor | float:
         """Rewards in the outcomes' own units are divided by their spread, so that every problem counts alike."""

@@ -15,7 +15,7 @@ class Settings:
 
     # The network.
     width: int = 32
-    layers: int = 3
+    layers: int = 2
     heads: int = 4
     feedforward: int = 64
     embedder_depth: int = 2
@@ -33,14 +33,15 @@ class Settings:
     vf_coef: float = 0.5
     ent_coef: float = 0.0
     hindsight_coef: float = 0.0  # rankings: cross-entropy towards the rows that would have improved the top k
-    warmup: float = 0.15  # the share of training that fits the predictor alone
+    exact_labels: bool = False  # average the likelihood over an exact posterior, in place of one drawn label
+    warmup: float = 0.15  # the share of training that fits the predictor (and any hindsight loss) on random designs
     myopic: float = 0.5  # until this share of training, the policy learns from immediate rewards
 
     # The optimiser.
     batch_size: int = 32  # problems for each update
     pool: int | None = 48  # candidates in a training problem; None for the task's own
     horizon: int | None = 20  # the most steps in a training problem; None for the task's own
-    learning_rate: float = 3e-3
+    learning_rate: float = 5e-3
     ramp: float = 0.02  # the share of training over which the rate rises; a cosine then brings it down
     weight_decay: float = 0.01
     max_grad_norm: float | None = 1.0
@@ -101,12 +102,12 @@ def recipe(task: Task) -> dict[str, Any]:
     """What trains best on each kind of task, where that differs from the defaults."""
     layout = task.layout
     if isinstance(task.predictor, Panel):  # few, discrete results: a plan is found by exploring, with whole returns
-        return {"gae_lambda": 1.0, "myopic": 0.0, "warmup": 0.05, "ent_coef": 0.1, "batch_size": 128, "layers": 2}
+        return {"gae_lambda": 1.0, "myopic": 0.0, "warmup": 0.65, "ent_coef": 1.5, "exact_labels": True}
     if not isinstance(task.predictor, GP) or not (layout.k or (layout.context_is_design and layout.context_dim > 1)):
         return {}
-    with_gp = {"gp_features": True, "warmup": 0.0, "layers": 2, "pool": 96, "learning_rate": 2e-3}
+    with_gp = {"gp_features": True, "warmup": 0.0, "pool": 96, "learning_rate": 2e-3}
     if layout.k and layout.unknown_scale:
-        return with_gp | {"hindsight_coef": 1.0, "policy_coef": 0.1, "batch_size": 16, "pool": 192}
+        return with_gp | {"hindsight_coef": 1.0, "policy_coef": 0.1, "batch_size": 16, "pool": 160, "warmup": 0.5}
     return with_gp
 
 

@@ -20,7 +20,7 @@ _EVIDENCE_ROWS = 256  # a longer history is thinned to about this many rows to w
 class Surrogate(ABC):
     """A predictor with a Gaussian process posterior, which is what the GP baselines need."""
 
-    n_arms: int
+    label = "GP"  # for the tables of a comparison
 
     @abstractmethod
     def fit(self, state: State) -> Posterior:

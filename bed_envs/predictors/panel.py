@@ -14,6 +14,7 @@ from bed_envs.state import Belief, State
 class Panel:
     """H hidden states, N tests and K treatments, in float64. As a predictor it gives each treatment's payoff."""
 
+    label = "exact posterior"
     prior: Tensor  # (H,)
     p_positive: Tensor  # (N, H)
     utility: Tensor  # (H, K)
@@ -52,10 +53,10 @@ class Panel:
         return (log[0] + positive @ log[1] + negative @ log[2]).softmax(1)
 
     def __call__(self, state: State, targets: Tensor) -> Belief:
-        """The mean and variance of the payoff of each treatment in `targets (B, M, D)`."""
-        utility, posterior = self.to(targets.device).utility, self.posterior(state)
-        arm = targets[..., len(self.p_positive) :].argmax(-1)
-        mean, square = (posterior @ utility).gather(1, arm), (posterior @ utility.square()).gather(1, arm)
+        """The mean and variance of each of `targets (B, M, D)`: a test's result or a treatment's payoff, one-hot."""
+        panel, posterior = self.to(targets.device), self.posterior(state)
+        first, second = (posterior @ torch.cat([panel.p_positive.T, panel.utility**n], 1) for n in (1, 2))
+        mean, square = ((targets.double() @ moment[..., None])[..., 0] for moment in (first, second))
         return Belief(mean, (square - mean.square()).clamp_min(1e-12), torch.zeros_like(mean))
 
 

@@ -26,6 +26,7 @@ def warped_moments(mean: Tensor, cov: Tensor) -> tuple[Tensor, Tensor]:
 class WarpedGP:
     """Matches the moments of exp(GP), and integrates them over fixed Sobol nodes in a box of this `volume`."""
 
+    label = "warped GP"
     volume: float = 1.0
     gp: GP = field(default_factory=lambda: GP(lengthscales=(0.3, 8.0), nuggets=(1e-9, 1e-5), keep=2))
 

@@ -1,0 +1,76 @@
+"""BINOCULARS (Jiang, Chai, Gonzalez and Garnett, 2020): plan the best fixed batch, run one member, and plan again."""
+
+from abc import abstractmethod
+
+import torch
+from torch import Tensor
+
+from bed_agents.agent import Agent
+from bed_agents.baselines.gp import EDUG
+from bed_agents.baselines.lookahead import Lookahead, shortlist
+from bed_agents.needs import HAS_GP, POOL
+from bed_envs.errors import check_choice, check_int
+from bed_envs.seeding import categorical, sobol
+from bed_envs.state import State, take
+from bed_envs.task import Task
+
+_RANKING_ROWS = 32
+
+
+class Binoculars(Agent):
+    """Plans `q` experiments, or the steps left if fewer. With one to plan it is the `myopic` agent.
+
+    `pick="best"` runs the member with the highest one-step value, and "sample" draws in proportion to that value.
+    """
+
+    def __init__(self, myopic: Agent, q: int, pick: str) -> None:
+        check_choice("pick", pick, ["best", "sample"])
+        self.myopic, self.predictor, self.q, self.pick = myopic, myopic.predictor, check_int("q", q, 1, 64), pick
+
+    @abstractmethod
+    def plan(self, state: State, q: int) -> tuple[Tensor, Tensor]:
+        """The best batch, as rows `(B, q)` or points `(B, q, D)`, and its members' log one-step values `(B, q)`."""
+
+    def act(self, state: State, deterministic: bool = True) -> Tensor:
+        """One member of the best batch."""
+        sizes = state.steps_left.clamp(1, self.q)
+        if state.candidates.shape[1]:
+            sizes = sizes.minimum(state.action_mask.sum(1).clamp_min(1))
+        if len(sizes.unique()) > 1:  # episodes at different steps
+            return torch.cat([self.act(state[index : index + 1]) for index in range(len(state))])
+        if sizes[0] == 1:
+            return self.myopic.act(state)
+        batch, merit = self.plan(state, int(sizes[0]))
+        member = merit.argmax(1) if self.pick == "best" else categorical(self.rng, merit.cpu()).to(merit.device)
+        return take(batch, member[:, None])[:, 0]
+
+
+class PoolBinoculars(Binoculars):
+    """On a pool with a GP: the task's own utility by quasi-Monte Carlo, a greedy batch, then one sweep of swaps."""
+
+    needs = (POOL, HAS_GP)
+
+    def __init__(self, task: Task, q: int = 4, pick: str = "best", samples: int = 64, surrogate: str | None = None) -> None:
+        self.edug, self.samples = EDUG(task, surrogate), check_int("samples", samples, 2, 65_536)
+        super().__init__(self.edug, q, pick)
+
+    def plan(self, state: State, q: int) -> tuple[Tensor, Tensor]:
+        """Rows `(B, q)`, and their log EDUG."""
+        utility, posterior = self.edug.utility, self.edug.predictor.fit(state)
+        rows = shortlist(utility, posterior, state, depth=q)
+        rows = rows[:, : max(_RANKING_ROWS, 2 * q)] if self.edug.layout.k else rows
+        look, free = Lookahead(utility, posterior, state, rows), state.action_mask.gather(1, rows)
+        half = torch.special.ndtri(sobol(self.samples // 2, q)).to(rows.device)
+        z = torch.cat([half, -half])
+        weights, gains = torch.full_like(z[:, 0], 1 / len(z)), look.gains()
+
+        def best_with(others: Tensor) -> Tensor:
+            values = look.with_each(others, z[:, : others.shape[1] + 1], weights)
+            return values.masked_fill(~free.scatter(1, others, False), -torch.inf).argmax(1, keepdim=True)
+
+        batch = gains.masked_fill(~free, -torch.inf).argmax(1, keepdim=True)
+        for _ in range(q - 1):
+            batch = torch.cat([batch, best_with(batch)], 1)
+        for _ in range(q - 1):  # the oldest member makes way for the best partner of the rest
+            batch = torch.cat([batch[:, 1:], best_with(batch[:, 1:])], 1)
+        return rows.gather(1, batch), gains.gather(1, batch).clamp_min(1e-300).log()

@@ -1,0 +1,59 @@
+"""Rules that need no model."""
+
+import torch
+from torch import Tensor
+
+from bed_agents.agent import Agent, PoolAgent, best_row
+from bed_agents.needs import POOL, TARGET, Need
+from bed_envs.seeding import uniform
+from bed_envs.state import State
+from bed_envs.task import Task
+from bed_envs.tasks.measured import Measured
+
+
+class Random(Agent):
+    """A uniform choice among the available rows, or in the box. It is random even when `deterministic` is set."""
+
+    def __init__(self, task: Task) -> None:
+        self.continuous = task.layout.continuous
+
+    def act(self, state: State, deterministic: bool = True) -> Tensor:
+        """Rows `(B,)` or points `(B, D)`."""
+        if self.continuous:
+            return uniform(self.rng, len(state), state.history_x.shape[2], low=-1).to(state.context.device)
+        return best_row(uniform(self.rng, *state.action_mask.shape).to(state.context.device), state)
+
+
+class Nearest(PoolAgent):
+    """The row nearest to x*, taking the treatments in turn."""
+
+    needs = (POOL, TARGET)
+
+    def __init__(self, task: Task) -> None:
+        self.layout = task.layout
+
+    def score(self, state: State) -> Tensor:
+        """Closeness from 0 to 1, plus 1 for the treatment whose turn it is, `(B, N)`."""
+        width, n_arms = self.layout.context_dim, self.layout.n_arms
+        closeness = 1 / (1 + (state.candidates[..., :width] - state.context[:, None]).double().norm(dim=2))
+        if not n_arms:
+            return closeness
+        turn = (self.layout.horizon - state.steps_left) % n_arms
+        return closeness + (state.candidates[..., width:].argmax(2) == turn[:, None])
+
+
+class PlannerOrder(PoolAgent):
+    """Routes in the order in which their planners ranked them. Other agents are never shown that order."""
+
+    needs = (Need("routes with a planner's order", lambda t: isinstance(t, Measured) and all(len(p.rank) for p in t.pools)),)
+
+    def __init__(self, task: Measured) -> None:
+        self.ranks = {(pool.context.tobytes(), pool.x[0].tobytes()): pool.rank for pool in task.pools}
+
+    def score(self, state: State) -> Tensor:
+        """Minus each route's rank, `(B, N)`."""
+        scores = torch.zeros_like(state.candidates[..., 0])
+        for row, context, routes in zip(scores, state.context.cpu(), state.candidates.cpu(), strict=True):
+            rank = self.ranks[context.numpy().tobytes(), routes[0].numpy().tobytes()]
+            row[: len(rank)] = -torch.from_numpy(rank)
+        return scores

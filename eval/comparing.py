@@ -1,0 +1,149 @@
+"""`compare`: the one way to compare agents."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from bed_agents.agent import Agent
+from bed_agents.registry import make_agent
+from bed_envs import __version__
+from bed_envs.devices import resolve_device
+from bed_envs.errors import BedError, check_int
+from bed_envs.files import PathLike, claim
+from bed_envs.registry import active_wrappers, make_env, task_of
+from bed_envs.seeding import stream
+from bed_envs.state import Predictor, Problem
+from bed_envs.task import Task
+from bed_eval.comparison import AgentResult, Comparison
+from bed_eval.journal import Journal
+from bed_eval.playing import Curves, as_agent, join, play, time_design
+
+
+def compare(
+    env: Any,
+    agents: Sequence[Any] | Mapping[str, Any],
+    episodes: int | None = None,
+    seed: int = 0,
+    *,
+    predictor: Predictor | str | None = None,
+    out: PathLike | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    batch: int | None = None,
+    device: str = "cpu",
+    progress: bool = False,
+) -> Comparison:
+    """Run every agent on the same problems with the same noise. An agent that fails is named in `failures`.
+
+    Args:
+        env: an env, or an id, which takes the test split where there is one.
+        agents: names as in `make_agent`, or any objects with `predict`; as a mapping, under names of your choice.
+        episodes: by default the task's fixed evaluation set, or else 1,000 (20 with continuous actions).
+        seed: picks the problems. They are never those of training or validation.
+        predictor: one predictor to decide for all agents: "env", an agent's name, or a `Predictor`. By default each
+            agent decides with its own, or with the env's if it has none.
+        out: a folder for the results. Each finished batch is saved there at once.
+        resume: keep the batches that `out` already holds.
+        overwrite: allow `out` to hold other files, and replace earlier results.
+        batch: problems played together. Another value draws other problems.
+        device: where the simulator and the networks run.
+        progress: show a progress bar.
+    """
+    env = make_env(env, default_split="test") if isinstance(env, str) else env
+    if skipped := active_wrappers(str(env)):
+        raise BedError(f"compare runs the simulator, and would skip these wrappers: {skipped}. Pass env.unwrapped.")
+    task, layout = task_of(env), task_of(env).layout
+    count = (task.n_cases or (20 if layout.continuous else 1000)) if episodes is None else episodes
+    size = 20 if layout.continuous else min(max(16_000 // layout.n_candidates, 1), 250)
+    draws = _Draws(task, check_int("episodes", count, 1, 10**6), size if batch is None else batch, seed, device)
+    fallback = getattr(getattr(getattr(env, "unwrapped", env), "episodes", None), "predictor", None) or task.predictor
+    common = fallback if predictor == "env" else predictor
+    if isinstance(common, str):
+        common = getattr(make_agent(common, env, device=device), "predictor", None) or fallback
+    settings = {
+        "env_id": task.env_id,
+        "env_kwargs": {name: _describe(value) for name, value in task.options.items()},
+        "episodes": count,
+        "seed": seed,
+        "batch": draws.size,
+        "device": str(draws.device),
+        "common_predictor": None if common is None else _label(common),
+    }
+    named, comparison = _named(agents), Comparison(settings | {"utility": task.utility.label, "bed_envs": __version__}, [])
+    ready: dict[str, Agent] = {}
+    for name, agent in named.items():
+        try:
+            ready[name] = as_agent(make_agent(agent, env, seed, device) if isinstance(agent, str | os.PathLike) else agent, task)
+        except Exception as error:
+            comparison.failures[name] = _explain(error)
+    if not ready:
+        raise BedError(" ".join(comparison.failures.values()) or "Name at least one agent.")
+    with nullcontext() if out is None else claim(out) as folder:
+        journal = Journal(folder, settings, resume, overwrite)
+        with tqdm(total=len(ready) * count, unit="episode", disable=not progress, leave=False) as bar:
+            for name, agent in ready.items():
+                bar.set_description(name)
+                decider = common or agent.predictor or fallback
+                try:
+                    curves = join([draws.play(name, agent, decider, start, journal, bar) for start in draws.starts])
+                except Exception as error:
+                    comparison.failures[name] = _explain(error)
+                    continue
+                seconds, groups = float(np.median(curves.pop("design_seconds"))), curves.pop("group")
+                comparison.data_sets = [task.groups[group] if group >= 0 else "" for group in groups]
+                label = _label(decider) if task.utility.needs_belief else "best observed"
+                comparison.agents[name] = AgentResult(curves, label, seconds)
+        if folder is not None:
+            comparison.save(folder)
+    return comparison
+
+
+class _Draws:
+    """The problems of a comparison. A batch is drawn again for each agent, so that memory stays flat."""
+
+    def __init__(self, task: Task, count: int, size: int, seed: int, device: str) -> None:
+        self.task, self.count, self.seed, self.device = task, count, check_int("seed", seed, 0), resolve_device(device)
+        self.size = check_int("batch", size, 1, max(20_000_000 // (task.layout.n_candidates + 2000), 1))
+        self.starts = range(0, count, self.size)
+
+    def problem(self, start: int) -> Problem:
+        rng = stream(self.seed, "evaluation", start, device=self.device)
+        return self.task.cases(start, min(self.size, self.count - start), rng)
+
+    def play(self, name: str, agent: Agent, predictor: Predictor, start: int, journal: Journal, bar: Any) -> Curves:
+        curves = journal.read(name, start)
+        if curves is None:
+            problem = self.problem(start)
+            agent.reseed(stream(self.seed, "agent", start))
+            curves = play(self.task, agent, problem, predictor)
+            timed = [time_design(self.task, agent, problem)] if start < 3 * self.size else []
+            curves |= {"group": problem.truth.group.cpu().numpy(), "design_seconds": np.array(timed)}
+            journal.write(name, start, curves)
+        bar.update(len(curves["group"]))
+        return curves
+
+
+def _named(agents: Sequence[Any] | Mapping[str, Any]) -> dict[str, Any]:
+    if isinstance(agents, Mapping):
+        return dict(agents)
+    agents = [agents] if isinstance(agents, str) else agents
+    names = [str(agent) if isinstance(agent, str | os.PathLike) else type(agent).__name__ for agent in agents]
+    unique = [f"{name} ({names[:i].count(name) + 1})" if name in names[:i] else name for i, name in enumerate(names)]
+    return dict(zip(unique, agents, strict=True))
+
+
+def _label(predictor: Any) -> str:
+    return getattr(predictor, "label", type(predictor).__name__)
+
+
+def _describe(option: Any) -> Any:
+    """An option as JSON data that is the same in every process."""
+    return getattr(option, "__name__", type(option).__name__) if callable(option) or hasattr(option, "columns") else option
+
+
+def _explain(error: Exception) -> str:
+    return str(error) if isinstance(error, BedError) else f"{type(error).__name__}: {error}"

@@ -1,0 +1,60 @@
+"""Figures of a comparison."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from bed_envs.render import COLOURS, literal, save_figure
+from bed_eval.comparison import Comparison
+from bed_eval.tables import task_metrics
+
+_MARKERS, _LINES = "os^Dv<>PX", ["-", "--", ":"]
+
+
+def style(index: int) -> dict[str, str]:
+    """A colour, marker and line for the agent at `index`, so that colour is never the only cue."""
+    line = _LINES[index // len(COLOURS) % len(_LINES)]
+    return {"color": COLOURS[index % len(COLOURS)], "marker": _MARKERS[index % len(_MARKERS)], "linestyle": line}
+
+
+def draw_curves(axes: Axes, comparison: Comparison, metric: str = "utility", agents: Sequence[str] | None = None) -> None:
+    """A score against the step, with bands of one standard error."""
+    for index, name in enumerate(comparison.agents):
+        if agents is None or name in agents:
+            curve, look = comparison.curve(name, metric), style(index)
+            steps = np.arange(len(curve.mean))
+            axes.plot(steps, curve.mean, label=literal(name), markersize=4, markevery=max(len(steps) // 10, 1), **look)  # type: ignore[arg-type]
+            axes.fill_between(steps, curve.mean - curve.se, curve.mean + curve.se, color=look["color"], alpha=0.15, lw=0)
+    axes.set(xlabel="experiments", ylabel=comparison.settings["utility"] if metric == "utility" else metric.replace("_", " "))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.2)
+
+
+def draw_calibration(axes: Axes, comparison: Comparison) -> None:
+    """Realised against expected utility, one point for each step. Below the diagonal is overconfidence."""
+    for index, name in enumerate(comparison.agents):
+        expected, realised = (comparison.curve(name, metric).mean for metric in ("expected_utility", "utility"))
+        axes.plot(expected, realised, label=literal(name), markersize=4, linewidth=0.8, **style(index))  # type: ignore[arg-type]
+    middle = float(np.mean(axes.get_xlim()))
+    axes.axline((middle, middle), slope=1, color="grey", linestyle=":", linewidth=1)
+    axes.set(xlabel="expected utility", ylabel="realised utility")
+
+
+def write_figures(comparison: Comparison, folder: Path) -> None:
+    """utility, calibration and each of the task's metrics, as PNG and PDF."""
+    for name in ["utility", "calibration", *task_metrics(comparison)] if comparison.agents else []:
+        figure = Figure((6.8, 3.8), layout="constrained")
+        axes = figure.subplots()
+        if name == "calibration":
+            draw_calibration(axes, comparison)
+        else:
+            draw_curves(axes, comparison, name)
+        axes.set_title(literal(f"{comparison.settings['env_id']}, {comparison.settings['episodes']:,} episodes"))
+        figure.legend(loc="outside right center", frameon=False, fontsize=9)
+        for suffix in ("png", "pdf"):
+            save_figure(figure, folder / f"{name}.{suffix}")

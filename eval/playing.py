@@ -1,0 +1,85 @@
+"""Playing one agent through one batch of problems."""
+
+import inspect
+import time
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import torch
+
+from bed_agents.agent import Agent
+from bed_envs.errors import BedError
+from bed_envs.observations import observation_space, to_action, to_observation
+from bed_envs.simulator import Simulator
+from bed_envs.state import Predictor, Problem, State
+from bed_envs.task import Task
+
+Curves = dict[str, np.ndarray]  # (episodes, T + 1) each
+_TIMED_STEPS = 5
+
+
+class Outsider(Agent):
+    """Any object with SB3's `predict`. It sees one episode at a time, in order, as it would through the env."""
+
+    def __init__(self, agent: Any, task: Task) -> None:
+        if not callable(getattr(agent, "predict", None)):
+            raise BedError(f"{agent!r} has no predict method. Give an agent's name, or an object with predict(obs).")
+        self.agent, self.layout, self.space = agent, task.layout, observation_space(task.layout)
+        self.predictor = getattr(agent, "predictor", None)
+        parameters = inspect.signature(agent.predict).parameters
+        self.accepted = {*parameters, *("deterministic" for p in parameters.values() if p.kind is p.VAR_KEYWORD)}
+        self.memory = None
+
+    def act(self, state: State, deterministic: bool = True) -> torch.Tensor:
+        """The object's action for a batch of one."""
+        observation = {name: value[0] for name, value in to_observation(state, self.space).items()}
+        first = int(state.steps_left[0]) == self.layout.horizon
+        offered = {"deterministic": deterministic, "state": None if first else self.memory, "episode_start": np.array([first])}
+        if not self.layout.continuous:
+            offered["action_masks"] = observation["action_mask"] > 0
+        answer = self.agent.predict(observation, **{k: v for k, v in offered.items() if k in self.accepted})
+        action, self.memory = answer if isinstance(answer, tuple) else (answer, None)
+        return to_action(action, self.layout, 1, state.context.device)
+
+
+def as_agent(agent: Any, task: Task) -> Agent:
+    """The object itself if it can act on batches, its policy if that can, and otherwise an `Outsider`."""
+    inner = getattr(agent, "policy", None)
+    return agent if isinstance(agent, Agent) else inner if isinstance(inner, Agent) else Outsider(agent, task)
+
+
+@torch.no_grad()
+def play(task: Task, agent: Agent, problem: Problem, predictor: Predictor | None) -> Curves:
+    """Every score at every step, with `predictor` making the decisions."""
+    state, truth = problem
+    if isinstance(agent, Outsider) and len(state) > 1:
+        return join([play(task, agent, Problem(state[i : i + 1], truth[i : i + 1]), predictor) for i in range(len(state))])
+    simulator, curves = Simulator(task, problem, predictor), defaultdict(list)
+    while True:
+        scores = simulator.scores() | {
+            "log_likelihood": task.utility.log_likelihood(simulator.belief, simulator.state, truth),
+            "repeated": simulator.repeated,
+        }
+        for name, value in scores.items():
+            curves[name].append(value.double().cpu().numpy())
+        if simulator.done:
+            return {name: np.stack(values, 1) for name, values in curves.items()}
+        simulator.step(agent.act(simulator.state, deterministic=True))
+
+
+@torch.no_grad()
+def time_design(task: Task, agent: Agent, problem: Problem) -> float:
+    """The median seconds for one design of one problem, model fit included, over the first steps of its episode."""
+    simulator, times = Simulator(task, Problem(problem.state[:1], problem.truth[:1])), []
+    while not simulator.done and len(times) < _TIMED_STEPS:
+        start = time.perf_counter()
+        action = agent.act(simulator.state, deterministic=True).cpu()
+        times.append(time.perf_counter() - start)
+        simulator.step(action.to(simulator.state.context.device))
+    return float(np.median(times))
+
+
+def join(parts: list[Curves]) -> Curves:
+    """The episodes of several batches."""
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

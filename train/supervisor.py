@@ -1,0 +1,83 @@
+"""What happens between the updates of a run: validation, checkpoints, the progress bar, and stopping on a signal."""
+
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from stable_baselines3.common.callbacks import BaseCallback
+from tqdm.auto import tqdm
+
+from bed_agents.tndp.algorithm import TNDP, agree
+from bed_envs.seeding import stream
+from bed_envs.task import Task
+from bed_eval.playing import join, play
+
+CHECKPOINT = "checkpoint.zip"
+VALIDATIONS = 5
+
+
+def validate(agent: TNDP, task: Task, episodes: int) -> np.ndarray:
+    """The realised utility `(episodes, T + 1)` on fixed problems that training and `compare` never draw."""
+    size = min(max(16_000 // (task.layout.n_candidates or 800), 1), episodes)
+    problems = (
+        task.cases(start, min(size, episodes - start), stream(0, "validation", start, device=agent.device))
+        for start in range(0, episodes, size)
+    )
+    return join([play(task, agent, problem, agent.predictor) for problem in problems])["utility"]
+
+
+class Supervisor(BaseCallback):
+    """Acts only between updates, so a checkpoint never holds half of one. Ranks that don't write pass no `folder`."""
+
+    model: TNDP
+
+    def __init__(self, folder: Path | None, task: Task, episodes: int, every: float, bar: tqdm) -> None:
+        super().__init__()
+        self.folder, self.task, self.episodes, self.every, self.bar = folder, task, episodes, every, bar
+        self.signalled = self.stopping = False
+        self._saved = time.monotonic()
+        self._validated: int | None = None
+
+    @contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        """Turn Ctrl-C and SIGTERM into a stop after the current update."""
+        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        before = {number: signal.signal(number, lambda *_: setattr(self, "signalled", True)) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def save(self) -> None:
+        """Write the checkpoint, and then the plain weights."""
+        if self.folder is not None:
+            self.model.save(self.folder / CHECKPOINT)
+            self.model.export(self.folder)
+        self._saved = time.monotonic()
+
+    def report(self) -> None:
+        """Validate, and log the result."""
+        if self.folder is not None and self.episodes:
+            utility = validate(self.model, self.task, self.episodes)[:, -1].mean()
+            self.logger.record("validation/utility", utility)
+            self.model.dump_logs()
+            tqdm.write(f"{self.model.num_timesteps:>11,} steps {self.model.seconds:6.0f} s   validation utility {utility:.4g}")
+
+    def _on_rollout_start(self) -> None:
+        progress = 1 - self.model._current_progress_remaining
+        self.bar.update(progress - self.bar.n)
+        self.stopping = agree(self.signalled, self.model.device) > 0
+        if self.stopping or time.monotonic() - self._saved >= self.every:
+            self.save()
+        stage = int(progress * VALIDATIONS)
+        if self._validated is not None and stage > self._validated and not self.stopping:
+            self.report()
+        self._validated = stage
+
+    def _on_step(self) -> bool:
+        return not self.stopping
