@@ -29,7 +29,9 @@ def parse_options(pairs: Iterable[str]) -> dict[str, Any]:
 def add_env_arguments(parser: argparse.ArgumentParser) -> None:
     """The arguments that name a task, a seed, a device and the threads."""
     parser.add_argument("env_id", metavar="ENV_ID", help="such as DecisionAL-v0, or module:Id-v0 for your own task")
-    parser.add_argument("--env-kwargs", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="task options")
+    parser.add_argument(
+        "--env-kwargs", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="task options"
+    )
     parser.add_argument("--seed", type=int, help="default: 0")
     parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N; default: %(default)s")
     parser.add_argument("--threads", type=int, help="CPU threads; default: torch's own choice")

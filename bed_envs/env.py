@@ -11,7 +11,7 @@ from bed_envs.registry import make_task
 from bed_envs.state import Predictor
 
 
-class BEDEnv(gym.Env[Observation, Any]):
+class BEDEnv(gym.Env[Any, Any]):
     """One episode of a task, rewarded by the Decision Utility Gain under `predictor` (the task's own by default).
 
     Other keywords go to the task. `copy.deepcopy` keeps the episode.

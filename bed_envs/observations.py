@@ -101,7 +101,11 @@ def to_action(actions: Any, layout: Layout, size: int, device: torch.device | st
     """Check the actions of `size` problems, and return them as `(B,)` rows or `(B, D)` points."""
     array = np.asarray(actions.cpu() if isinstance(actions, Tensor) else actions)
     if layout.continuous:
-        if array.dtype.kind not in "iuf" or array.size != size * layout.design_dim or not (abs(array) <= 1 + 1e-6).all():
+        if (
+            array.dtype.kind not in "iuf"
+            or array.size != size * layout.design_dim
+            or not (abs(array) <= 1 + 1e-6).all()
+        ):
             raise BedError(f"An action must be {layout.design_dim} numbers from -1 to 1, not {actions!r}.")
         return torch.tensor(array, dtype=torch.float32, device=device).reshape(size, -1).clamp(-1, 1)
     if array.dtype.kind not in "iu" or array.size != size or array.min() < 0 or array.max() >= layout.n_candidates:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 import inspect
 import re
+from collections.abc import Callable
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
@@ -63,7 +63,8 @@ def make_env(env_id: str, default_split: str | None = None, **options: Any) -> g
 def active_wrappers(description: str) -> list[str]:
     """The wrappers in `str(env)` that may change observations, actions or rewards."""
     passive = {"Monitor", "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics"}
-    return [name for name in re.findall(r"<(\w+)", description.partition("<BEDEnv")[0]) if name not in passive]
+    outside, found, _ = description.partition("<BEDEnv")
+    return [name for name in re.findall(r"<(\w+)", outside) if found and name not in passive]
 
 
 def import_object(name: str) -> Any:
@@ -73,7 +74,9 @@ def import_object(name: str) -> Any:
     except (ImportError, AttributeError, ValueError) as error:
         if isinstance(error, BedError):
             raise
-        raise BedError(f"Can't import {name!r}: {error}. Check the name, and run from the folder that holds it.") from error
+        raise BedError(
+            f"Can't import {name!r}: {error}. Check the name, and run from the folder that holds it."
+        ) from error
 
 
 def task_of(env: Any) -> Task:

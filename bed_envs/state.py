@@ -198,7 +198,9 @@ class Truth(Batch):
     ) -> Truth:
         """A truth with no group and no parameters unless given."""
         none = values.new_full((len(values),), -1, dtype=torch.long)
-        return cls(outcomes, values, none if group is None else group, values[:, :0] if parameters is None else parameters)
+        return cls(
+            outcomes, values, none if group is None else group, values[:, :0] if parameters is None else parameters
+        )
 
 
 class Problem(NamedTuple):

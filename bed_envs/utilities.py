@@ -72,7 +72,7 @@ def _quadrature(device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
 def probability_best(mean: Tensor, var: Tensor) -> Tensor:
     """P(arm k is the largest) `(..., K)` for independent Gaussians: the integral of pdf_k times the others' cdfs.
 
-    Gauss-Legendre runs between breakpoints taken from every arm, so a very narrow arm is resolved as well as a wide one.
+    Gauss-Legendre runs between breakpoints taken from every arm, so a narrow arm is resolved as well as a wide one.
     """
     breaks, nodes, weights = _quadrature(mean.device)
     sd = var.clamp_min(1e-30).sqrt()

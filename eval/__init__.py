@@ -7,6 +7,7 @@ from bed_envs import lazy
 if TYPE_CHECKING:
     from bed_eval.comparing import compare
     from bed_eval.comparison import Comparison
+    from bed_eval.exact import exact_value
 
-__all__ = ["Comparison", "compare"]
-__getattr__ = lazy.exports(__name__, {"comparing": ["compare"], "comparison": ["Comparison"]})
+__all__ = ["Comparison", "compare", "exact_value"]
+__getattr__ = lazy.exports(__name__, {"comparing": ["compare"], "comparison": ["Comparison"], "exact": ["exact_value"]})

@@ -15,10 +15,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("bed-eval", description="Compare agents on the same held-out problems.")
     add_env_arguments(parser)
     add = parser.add_argument
-    add("--agents", nargs="+", required=True, metavar="NAME", help="names (binoculars:q=4), run folders or module:factory")
+    add(
+        "--agents",
+        nargs="+",
+        required=True,
+        metavar="NAME",
+        help="names (binoculars:q=4), run folders or module:factory",
+    )
     add("--episodes", type=int, metavar="N", help="default: the task's test set, or 1,000 (20 with continuous actions)")
     add("--predictor", metavar="NAME", help='let one predictor decide for all: "env", an agent or a run folder')
-    add("--out", type=Path, metavar="DIR", help="for results.json, episodes.csv and figures; default: a new runs/eval-N")
+    add(
+        "--out", type=Path, metavar="DIR", help="for results.json, episodes.csv and figures; default: a new runs/eval-N"
+    )
     add("--resume", action="store_true", help="keep the batches that DIR already holds")
     add("--overwrite", action="store_true", help="replace the results in DIR")
     add("--batch", type=int, metavar="N", help="problems played, and saved, together")
@@ -37,6 +45,8 @@ def _evaluate(arguments: argparse.Namespace) -> int:
     out = arguments.out or next(path for n in count(1) if not (path := Path(f"runs/eval-{n}")).exists())
     env = make_env(arguments.env_id, default_split="test", **parse_options(arguments.env_kwargs))
     options = {name: getattr(arguments, name) for name in ("predictor", "resume", "overwrite", "batch", "device")}
-    comparison = compare(env, arguments.agents, arguments.episodes, arguments.seed, out=out, progress=sys.stderr.isatty(), **options)
+    comparison = compare(
+        env, arguments.agents, arguments.episodes, arguments.seed, out=out, progress=sys.stderr.isatty(), **options
+    )
     print(f"{comparison}\n\nResults and figures are in {out}")
     return 1 if comparison.failures else 0

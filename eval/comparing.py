@@ -73,11 +73,16 @@ def compare(
         "device": str(draws.device),
         "common_predictor": None if common is None else _label(common),
     }
-    named, comparison = _named(agents), Comparison(settings | {"utility": task.utility.label, "bed_envs": __version__}, [])
+    named, comparison = (
+        _named(agents),
+        Comparison(settings | {"utility": task.utility.label, "bed_envs": __version__}, []),
+    )
     ready: dict[str, Agent] = {}
     for name, agent in named.items():
         try:
-            ready[name] = as_agent(make_agent(agent, env, seed, device) if isinstance(agent, str | os.PathLike) else agent, task)
+            ready[name] = as_agent(
+                make_agent(agent, env, seed, device) if isinstance(agent, str | os.PathLike) else agent, task
+            )
         except Exception as error:
             comparison.failures[name] = _explain(error)
     if not ready:
@@ -142,7 +147,9 @@ def _label(predictor: Any) -> str:
 
 def _describe(option: Any) -> Any:
     """An option as JSON data that is the same in every process."""
-    return getattr(option, "__name__", type(option).__name__) if callable(option) or hasattr(option, "columns") else option
+    return (
+        getattr(option, "__name__", type(option).__name__) if callable(option) or hasattr(option, "columns") else option
+    )
 
 
 def _explain(error: Exception) -> str:

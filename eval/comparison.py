@@ -68,7 +68,10 @@ class Comparison:
         """The content of results.json."""
 
         def plain(value: Estimate) -> dict[str, Any]:
-            return {name: np.where(np.isfinite(part), part, None).tolist() for name, part in value._asdict().items()}
+            return {
+                name: np.where(np.isfinite(part), part, np.array(None)).tolist()
+                for name, part in value._asdict().items()
+            }
 
         agents = {
             name: {
@@ -81,7 +84,12 @@ class Comparison:
             for name, result in self.agents.items()
         }
         differences = [
-            {"agent": a, "minus": b, "final": plain(self.difference(a, b)), "over_steps": plain(self.difference(a, b, None))}
+            {
+                "agent": a,
+                "minus": b,
+                "final": plain(self.difference(a, b)),
+                "over_steps": plain(self.difference(a, b, None)),
+            }
             for a, b in permutations(self.agents, 2)
         ]
         return {"settings": self.settings, "agents": agents, "differences": differences, "failures": self.failures}
@@ -102,13 +110,19 @@ class Comparison:
         import pandas as pd
 
         summary = from_json(read_bytes(Path(folder, SUMMARY)), KIND, VERSION, Path(folder, SUMMARY))
-        content, comparison = read_bytes(Path(folder, EPISODES)), cls(summary["settings"], [], failures=summary["failures"])
+        content, comparison = (
+            read_bytes(Path(folder, EPISODES)),
+            cls(summary["settings"], [], failures=summary["failures"]),
+        )
         try:
             table = pd.read_csv(io.BytesIO(content), dtype=str, keep_default_na=False)
             table[["agent", "data_set"]] = table[["agent", "data_set"]].map(_unguard)
             for name, entry in summary["agents"].items():
                 rows, shape = table[table["agent"] == name], (summary["settings"]["episodes"], -1)
-                curves = {metric: rows[metric].replace("", "nan").to_numpy(float).reshape(shape) for metric in table.columns[len(_KEYS) :]}
+                curves = {
+                    metric: rows[metric].replace("", "nan").to_numpy(float).reshape(shape)
+                    for metric in table.columns[len(_KEYS) :]
+                }
                 comparison.agents[name] = AgentResult(curves, entry["predictor"], entry["design_seconds"])
                 comparison.data_sets = list(rows["data_set"][rows["step"] == "0"])
         except (ValueError, KeyError) as error:

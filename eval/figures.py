@@ -21,15 +21,22 @@ def style(index: int) -> dict[str, str]:
     return {"color": COLOURS[index % len(COLOURS)], "marker": _MARKERS[index % len(_MARKERS)], "linestyle": line}
 
 
-def draw_curves(axes: Axes, comparison: Comparison, metric: str = "utility", agents: Sequence[str] | None = None) -> None:
+def draw_curves(
+    axes: Axes, comparison: Comparison, metric: str = "utility", agents: Sequence[str] | None = None, bands: bool = True
+) -> None:
     """A score against the step, with bands of one standard error."""
     for index, name in enumerate(comparison.agents):
         if agents is None or name in agents:
             curve, look = comparison.curve(name, metric), style(index)
             steps = np.arange(len(curve.mean))
             axes.plot(steps, curve.mean, label=literal(name), markersize=4, markevery=max(len(steps) // 10, 1), **look)  # type: ignore[arg-type]
-            axes.fill_between(steps, curve.mean - curve.se, curve.mean + curve.se, color=look["color"], alpha=0.15, lw=0)
-    axes.set(xlabel="experiments", ylabel=comparison.settings["utility"] if metric == "utility" else metric.replace("_", " "))
+            if bands:
+                axes.fill_between(
+                    steps, curve.mean - curve.se, curve.mean + curve.se, color=look["color"], alpha=0.15, lw=0
+                )
+    axes.set(
+        xlabel="experiments", ylabel=comparison.settings["utility"] if metric == "utility" else metric.replace("_", " ")
+    )
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.2)

@@ -29,7 +29,9 @@ class Journal:
         if resume and record.exists():
             before, now = from_json(read_bytes(record), KIND, VERSION, record), json.loads(text)
             if changed := [name for name in settings if before.get(name) != now[name]]:
-                raise BedError(f"{out} was run with {changed[0]}={before.get(changed[0])}. Repeat that, or use a new folder.")
+                raise BedError(
+                    f"{out} was run with {changed[0]}={before.get(changed[0])}. Repeat that, or use a new folder."
+                )
             return
         if not overwrite and any(path.name != LOCK for path in out.iterdir()):
             raise BedError(f"{out} is not empty. Choose a new folder, or pass --resume or --overwrite.")
@@ -40,7 +42,10 @@ class Journal:
     def read(self, agent: str, start: int) -> Curves | None:
         """A saved batch, or None if it is missing or damaged and must be played again."""
         if self.folder is not None:
-            with suppress(OSError, ValueError, EOFError, zipfile.BadZipFile), np.load(self.folder / _name(agent, start)) as saved:
+            with (
+                suppress(OSError, ValueError, EOFError, zipfile.BadZipFile),
+                np.load(self.folder / _name(agent, start)) as saved,
+            ):
                 return dict(saved)
         return None
 

@@ -35,7 +35,11 @@ class Outsider(Agent):
         """The object's action for a batch of one."""
         observation = {name: value[0] for name, value in to_observation(state, self.space).items()}
         first = int(state.steps_left[0]) == self.layout.horizon
-        offered = {"deterministic": deterministic, "state": None if first else self.memory, "episode_start": np.array([first])}
+        offered = {
+            "deterministic": deterministic,
+            "state": None if first else self.memory,
+            "episode_start": np.array([first]),
+        }
         if not self.layout.continuous:
             offered["action_masks"] = observation["action_mask"] > 0
         answer = self.agent.predict(observation, **{k: v for k, v in offered.items() if k in self.accepted})
@@ -54,7 +58,9 @@ def play(task: Task, agent: Agent, problem: Problem, predictor: Predictor | None
     """Every score at every step, with `predictor` making the decisions."""
     state, truth = problem
     if isinstance(agent, Outsider) and len(state) > 1:
-        return join([play(task, agent, Problem(state[i : i + 1], truth[i : i + 1]), predictor) for i in range(len(state))])
+        return join(
+            [play(task, agent, Problem(state[i : i + 1], truth[i : i + 1]), predictor) for i in range(len(state))]
+        )
     simulator, curves = Simulator(task, problem, predictor), defaultdict(list)
     while True:
         scores = simulator.scores() | {
@@ -71,7 +77,8 @@ def play(task: Task, agent: Agent, problem: Problem, predictor: Predictor | None
 @torch.no_grad()
 def time_design(task: Task, agent: Agent, problem: Problem) -> float:
     """The median seconds for one design of one problem, model fit included, over the first steps of its episode."""
-    simulator, times = Simulator(task, Problem(problem.state[:1], problem.truth[:1])), []
+    simulator = Simulator(task, Problem(problem.state[:1], problem.truth[:1]))
+    times: list[float] = []
     while not simulator.done and len(times) < _TIMED_STEPS:
         start = time.perf_counter()
         action = agent.act(simulator.state, deterministic=True).cpu()

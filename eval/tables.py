@@ -48,7 +48,9 @@ def as_text(comparison: Comparison) -> str:
 
     sets = len(set(comparison.data_sets))
     clusters = f" on {sets} data sets, by which errors are clustered" if sets > 1 else ""
-    console.print(Text(f"{settings['env_id']}: {settings['episodes']:,} paired episodes{clusters}; seed {settings['seed']}."))
+    console.print(
+        Text(f"{settings['env_id']}: {settings['episodes']:,} paired episodes{clusters}; seed {settings['seed']}.")
+    )
     if comparison.agents:
         (first, *others), metrics = comparison.agents, task_metrics(comparison)
         horizon = comparison.values(first).shape[1] - 1
@@ -58,13 +60,23 @@ def as_text(comparison: Comparison) -> str:
             curves, values = result.curves, result.curves["utility"]
             columns = [*values[:, steps].T, values[:, 1:].mean(1), *(curves[metric][:, -1] for metric in metrics)]
             utility.append([name, result.predictor, *(with_error(comparison.estimate(each)) for each in columns)])
-            final = [number(curves[metric][:, -1].mean()) for metric in ("expected_utility", "utility", "log_likelihood")]
-            cost.append([name, f"{1000 * result.design_seconds:.2f}", f"{curves['repeated'][:, 1:].mean():.1%}", *final])
+            final = [
+                number(curves[metric][:, -1].mean()) for metric in ("expected_utility", "utility", "log_likelihood")
+            ]
+            cost.append(
+                [name, f"{1000 * result.design_seconds:.2f}", f"{curves['repeated'][:, 1:].mean():.1%}", *final]
+            )
         header = ["agent", "decides with", *(f"step {step}" for step in steps), "all steps", *metrics]
         show(f"Realised utility ({settings['utility']}), mean ± standard error", header, utility)
         if others:
-            gaps = [[name, *(with_interval(comparison.difference(name, first, at)) for at in (-1, None))] for name in others]
-            show(f"Paired difference from {first}, with its 95% interval", ["agent", f"step {horizon}", "all steps"], gaps)
+            gaps = [
+                [name, *(with_interval(comparison.difference(name, first, at)) for at in (-1, None))] for name in others
+            ]
+            show(
+                f"Paired difference from {first}, with its 95% interval",
+                ["agent", f"step {horizon}", "all steps"],
+                gaps,
+            )
         header = ["agent", "ms a design", "repeated", "expected", "realised", "log-likelihood"]
         show(f"Cost, and calibration at step {horizon}", header, cost)
     for name, reason in comparison.failures.items():

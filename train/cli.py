@@ -21,7 +21,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--algo", choices=["reinforce", "ppo"], help="default: reinforce")
     add("--gamma", type=float, metavar="G", help="the discount; 0 is myopic; default: 0.99")
     add("--preset", metavar="NAME", help="default, paper or gpu")
-    add("--set", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="any other setting, such as width=64")
+    add(
+        "--set", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="any other setting, such as width=64"
+    )
     add("--resume", action="store_true", help="go on from the checkpoint in DIR")
     add("--checkpoint-seconds", type=float, default=20.0, metavar="S", help="time between checkpoints; default: 20")
     add("--validation-episodes", type=int, metavar="N", help="0 turns validation off")
@@ -38,7 +40,9 @@ def _train(arguments: argparse.Namespace) -> int:
         settings=flags | parse_options(arguments.set),
         **{name: getattr(arguments, name) for name in ("steps", "minutes", "preset", "seed", "threads")},
     )
-    options = {name: getattr(arguments, name) for name in ("resume", "device", "checkpoint_seconds", "validation_episodes")}
+    options = {
+        name: getattr(arguments, name) for name in ("resume", "device", "checkpoint_seconds", "validation_episodes")
+    }
     try:
         agent = train(plan, arguments.out, **options)
     except KeyboardInterrupt:

@@ -3,7 +3,7 @@
 import json
 import platform
 import shlex
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -66,4 +66,4 @@ class Plan:
                     f"{folder} was started with other {name}: `{before.command()}`. "
                     "Resume it with those options or with none, or start a new run in another folder."
                 )
-        return Plan(**asdict(before) | {"env_kwargs": before.env_kwargs | self.env_kwargs, "threads": self.threads or before.threads})
+        return replace(before, env_kwargs=before.env_kwargs | self.env_kwargs, threads=self.threads or before.threads)

@@ -51,13 +51,17 @@ def train(
         with claim(folder) if writer else nullcontext():
             if writer and not (resume and (folder / RECORD).exists()):
                 if any(path.name != LOCK for path in folder.iterdir()):
-                    raise BedError(f"{folder} is not empty. Pass --resume to go on with its run, or choose a new folder.")
+                    raise BedError(
+                        f"{folder} is not empty. Pass --resume to go on with its run, or choose a new folder."
+                    )
                 plan.write(folder, settings=asdict(agent.settings), device=str(chosen))
             wait_for_all()
             if (folder / CHECKPOINT).exists():
                 agent = TNDP.load(folder / CHECKPOINT, env, chosen)
             elif (folder / "model.json").exists():
-                raise BedError(f"{folder} has weights but no {CHECKPOINT}. Restore it, or start anew in another folder.")
+                raise BedError(
+                    f"{folder} has weights but no {CHECKPOINT}. Restore it, or start anew in another folder."
+                )
             wait_for_all()
             agent.card["command"] = plan.command()
             agent.set_logger(Logger(None, [TensorBoardOutputFormat(str(folder / "tensorboard"))] if writer else []))

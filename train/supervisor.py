@@ -66,7 +66,9 @@ class Supervisor(BaseCallback):
             utility = validate(self.model, self.task, self.episodes)[:, -1].mean()
             self.logger.record("validation/utility", utility)
             self.model.dump_logs()
-            tqdm.write(f"{self.model.num_timesteps:>11,} steps {self.model.seconds:6.0f} s   validation utility {utility:.4g}")
+            tqdm.write(
+                f"{self.model.num_timesteps:>11,} steps {self.model.seconds:6.0f} s   validation utility {utility:.4g}"
+            )
 
     def _on_rollout_start(self) -> None:
         progress = 1 - self.model._current_progress_remaining

@@ -50,7 +50,9 @@ class PoolBinoculars(Binoculars):
 
     needs = (POOL, HAS_GP)
 
-    def __init__(self, task: Task, q: int = 4, pick: str = "best", samples: int = 64, surrogate: str | None = None) -> None:
+    def __init__(
+        self, task: Task, q: int = 4, pick: str = "best", samples: int = 64, surrogate: str | None = None
+    ) -> None:
         self.edug, self.samples = EDUG(task, surrogate), check_int("samples", samples, 2, 65_536)
         super().__init__(self.edug, q, pick)
 

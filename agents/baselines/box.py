@@ -20,7 +20,9 @@ def raw_points(state: State) -> Tensor:
     points = (2 * sobol(RAW_POINTS, dim, seed=count) - 1).to(state.context.device)
     if not count:
         return points.expand(size, -1, -1)
-    best = take(state.history_x, state.history_y.masked_fill(~state.history_mask, -torch.inf).topk(min(count, 4)).indices)
+    best = take(
+        state.history_x, state.history_y.masked_fill(~state.history_mask, -torch.inf).topk(min(count, 4)).indices
+    )
     cloud = points[:32] * torch.logspace(-2, -0.5, 32, device=points.device)[:, None]
     return torch.cat([points.expand(size, -1, -1), (best[:, :, None] + cloud).flatten(1, 2).clamp(-1, 1)], 1)
 

@@ -76,7 +76,9 @@ class _Improvement(Model):
         return (mean - self.best[..., None]) / scale, cov / scale[..., None].square() + jitter
 
     def posterior(self, X: Tensor, **_: Any) -> GPyTorchPosterior:
-        return GPyTorchPosterior(MultivariateNormal(*(part.transpose(0, 1) for part in self.moments(X.transpose(0, 1)))))
+        return GPyTorchPosterior(
+            MultivariateNormal(*(part.transpose(0, 1) for part in self.moments(X.transpose(0, 1))))
+        )
 
 
 class BatchEI(BoxBinoculars):
@@ -84,7 +86,9 @@ class BatchEI(BoxBinoculars):
 
     needs = (BOX, HAS_GP)
 
-    def __init__(self, task: Task, q: int = 4, pick: str = "best", samples: int = 128, surrogate: str | None = None) -> None:
+    def __init__(
+        self, task: Task, q: int = 4, pick: str = "best", samples: int = 128, surrogate: str | None = None
+    ) -> None:
         self.ei, self.samples = BoxEI(task, surrogate), check_int("samples", samples, 2, 65_536)
         super().__init__(self.ei, q, pick)
 

@@ -40,7 +40,9 @@ class Lookahead:
             self.belief, self.cross = posterior.marginals(targets.double()), posterior.covariance(targets, designs)
             self.reveals: Tensor | None = None
 
-    def _aim_at_pool(self, utility: TopPredicted, posterior: Posterior, state: State, rows: Tensor, noise: Tensor) -> None:
+    def _aim_at_pool(
+        self, utility: TopPredicted, posterior: Posterior, state: State, rows: Tensor, noise: Tensor
+    ) -> None:
         """The targets are the P rows themselves, and then the k best of the others."""
         pool, count = posterior.marginals(state.candidates.double()), rows.shape[1]
         settled = utility.settle(state, pool)
@@ -98,7 +100,9 @@ class Lookahead:
 def squared_correlations(posterior: Posterior, targets: Tensor, designs: Tensor) -> Tensor:
     """The share `(B, M, P)` of each target's variance that each design's result would remove."""
     pool, var = posterior.marginals(designs.double()), posterior.marginals(targets.double()).var
-    return (posterior.covariance(targets, designs).square() / var[..., None] / (pool.var + pool.noise)[:, None]).clamp_max(1 - 1e-12)
+    return (
+        posterior.covariance(targets, designs).square() / var[..., None] / (pool.var + pool.noise)[:, None]
+    ).clamp_max(1 - 1e-12)
 
 
 def log_improvement(posterior: Posterior, state: State, k: int) -> Tensor:

@@ -1,6 +1,7 @@
 """Prior-fitted networks with probability of improvement: the published PFNs4BO, and a small one of our own."""
 
 import gzip
+import io
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -94,6 +95,6 @@ class PFNs4BO(PoolAgent):
         if path is None:
             return download_model(ModelPaths.pfns4bo_bnn, cache_dir=str(user_cache_path("bed-envs")))
         with (gzip.open if path.endswith(".gz") else open)(path, "rb") as file:
-            content = torch.load(file, map_location="cpu", weights_only=False)
+            content = torch.load(io.BytesIO(file.read()), map_location="cpu", weights_only=False)
         one = torch.zeros(1, 1)
         return PFNModel(one, one, content, load_training_checkpoint=isinstance(content, dict)).pfn

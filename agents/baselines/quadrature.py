@@ -59,4 +59,6 @@ class BatchDeterminant(BoxBinoculars):
                 cov, rows = cov - along.mT * along, torch.cat([rows, row], 1)
             return rows
 
-        return Criterion(lambda x: log_determinant(posterior, x[:, :, None]), lambda x: log_determinant(posterior, x), greedy)
+        return Criterion(
+            lambda x: log_determinant(posterior, x[:, :, None]), lambda x: log_determinant(posterior, x), greedy
+        )

@@ -45,7 +45,9 @@ class Nearest(PoolAgent):
 class PlannerOrder(PoolAgent):
     """Routes in the order in which their planners ranked them. Other agents are never shown that order."""
 
-    needs = (Need("routes with a planner's order", lambda t: isinstance(t, Measured) and all(len(p.rank) for p in t.pools)),)
+    needs = (
+        Need("routes with a planner's order", lambda t: isinstance(t, Measured) and all(len(p.rank) for p in t.pools)),
+    )
 
     def __init__(self, task: Measured) -> None:
         self.ranks = {(pool.context.tobytes(), pool.x[0].tobytes()): pool.rank for pool in task.pools}

@@ -28,9 +28,11 @@ class Encoder(nn.TransformerEncoder):
         """Encode `tokens (B, L, W)`, whose first `visible.shape[1]` are the memory; `visible` marks the real ones."""
         memory = visible.shape[1]
         key_bias = (~visible) * HIDDEN
-        self_bias = (torch.arange(tokens.shape[1], device=tokens.device) < memory) * HIDDEN  # memory sees itself already
+        self_bias = (
+            torch.arange(tokens.shape[1], device=tokens.device) < memory
+        ) * HIDDEN  # memory sees itself already
         layer: nn.TransformerEncoderLayer
-        for layer in self.layers:  # type: ignore[assignment]
+        for layer in self.layers:
             if layer.norm_first:
                 tokens = tokens + _attend(layer.self_attn, layer.norm1(tokens), key_bias, self_bias)
                 tokens = tokens + layer.linear2(layer.linear1(layer.norm2(tokens)).relu())
@@ -41,9 +43,10 @@ class Encoder(nn.TransformerEncoder):
 
     def dense_pass(self, tokens: Tensor, visible: Tensor) -> Tensor:
         """The same function through the stock forward pass and an L x L mask: the reference for tests and timing."""
-        length = tokens.shape[1]
-        seen = pad(visible, (0, length - visible.shape[1]))[:, None] | torch.eye(length, device=tokens.device).bool()
-        return self(tokens, mask=~seen.repeat_interleave(self.heads, 0))
+        length, alike = tokens.shape[1], bool(visible.all())  # one shared mask is faster, which is fairer to time
+        seen = pad(visible[:1] if alike else visible, (0, length - visible.shape[1]))
+        hidden = ~(seen[:, None] | torch.eye(length, device=tokens.device).bool())
+        return self(tokens, mask=hidden[0] if alike else hidden.repeat_interleave(self.heads, 0))
 
 
 def _attend(attention: nn.MultiheadAttention, tokens: Tensor, key_bias: Tensor, self_bias: Tensor) -> Tensor:

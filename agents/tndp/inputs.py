@@ -57,7 +57,7 @@ class Featuriser:
         return columns * settings.designs + settings.relative + GP_FEATURES * (self.gp is not None)
 
     def __call__(self, state: State, targets: Tensor, pool: Tensor, posterior: Posterior | None = None) -> Inputs:
-        """Inputs for `targets (B, M, D)` and `pool (B, P, D)`. A posterior of this state may be passed to save a fit."""
+        """Inputs for `targets (B, M, D)` and `pool (B, P, D)`. Pass the state's posterior to save a fit."""
         queries = torch.cat([targets, pool], 1)
         is_target = (torch.arange(queries.shape[1], device=queries.device) < targets.shape[1]).float()
         shift, scale = state.outcome_scale() if self.layout.unknown_scale else (0.0, 1.0)

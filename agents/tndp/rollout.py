@@ -66,7 +66,9 @@ class Collector:
                 log_policy = masked(outputs.logits, state.action_mask).log_softmax(1)
                 action = categorical(rng, log_policy)
                 log_prob = log_policy.gather(1, action[:, None])[:, 0]
-                labels[-1] = replace(labels[-1], acted=state.action_mask.any(1).float(), action=action, log_prob=log_prob)
+                labels[-1] = replace(
+                    labels[-1], acted=state.action_mask.any(1).float(), action=action, log_prob=log_prob
+                )
                 values.append(outputs.value)
                 rewards.append(simulator.step(action))
                 if not on_step():
@@ -90,7 +92,9 @@ class Collector:
         state, truth = self._draw(self.settings.batch_size, rng)
         rows = (uniform(rng, *state.action_mask.shape) + state.action_mask).topk(self.horizon).indices
         steps = integers(rng, self.horizon + 1, len(state), 1)
-        skipped = torch.zeros_like(state.action_mask).scatter(1, rows, torch.arange(self.horizon, device=rng.device) >= steps)
+        skipped = torch.zeros_like(state.action_mask).scatter(
+            1, rows, torch.arange(self.horizon, device=rng.device) >= steps
+        )
         told = replace(state, action_mask=state.action_mask & ~skipped).with_rows(rows, truth.outcomes)
         available = told.action_mask | (state.action_mask & skipped)
         state = replace(told, action_mask=available, steps_left=state.steps_left - steps[:, 0])
@@ -136,7 +140,11 @@ class Collector:
         if not (self.task.layout.unknown_scale and self.task.layout.k):
             return 1.0
         state, truth = problem
-        return State.start(state.candidates, 0).with_results(state.candidates, truth.outcomes, state.action_mask).outcome_scale()[1][:, 0]
+        return (
+            State.start(state.candidates, 0)
+            .with_results(state.candidates, truth.outcomes, state.action_mask)
+            .outcome_scale()[1][:, 0]
+        )
 
 
 def generalised_advantage(reward: Tensor, value: Tensor, gamma: float, gae_lambda: float) -> Tensor:

@@ -24,7 +24,9 @@ from bed_envs.task import Task
 def make_optimizer(network: Network) -> torch.optim.Optimizer:
     """AdamW; without weight decay it is the paper's Adam."""
     settings = network.featuriser.settings
-    return torch.optim.AdamW(network.parameters(), settings.learning_rate, weight_decay=settings.weight_decay, fused=True)
+    return torch.optim.AdamW(
+        network.parameters(), settings.learning_rate, weight_decay=settings.weight_decay, fused=True
+    )
 
 
 class Trainer:

@@ -19,8 +19,10 @@ BITS, SKETCH, SHORT_SKETCH = 1024, 32, 12
 SCORE_LENGTH = 4.0  # a route this many edits from the reference scores 1/e
 
 _morgan = rdFingerprintGenerator.GetMorganGenerator(radius=2, fpSize=BITS)
-# Random signs keep distances between fingerprints. CRC bits, unlike a generator's stream, are the same in every release.
-_signs = np.array([[crc32(str(crc32(f"{i},{j}".encode())).encode()) % 2 * 2 - 1 for j in range(SKETCH)] for i in range(BITS)])
+# Random signs keep distances between fingerprints. CRC bits, unlike a generator's stream, never change.
+_signs = np.array(
+    [[crc32(str(crc32(f"{i},{j}".encode())).encode()) % 2 * 2 - 1 for j in range(SKETCH)] for i in range(BITS)]
+)
 
 
 class Molecule(NamedTuple):
@@ -83,7 +85,14 @@ def _describe(route: Tree) -> np.ndarray:
     nodes, target = route.nodes(), molecule(route.label)
     leaves = [molecule(node.label).atoms / max(target.atoms, 1) for node in nodes if not node.children]
     reactions = len(nodes) - len(leaves)
-    shape = [reactions / 2, route.depth() / 2, len(leaves) / 2, (reactions - route.depth()) / 2, sum(leaves), max(leaves)]
+    shape = [
+        reactions / 2,
+        route.depth() / 2,
+        len(leaves) / 2,
+        (reactions - route.depth()) / 2,
+        sum(leaves),
+        max(leaves),
+    ]
     precursors = sum((molecule(node.label).sketch for node in nodes[1:]), np.zeros(SKETCH))
     last_step = sum((molecule(child.label).sketch for child in route.children), -target.sketch)
     return np.concatenate([shape, precursors / 2, last_step[:SHORT_SKETCH]])

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -56,20 +56,24 @@ class Encoding:
         cls, table: Table, skip: Iterable[str], keep: Names = (), categorical: Names = (), treatment: str | None = None
     ) -> tuple["Encoding", list[str]]:
         """Encode every column but those in `skip`. Also returns notes on the columns that it left out by itself."""
-        skip, kept, forced = {*skip, treatment}, select(table, keep), select(table, categorical)
-        names, notes = [name for name in table.cells.columns if name not in skip], []
+        used, kept, forced = {*skip, treatment}, select(table, keep), select(table, categorical)
+        names, notes = [name for name in table.cells.columns if name not in used], []
         constant = [name for name in names if table.cells[name].nunique() == 1]
         ids = [name for name in names if name not in kept + forced + constant and _is_id(table, name)]
         if len(ids) + len(constant) == len(names):  # the only varying input is not a label
             ids = [name for name in ids if np.isnan(table.numbers(name)).any() or _ID_NAME.fullmatch(plain(name))]
-        notes += [f"Column {name!r} looks like an id, so it is not used. To use it, name it under keep." for name in ids]
+        notes += [
+            f"Column {name!r} looks like an id, so it is not used. To use it, name it under keep." for name in ids
+        ]
         notes += [f"Column {name!r} is the same in every row, so it is not used." for name in constant]
         inputs = [_column(table, name, name in forced) for name in names if name not in ids + constant]
         if not inputs and treatment is None:
             raise BedError(" ".join(["The table has no input column that varies between rows.", *notes]))
         for column in inputs:
             if len({plain(level) for level in column.levels}) < len(column.levels):
-                notes.append(f"Column {column.name!r} has values that differ only in letter case. They count as different.")
+                notes.append(
+                    f"Column {column.name!r} has values that differ only in letter case. They count as different."
+                )
         arms = None if treatment is None else _column(table, treatment, True)
         if arms is not None and not 2 <= len(arms.levels) <= 32:
             raise BedError(f"The decision column {arms.name!r} has {len(arms.levels)} values; it needs from 2 to 32.")
@@ -78,11 +82,22 @@ class Encoding:
     @classmethod
     def from_dict(cls, content: Mapping[str, Any]) -> "Encoding":
         """The inverse of `to_dict`."""
-        return cls([Column(**each) for each in content["inputs"]], content["treatment"] and Column(**content["treatment"]))
+        return cls(
+            [Column(**each) for each in content["inputs"]], content["treatment"] and Column(**content["treatment"])
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """The encoding as JSON data."""
         return asdict(self)
+
+    def with_levels_of(self, table: Table) -> "Encoding":
+        """The encoding with any new levels of a table's categorical inputs added."""
+
+        def grown(column: Column) -> Column:
+            labels = set(_labels(table, table.find(column.name), column.levels)) - {""} if column.levels else set()
+            return replace(column, levels=column.levels + sorted(labels - set(column.levels)))
+
+        return replace(self, inputs=[grown(column) for column in self.inputs])
 
     @property
     def n_arms(self) -> int:
@@ -94,7 +109,9 @@ class Encoding:
         widths = [len(column.levels) or 1 for column in self.inputs]
         if sum(widths) > MAX_COLUMNS:
             widest = self.inputs[int(np.argmax(widths))].name
-            raise BedError(f"The inputs need {sum(widths):,} columns, above the limit of {MAX_COLUMNS:,}. Ignore {widest!r}.")
+            raise BedError(
+                f"The inputs need {sum(widths):,} columns, above the limit of {MAX_COLUMNS:,}. Ignore {widest!r}."
+            )
         check_int("rows x encoded columns", len(table) * sum(widths), 0, MAX_CELLS)
         parts = [column.encode(table) * np.float32(0.5**0.5 if column.levels else 1) for column in self.inputs]
         return np.hstack(parts or [np.zeros((len(table), 1), np.float32)])
@@ -108,7 +125,9 @@ def select(table: Table, names: Names) -> list[str]:
     """The columns for one name or several. A name may be a pattern, such as "metric_*"."""
     found = []
     for name in [names] if isinstance(names, str | int) else names:
-        matches = [column for column in table.cells.columns if "*" in str(name) and fnmatchcase(plain(column), plain(name))]
+        matches = [
+            column for column in table.cells.columns if "*" in str(name) and fnmatchcase(plain(column), plain(name))
+        ]
         found += matches or [table.find(name)]
     return found
 

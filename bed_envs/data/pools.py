@@ -23,7 +23,7 @@ _ARRAYS = ("x", "y", "context", "rank")
 
 @dataclass(frozen=True, eq=False)
 class Pool:
-    """One data set: designs `x (n, D)`, outcomes `y (n,)`, a `context (G,)` and, for routes, a planner's `rank (n,)`."""
+    """A data set: designs `x (n, D)`, outcomes `y (n,)`, a `context (G,)` and, for routes, a planner's `rank (n,)`."""
 
     name: str
     x: np.ndarray

@@ -27,10 +27,10 @@ def plain(name: object) -> str:
 
 
 class Table:
-    """A table as stripped text, with "" for a blank cell. Rows count from 0; `lines` has each one's line in its file."""
+    """A table as stripped text, "" where blank. Rows count from 0; `lines` has each one's line in its file."""
 
     def __init__(self, frame: pd.DataFrame, lines: Sequence[int] | None = None, separator: str | None = None) -> None:
-        _check_size(*frame.shape, "The table")
+        _check_size(len(frame), len(frame.columns), "The table")
         if frame.empty:
             raise BedError("The table has no data rows. Add one row for each candidate.")
         names = [" ".join(str(name).split()) for name in frame.columns]
@@ -67,10 +67,14 @@ class Table:
         _check_size(len(body), width, path)
         for line, row in body:
             if any(cell.strip() for cell in row[width:]):
-                raise BedError(f"{path}, line {line}, has more cells than the header. Quote cells that hold {separator!r}.")
+                raise BedError(
+                    f"{path}, line {line}, has more cells than the header. Quote cells that hold {separator!r}."
+                )
         names = [cell or f"column {i + 1}" for i, cell in enumerate(header[:width])] if wanted else range(width)
         frame = pd.DataFrame([row[:width] + [""] * (width - len(row)) for _, row in body], columns=names)
-        unused = [name for name, cell in zip(names, header, strict=False) if not cell and not "".join(frame[name]).strip()]
+        unused = [
+            name for name, cell in zip(names, header, strict=False) if not cell and not "".join(frame[name]).strip()
+        ]
         return cls(frame.drop(columns=unused), [line for line, _ in body], separator)
 
     def __len__(self) -> int:
@@ -88,7 +92,7 @@ class Table:
             raise BedError(unknown("column", name, columns))
         return matches[0]
 
-    def fault(self, row: int, column: str, problem: str) -> BedError:
+    def fault(self, row: int | np.integer, column: str, problem: str) -> BedError:
         """An error that names a cell."""
         line = f" (line {self.lines[row]})" if self.lines else ""
         return BedError(f"Row {row}{line}, column {column!r}: {problem}")
@@ -112,6 +116,10 @@ class Table:
             raise self.fault(row, column, f"{text[row]!r} is not a number. Enter the result, or leave the cell blank.")
         return values
 
+    def with_row(self, record: dict[str, str]) -> "Table":
+        """A copy with one more row."""
+        return Table(pd.concat([self.cells, pd.DataFrame([record])]), separator=self.separator)
+
     def record(self, row: int) -> dict[str, Any]:
         """One row's cells by column."""
         return self.cells.iloc[row].to_dict()
@@ -123,12 +131,18 @@ class Table:
         doubtful = text.str.fullmatch(_GROUPED % ","), text.str.fullmatch(_GROUPED % r"\.")
         if commas.any() and points.any():
             row = int(commas.idxmax())
-            raise self.fault(row, column, f"{text[row]!r} has a comma where other cells have a point. Use one decimal mark.")
+            raise self.fault(
+                row, column, f"{text[row]!r} has a comma where other cells have a point. Use one decimal mark."
+            )
         for cells, grouped, is_comma in ((commas, doubtful[0], True), (points, doubtful[1], False)):
             if cells.any() and grouped[cells].all() and self._has_decimal_commas(is_comma) != is_comma:
                 row = int(cells.idxmax())
-                raise self.fault(row, column, f"the mark in {text[row]!r} may be decimal or for thousands. "
-                                 "Save the numbers with one kind of decimal mark and no thousands marks.")
+                raise self.fault(
+                    row,
+                    column,
+                    f"the mark in {text[row]!r} may be decimal or for thousands. "
+                    "Save the numbers with one kind of decimal mark and no thousands marks.",
+                )
 
     def _has_decimal_commas(self, trust_separator: bool) -> bool:
         if trust_separator and self.separator == ";":
@@ -175,7 +189,12 @@ def _read_sheet(path: Path, wanted: set[str]) -> tuple[None, list[list[str]]]:
     """The one sheet that names a wanted column, or else the first."""
 
     def rows(book: pd.ExcelFile, sheet: Any, count: int) -> list[list[str]]:
-        return book.parse(sheet, header=None, dtype=str, keep_default_na=False, nrows=count).fillna("").to_numpy().tolist()
+        return (
+            pd.read_excel(book, sheet, header=None, dtype=str, keep_default_na=False, nrows=count)
+            .fillna("")
+            .to_numpy()
+            .tolist()
+        )
 
     try:
         with pd.ExcelFile(path, engine="openpyxl") as book:

@@ -34,7 +34,9 @@ class FittedGP(Surrogate):
             return first
         n_arms, hyper = self.start.n_arms, first.factor.hyper
         x, arm = split_arms(state.history_x, n_arms)
-        member = (arm[:, None] == torch.arange(max(n_arms, 1), device=arm.device)[:, None]) & state.history_mask[:, None]
+        member = (arm[:, None] == torch.arange(max(n_arms, 1), device=arm.device)[:, None]) & state.history_mask[
+            :, None
+        ]
         y = (state.history_y.double() - first.shift) / first.scale
 
         def logarithmic() -> Positive:
@@ -67,4 +69,6 @@ class FittedGP(Surrogate):
         variance = kernel.outputscale.detach()[:, None]
         nugget = log_noise.detach().exp()[:, None] / variance
         fitted = Hyperparameters(hyper.kernel, base.lengthscale.detach().transpose(1, 2), nugget)
-        return Posterior(Factor(fitted, n_arms, state, y), variance, torch.ones_like(variance), first.shift, first.scale)
+        return Posterior(
+            Factor(fitted, n_arms, state, y), variance, torch.ones_like(variance), first.shift, first.scale
+        )

@@ -100,7 +100,9 @@ class GP(Surrogate):
         thin = thin.with_results(state.history_x[:, every], state.history_y[:, every], state.history_mask[:, every])
         step = max(CHUNK // max(size * thin.history_y.shape[1] ** 2, 1), 1) if y.is_cpu else self.draws
         parts = [slice(start, start + step) for start in range(0, self.draws, step)]
-        evidence = [self._evidence(Factor(hyper.draws(p), self.n_arms, thin, y[:, every]), variance[:, p])[0] for p in parts]
+        evidence = [
+            self._evidence(Factor(hyper.draws(p), self.n_arms, thin, y[:, every]), variance[:, p])[0] for p in parts
+        ]
         # Rounding, then a stable sort, makes ties (a treatment with one result or none) fall alike in any batch.
         best = torch.cat(evidence, 1).round(decimals=8).argsort(dim=1, descending=True, stable=True)[:, :keep]
         problem = torch.arange(size, device=y.device)[:, None, None]

@@ -22,12 +22,16 @@ class Panel:
     @classmethod
     def checked(cls, prior: Any, p_positive: Any, utility: Any) -> "Panel":
         """A panel from a user's arrays. An error names the entry at fault."""
-        panel = cls(_array("prior", prior, 1, True), _array("p_positive", p_positive, 2, True), _array("utility", utility, 2))
+        panel = cls(
+            _array("prior", prior, 1, True), _array("p_positive", p_positive, 2, True), _array("utility", utility, 2)
+        )
         states = len(panel.prior)
         if abs(float(panel.prior.sum()) - 1) > 1e-6:
             raise BedError(f"prior sums to {float(panel.prior.sum()):.8g}; it must sum to 1.")
         if panel.p_positive.shape[1] != states:
-            raise BedError(f"p_positive has shape {tuple(panel.p_positive.shape)}; it must be (tests, {states} states).")
+            raise BedError(
+                f"p_positive has shape {tuple(panel.p_positive.shape)}; it must be (tests, {states} states)."
+            )
         if panel.utility.shape[0] != states:
             raise BedError(f"utility has shape {tuple(panel.utility.shape)}; it must be ({states} states, treatments).")
         check_int("tests x hidden states", panel.p_positive.numel(), 1, 1_000_000)

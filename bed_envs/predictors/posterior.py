@@ -131,7 +131,9 @@ class Posterior:
         points = self._project(designs.flatten(1, 2))
         sets = designs.shape[1:3]
         x, projection = points.x.unflatten(2, sets), points.projection.mT.unflatten(2, sets)
-        weight, variance = (v.expand_as(points.means).unflatten(2, sets)[..., None] for v in (points.weight, points.variance))
+        weight, variance = (
+            v.expand_as(points.means).unflatten(2, sets)[..., None] for v in (points.weight, points.variance)
+        )
         apart = (points.means - points.mean[:, None]).unflatten(2, sets)[..., None]
         within = correlation(self.factor.hyper.kernel, x, x) - projection @ projection.mT
         arm = points.arm.unflatten(1, sets)[..., None]

@@ -78,7 +78,9 @@ class BayesOpt(BoxTask):
         parameters = self._parameters(size, rng)
         if parameters.shape[1]:
             return self.begin(rng, parameters, self._search(parameters, rng))
-        return self.begin(rng, parameters, parameters.new_full((size, 1), math.nan if self.optimum is None else self.optimum))
+        return self.begin(
+            rng, parameters, parameters.new_full((size, 1), math.nan if self.optimum is None else self.optimum)
+        )
 
     def sample_training(self, size: int, rng: torch.Generator, pool: int | None) -> Problem:
         """Problems over a pool of uniform points, without the search for their optima."""
@@ -111,7 +113,7 @@ class BayesOpt(BoxTask):
         return waves(rng, math.sqrt(dim) * uniform(rng, size, dim, low=0.08, high=0.4), _WAVES).flatten(1)
 
     def _search(self, parameters: Tensor, rng: torch.Generator) -> Tensor:
-        """Estimate the optima `(B, 1)` of GP draws: a Sobol sweep, then shrinking local searches from its best points."""
+        """Estimate the optima `(B, 1)` of GP draws: a Sobol sweep, then shrinking searches near its best points."""
         dim = self.layout.design_dim
         x = (2 * sobol(1024 * dim, dim) - 1).to(parameters).expand(len(parameters), -1, -1)
         value, rows = self.evaluate(x, parameters).topk(8)

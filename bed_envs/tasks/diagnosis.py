@@ -71,7 +71,7 @@ class Diagnosis(Task):
     def draw(self, axes: Axes, state: State, truth: Truth) -> None:
         """Each treatment's expected and true payoff, over the results so far."""
         arms = range(self.layout.n_arms)
-        axes.bar(arms, self.utility.believe(state, self.panel).mean[0], color="#0072B2", label="expected")
+        axes.bar(arms, self.utility.believe(state, self.panel).mean[0].numpy(), color="#0072B2", label="expected")
         axes.plot(arms, truth.values[0], "D", color="#D55E00", label="true")
         results = zip(state.history_row[state.history_mask], state.history_y[state.history_mask], strict=True)
         told = ", ".join(f"test {int(row)} {'+' if y else '-'}" for row, y in results) or "no tests yet"

@@ -114,4 +114,6 @@ class Measured(Ranking):
         mask = rows < store.size[group, None]
         index = store.start[group, None] + rows * mask
         x, y = store.x[index] * mask[..., None], store.y[index] * mask
-        return Problem(State.start(x, self.layout.horizon, context=store.context[group], mask=mask), Truth.of(y, y, group=group))
+        return Problem(
+            State.start(x, self.layout.horizon, context=store.context[group], mask=mask), Truth.of(y, y, group=group)
+        )

@@ -20,7 +20,12 @@ Factor = Callable[..., Tensor]
 # An integrand is a sum of bumps, and a bump is a product over the columns. Each family gives one column's factor at
 # a distance d from the centre for a sharpness a, that factor's integral from 0 to d, the range of a, and the bumps.
 FAMILIES: dict[str, tuple[Factor, Factor, tuple[float, float], int]] = {
-    "gaussian": (lambda a, d: (-((a * d) ** 2)).exp(), lambda a, d: math.sqrt(math.pi) / 2 / a * (a * d).erf(), (1, 3), 1),
+    "gaussian": (
+        lambda a, d: (-((a * d) ** 2)).exp(),
+        lambda a, d: math.sqrt(math.pi) / 2 / a * (a * d).erf(),
+        (1, 3),
+        1,
+    ),
     "product-peak": (lambda a, d: 1 / (1 + (a * d) ** 2), lambda a, d: (a * d).atan() / a, (1.5, 4), 1),
     "continuous": (lambda a, d: (-a * d).exp(), lambda a, d: -(-a * d).expm1() / a, (1, 4), 1),
 }

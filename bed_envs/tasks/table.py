@@ -54,7 +54,9 @@ def table_task(
     encoding, notes = Encoding.fit(table, skip, keep, categorical, treatment)
     measured, x = ~np.isnan(y), encoding.designs(table)
     if not measured.any():
-        raise BedError(f"Column {result!r} has no results. Table-v0 replays a measured table; bed-suggest plans a new one.")
+        raise BedError(
+            f"Column {result!r} has no results. Table-v0 replays a measured table; bed-suggest plans a new one."
+        )
     if not measured.all():
         notes.append(f"Left out {(~measured).sum()} rows with no {result!r}, the first being row {measured.argmin()}.")
     for note in notes:

@@ -23,7 +23,14 @@ class Treatments(Task):
     """
 
     def __init__(
-        self, x: np.ndarray, y: np.ndarray, n_arms: int, values: np.ndarray | None, split: str, horizon: int, n_initial: int
+        self,
+        x: np.ndarray,
+        y: np.ndarray,
+        n_arms: int,
+        values: np.ndarray | None,
+        split: str,
+        horizon: int,
+        n_initial: int,
     ) -> None:
         cases, first, case = np.unique(x[:, :-n_arms], axis=0, return_index=True, return_inverse=True)
         if values is None:
@@ -34,16 +41,22 @@ class Treatments(Task):
         elif values.shape[1] == n_arms:
             values = values[first]
         else:
-            raise BedError(f"truth names {values.shape[1]} columns, and there are {n_arms} treatments. Give one for each.")
+            raise BedError(
+                f"truth names {values.shape[1]} columns, and there are {n_arms} treatments. Give one for each."
+            )
         known = np.flatnonzero(np.isfinite(values).all(1))
-        part = np.resize(["train", "test", "train", "validation", "test", "train", "test", "train", "test", "train"], len(known))
+        part = np.resize(
+            ["train", "test", "train", "validation", "test", "train", "test", "train", "test", "train"], len(known)
+        )
         targets = known[np.isin(part, split_parts(split))]
         if not len(targets):
             raise BedError(
                 f"Only {len(known)} cases have a result under every treatment, too few for a {split} split. "
                 "Name the columns that hold each treatment's true outcome with truth=[...]."
             )
-        check_int("n_initial + horizon", check_int("n_initial", n_initial, 0) + check_int("horizon", horizon, 1), 1, len(y))
+        check_int(
+            "n_initial + horizon", check_int("n_initial", n_initial, 0) + check_int("horizon", horizon, 1), 1, len(y)
+        )
         self.layout = Layout(
             design_dim=x.shape[1],
             n_arms=n_arms,

@@ -1,0 +1,1 @@
+"""The scripts behind every published table and figure: `python -m results`."""

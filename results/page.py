@@ -1,0 +1,84 @@
+"""Running a published comparison, and putting its table or figure in the docs."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from bed_agents.tndp import storage
+from bed_agents.tndp.pretrained import FOLDER
+from bed_envs.files import to_json, write_atomically
+from bed_envs.render import save_figure
+from bed_eval import Comparison, compare
+from bed_eval.tables import with_error, with_interval
+
+ROOT = Path(__file__).parent.parent
+EXTRA = ROOT / "results" / "weights"  # further seeds and variants, which are not in the wheel
+RESUME = False
+
+
+def run(
+    name: str, env: Any, agents: Sequence[Any] | Mapping[str, Any], episodes: int | None = None, **options: Any
+) -> Comparison:
+    """`compare`, saved under runs/results. A failed agent stops the script, so that no table is published short."""
+    comparison = compare(
+        env, agents, episodes, out=ROOT / "runs" / "results" / name, resume=RESUME, overwrite=True, **options
+    )
+    if comparison.failures:
+        raise RuntimeError(comparison.failures)
+    return comparison
+
+
+def table(name: str, header: Sequence[object], rows: Iterable[Sequence[object]]) -> None:
+    """Replace what stands between <!-- name --> and <!-- end --> in the docs."""
+    lines = [header, ["---"] * len(header), *rows]
+    text = "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+    print(f"{name}\n{text}\n", flush=True)
+    pattern = re.compile(rf"(<!-- {name} -->\n).*?(<!-- end -->)", re.DOTALL)
+    for path in (ROOT / "docs").glob("*.md"):
+        if pattern.search(content := path.read_text()):
+            write_atomically(path, pattern.sub(lambda found: f"{found[1]}\n{text}\n\n{found[2]}", content))
+
+
+def steps_table(name: str, comparison: Comparison, steps: Sequence[int], against: str, metric: str = "utility") -> None:
+    """Each agent's score at some steps, and its paired difference from one agent at the last of them."""
+    rows = [
+        [
+            f"`{agent}`",
+            *(with_error(comparison.estimate(comparison.values(agent, metric)[:, step])) for step in steps),
+            "" if agent == against else with_interval(comparison.difference(agent, against, steps[-1], metric)),
+        ]
+        for agent in comparison.agents
+    ]
+    table(name, ["Agent", *(f"Step {step}" for step in steps), f"Minus `{against}`, step {steps[-1]}"], rows)
+
+
+def panels(rows: int, columns: int, width: float = 3.6, height: float = 3.0) -> tuple[Figure, Any]:
+    """A figure and its grid of axes."""
+    figure = Figure((width * columns, height * rows + 0.5), layout="constrained")
+    return figure, figure.subplots(rows, columns, squeeze=False)
+
+
+def publish(figure: Figure, name: str, legend: bool = True) -> None:
+    """Save a figure, with one legend for all its axes."""
+    entries = {
+        label: line for axes in figure.axes for line, label in zip(*axes.get_legend_handles_labels(), strict=True)
+    }
+    if legend:
+        figure.legend(entries.values(), entries, loc="outside lower center", ncols=min(len(entries), 5), frameon=False)
+    save_figure(figure, ROOT / "docs" / "figures" / f"{name}.png", dpi=110)
+
+
+def score_card(model: str, score: str) -> None:
+    """Put a held-out score on a shipped model's card."""
+    card = {key: value for key, value in storage.read_card(FOLDER / model).items() if key not in ("format", "version")}
+    write_atomically(FOLDER / model / storage.CARD, to_json(storage.KIND, storage.VERSION, card | {"held_out": score}))
+
+
+def final(comparison: Comparison, agent: str, metric: str = "utility") -> str:
+    """An agent's last score, in words for a card."""
+    values, settings = comparison.values(agent, metric), comparison.settings
+    score = with_error(comparison.estimate(values[:, -1]))
+    return f"{metric} {score} at step {values.shape[1] - 1}, {settings['episodes']:,} episodes of {settings['env_id']}"

@@ -1,0 +1,42 @@
+"""Targeted regression: the paper's Fig. 3a."""
+
+from pathlib import Path
+
+import torch
+
+from bed_agents import TNDP
+from bed_envs import make_task
+from bed_envs.render import COLOURS
+from bed_envs.seeding import stream
+from results import page
+
+ENV_ID = "TargetedRegression-v0"
+
+
+@torch.no_grad()
+def redraw(data: Path) -> None:
+    """The first three problems of a batch, and how much of the policy's mass lies near x* over the whole batch."""
+    state, truth = make_task(ENV_ID).sample(2000, stream(0, "figure"))
+    policy = TNDP.pretrained(ENV_ID, device="cpu").policy.logits_and_value(state)[0].softmax(1)
+    near = (state.candidates[..., 0] - state.context).abs() < 0.25
+    figure, axes = page.panels(2, 3, height=1.9)
+    for index, (top, bottom) in enumerate(axes.T):
+        x, order = state.candidates[index, :, 0].sort()
+        top.plot(x, truth.outcomes[index, order], ".", color="grey", markersize=3, label="hidden outcomes")
+        top.plot(state.history_x[index, :, 0], state.history_y[index], "s", color=COLOURS[0], label="known points")
+        pick = policy[index].argmax()
+        top.plot(
+            state.candidates[index, pick], truth.outcomes[index, pick], "*", color=COLOURS[2], ms=14, label="next query"
+        )
+        bottom.vlines(x, 0, policy[index, order], color=COLOURS[0])
+        bottom.set(xlabel="x", xlim=top.get_xlim())
+        for each in (top, bottom):
+            each.axvline(float(state.context[index]), color=COLOURS[1], linestyle=":", label="x*")
+    axes[0, 0].set_ylabel("y")
+    axes[1, 0].set_ylabel("policy")
+    page.publish(figure, "regression")
+    mass = [["`tndp`", f"{(policy * near).sum(1).mean():.1%}"], ["uniform", f"{near.float().mean():.1%}"]]
+    page.table("regression-mass", ["Policy", "Mass within 0.25 of x*"], mass)
+    comparison = page.run("regression", ENV_ID, ["random", "gp-us", "gp-teig", "tndp"], 4000)
+    page.steps_table("regression", comparison, [0, 1], "random")
+    page.score_card("targeted-regression", page.final(comparison, "tndp"))

@@ -1,0 +1,205 @@
+import json
+import zipfile
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from sb3_contrib import MaskablePPO
+from stable_baselines3 import A2C, DQN, PPO
+from stable_baselines3.common.callbacks import BaseCallback, CheckpointCallback, EvalCallback
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import VecNormalize
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import bed_envs
+from bed_agents import TNDP, MaskableTNDPPolicy, TNDPPolicy, TNDPQPolicy, make_agent
+from bed_agents.tndp.losses import clipped_objective
+from bed_agents.tndp.pretrained import shipped
+from bed_agents.tndp.rollout import generalised_advantage
+from bed_envs import BedError
+from bed_eval import compare
+
+
+def small(name="DecisionAL-v0", **settings):
+    return TNDP("TNDPPolicy", gym.make(name, horizon=2), **{"seed": 0, "batch_size": 4, "device": "cpu"} | settings)
+
+
+def weights(agent):
+    return torch.nn.utils.parameters_to_vector(agent.policy.parameters()).detach()
+
+
+@pytest.mark.parametrize("algo", ["reinforce", "ppo"])
+def test_it_really_learns_both_heads(algo):
+    env = gym.make("TargetedRegression-v0", n_candidates=20)
+    agent = TNDP("TNDPPolicy", env, algo=algo, seed=0, warmup=0.6)
+    before = compare(env, {"tndp": agent}, 500).curve("tndp").mean[-1]
+    after = compare(env, {"tndp": agent.learn(25_000), "random": "random"}, 500)
+    assert after.curve("tndp").mean[-1] > before + 0.8
+    assert (
+        compare(env, {"tndp": agent, "random": "random"}, 500, predictor="env").difference("tndp", "random").low > 0.3
+    )
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "policy", "steps", "options"),
+    [
+        (PPO, TNDPPolicy, 6000, {"n_steps": 4, "n_epochs": 2, "learning_rate": 3e-3}),
+        (A2C, TNDPPolicy, 10_000, {"n_steps": 2, "learning_rate": 1e-3}),
+        (MaskablePPO, MaskableTNDPPolicy, 6000, {"n_steps": 4, "n_epochs": 2, "learning_rate": 3e-3}),
+        (
+            DQN,
+            TNDPQPolicy,
+            12_000,
+            {"train_freq": 1, "learning_rate": 2e-3, "buffer_size": 12_000, "exploration_fraction": 0.8},
+        ),
+    ],
+)
+def test_stock_algorithms_learn_on_a_pool_and_reload(algorithm, policy, steps, options, tmp_path):
+    env = bed_envs.make_vec_env("TargetedRegression-v0", 32, n_candidates=12)
+    algorithm(policy, env, seed=0, device="cpu", **options).learn(steps).save(tmp_path / "agent")
+    result = compare("TargetedRegression-v0", {"agent": algorithm.load(tmp_path / "agent"), "random": "random"}, 500)
+    assert result.difference("agent", "random").low > 0.3
+
+
+def test_plain_multi_input_policy_runs(env):
+    agent = PPO("MultiInputPolicy", env, n_steps=8, batch_size=8, n_epochs=1, device="cpu").learn(8)
+    result = compare(env, {"ppo": agent}, 2)
+    assert not result.failures and np.isfinite(result.values("ppo")).all()
+
+
+@pytest.mark.parametrize("preset", ["default", "paper"])
+def test_it_trains_and_acts_on_every_task(env, preset):
+    agent = TNDP("TNDPPolicy", env, preset, seed=0, batch_size=2, device="cpu")
+    before = weights(agent)
+    result = compare(env, {"tndp": agent.learn(20)}, 2)
+    assert not result.failures and not result.values("tndp", "repeated").any() and (weights(agent) != before).any()
+
+
+def test_the_paper_preset_is_appendix_b():
+    agent = TNDP("TNDPPolicy", gym.make("DecisionAL-v0"), "paper")
+    network, layer = agent.policy.network, agent.policy.network.encoder.layers[0]
+    assert (len(network.encoder.layers), layer.self_attn.num_heads, *layer.linear1.weight.shape) == (6, 8, 128, 32)
+    assert [tuple(part.weight.shape) for part in network.embed_design[::2]] == [(32, 1), (32, 32), (32, 32), (32, 32)]
+    assert (agent.settings.batch_size, agent.learning_rate, agent.gamma, agent.settings.baseline) == (
+        16,
+        5e-4,
+        0.99,
+        False,
+    )
+
+
+def test_returns_and_the_clipped_objective():
+    reward, value = torch.tensor([[1.0], [2.0], [4.0]]), torch.tensor([[1.0], [3.0], [2.0]])
+    assert generalised_advantage(reward, 0 * value, 0.5, 1).flatten().tolist() == [3, 4, 4]
+    assert generalised_advantage(reward, value, 0.5, 0).flatten().tolist() == [1.5, 0, 2]
+    assert generalised_advantage(reward, value, 0.5, 0.5).flatten().tolist() == [1.625, 0.5, 2]
+    objective = clipped_objective(torch.tensor([2, 2, 0.5, 0.5]).log(), torch.tensor([1.0, -1, 1, -1]), 0.2)
+    assert objective.tolist() == pytest.approx([1.2, -2, 0.5, -0.8])
+
+
+def test_callbacks_tensorboard_and_evaluate_policy(tmp_path):
+    class Stop(BaseCallback):
+        def _on_step(self):
+            return self.num_timesteps < 60
+
+    env = Monitor(gym.make("DecisionAL-v0"))
+    hooks = [
+        EvalCallback(env, n_eval_episodes=1, eval_freq=5, best_model_save_path=tmp_path, verbose=0),
+        CheckpointCallback(5, tmp_path),
+        Stop(),
+    ]
+    agent = small(tensorboard_log=str(tmp_path / "log"), warmup=0).learn(1000, hooks, log_interval=1, progress_bar=True)
+    assert agent.num_timesteps == 60 and TNDP.load(tmp_path / "rl_model_40_steps").num_timesteps == 40
+    assert (tmp_path / "best_model.zip").exists() and evaluate_policy(agent, env, 2, return_episode_rewards=True)[
+        1
+    ] == [10, 10]
+    tags = EventAccumulator(str(tmp_path / "log/TNDP_1")).Reload().Tags()["scalars"]
+    assert {"train/nll", "rollout/utility", "eval/mean_reward"} <= set(tags)
+
+
+def test_a_saved_agent_goes_on_exactly(tmp_path):
+    agent = small().learn(40)
+    agent.save(tmp_path / "agent")
+    loaded = TNDP.load(tmp_path / "agent", gym.make("DecisionAL-v0", horizon=2), device="cpu")
+    assert torch.equal(*(weights(each.learn(40, reset_num_timesteps=False)) for each in (agent, loaded)))
+    assert sorted(zipfile.ZipFile(tmp_path / "agent.zip").namelist()) == [
+        "model.json",
+        "model.safetensors",
+        "optimizer.safetensors",
+    ]
+
+
+def test_predict_takes_any_pool_batches_and_masks():
+    agent, envs = TNDP.pretrained("DecisionAL-v0"), gym.make_vec("DecisionAL-v0", 3, n_candidates=17)
+    obs, _ = envs.reset(seed=0)
+    actions = agent.predict(obs, deterministic=True)[0]
+    one = {key: value[1] for key, value in obs.items()}
+    assert actions.shape == (3,) and agent.predict(one, deterministic=True)[0] == actions[1]
+    assert agent.predict(one, action_masks=np.arange(17) == 6)[0] == 6
+
+
+def test_the_prediction_head_gives_the_reward():
+    envs = [gym.make("DecisionAL-v0", predictor=p) for p in (TNDP.pretrained("DecisionAL-v0").predictor, None)]
+    beliefs = np.array([[env.reset(seed=seed)[1]["expected_utility"] for env in envs] for seed in range(60)])
+    assert np.corrcoef(beliefs.T)[0, 1] > 0.6 and (beliefs[:, 0] != beliefs[:, 1]).all()
+    envs[0].step(0)
+    assert envs[0].step(0)[1] == 0
+
+
+def test_in_a_box_gradient_ascent_beats_the_best_candidate(monkeypatch):
+    agent, task = TNDP.pretrained("BayesOpt-v0", device="cpu"), bed_envs.make_task("BayesOpt-v0", n_initial=10)
+    state = task.sample(8, torch.Generator().manual_seed(0)).state
+    refined = agent.act(state)
+    monkeypatch.setattr("bed_agents.tndp.policies.BOX_STEPS", 0)
+    logits = agent.policy.network.read(state, state.candidates, torch.stack([refined, agent.act(state)], 1)).logits
+    assert refined.abs().max() <= 1 and (logits[:, 0] > logits[:, 1]).all()
+
+
+def test_mistakes_are_named(tmp_path):
+    with pytest.raises(BedError, match="Did you mean 'gamma'"):
+        small(gama=0)
+    with pytest.raises(BedError, match="'tpu' is not available"):
+        small(device="tpu")
+    for env in (
+        gym.wrappers.ClipReward(gym.make("TopK-v0"), 0, 1),
+        VecNormalize(bed_envs.make_vec_env("TopK-v0", 2), norm_obs=False),
+    ):
+        with pytest.raises(BedError, match=r"skip these wrappers: (ClipReward|VecNormalize)"):
+            TNDP("TNDPPolicy", env).learn(1)
+    small().export(tmp_path)
+    for env, message in (
+        (gym.make("TopK-v0"), "made for DecisionAL-v0"),
+        (gym.make("DecisionAL-v0", dim=2), "design_dim=5"),
+    ):
+        with pytest.raises(BedError, match=message):
+            make_agent(tmp_path, env)
+    with pytest.raises(BedError, match=r"Shipped: .*dim=5"):
+        TNDP.pretrained("DecisionAL-v0", dim=3)
+    card = json.loads((tmp_path / "model.json").read_text())
+    (tmp_path / "model.safetensors").write_bytes((tmp_path / "model.safetensors").read_bytes()[:5000])
+    with pytest.raises(BedError, match="truncated"):
+        TNDP.load(tmp_path)
+    (tmp_path / "model.json").write_text(json.dumps(card | {"version": 99}))
+    with pytest.raises(BedError, match="Upgrade"):
+        TNDP.load(tmp_path)
+
+
+@pytest.mark.parametrize("folder", shipped(), ids=lambda folder: folder.name)
+def test_every_shipped_model_loads_and_has_a_card(folder):
+    agent = TNDP.load(folder)
+    assert (
+        agent.card["command"].startswith(f"bed-train {agent.card['env_id']}")
+        and agent.card["data"]
+        and agent.card["held_out"]
+    )
+    assert weights(agent).isfinite().all() and (folder / "model.safetensors").stat().st_size < 1e6
+    if variant := agent.card.get("variant"):
+        found = TNDP.pretrained(agent.card["env_id"], **{name: values[-1] for name, values in variant.items()})
+        assert torch.equal(weights(found), weights(agent))
+
+
+def test_the_shipped_model_is_accurate():
+    result = compare("DecisionAL-v0", ["tndp", "tndp-rs"], 400)
+    assert result.curve("tndp").mean[-1] > 0.9 and result.difference("tndp", "tndp-rs").low > 0.12

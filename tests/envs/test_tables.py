@@ -1,0 +1,135 @@
+import gymnasium as gym
+import numpy as np
+import pandas as pd
+import pytest
+
+from bed_envs import BedError, make_task
+from bed_envs.data.encoding import Encoding
+from bed_envs.data.tables import Table
+from bed_envs.seeding import stream
+from bed_eval import compare
+
+
+def read(source):
+    table = Table.read(source, ["yield"])
+    outcome = table.find("yield")
+    encoding, notes = Encoding.fit(table, [outcome])
+    return encoding.designs(table), table.outcomes(outcome), notes
+
+
+FORMS = {
+    "semicolons and decimal commas": lambda f: f.to_csv(index=False, sep=";", decimal=","),
+    "quoted decimal commas": lambda f: f.to_csv(index=False, decimal=","),
+    "tabs": lambda f: f.to_csv(index=False, sep="\t"),
+    "bom and crlf": lambda f: "\ufeff" + f.to_csv(index=False, lineterminator="\r\n"),
+    "empty rows": lambda f: "\n" + f.to_csv(index=False).replace("\n", "\n,,,\n\n", 5),
+    "title": lambda f: "Yield, by solvent; run 3\n\n" + f.to_csv(index=False),
+    "header spaces and case": lambda f: f.rename(columns=lambda name: f" {name.upper()} ").to_csv(index=False),
+    "spaces after commas": lambda f: f.to_csv(index=False).replace(",", ", "),
+    "trailing separators": lambda f: f.to_csv(index=False).replace("\n", ",,\n"),
+    "pandas index": lambda f: f.to_csv(),
+    "mixed-case booleans": lambda f: f.to_csv(index=False).replace("True", "TRUE", 3),
+}
+
+
+@pytest.mark.parametrize("form", [*FORMS, "xlsx"])
+def test_files_as_people_save_them(form, reactions, tmp_path):
+    reactions.loc[::3, "yield"] = np.nan
+    path = tmp_path / ("t.xlsx" if form == "xlsx" else "t.csv")
+    reactions.to_excel(path, index=False, startrow=2) if form == "xlsx" else path.write_bytes(
+        FORMS[form](reactions).encode()
+    )
+    x, y, _ = read(path)
+    np.testing.assert_array_equal(y, reactions["yield"])
+    np.testing.assert_allclose(x[:, 0], (reactions.temperature - 20.5) / 110, atol=1e-6)
+    np.testing.assert_array_equal(x, read(reactions)[0])
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"a,yield\n1,2\n\n5,high\n", r"Row 1 \(line 4\), column 'yield': 'high' is not a number"),
+        (b"a,b,yield\n1,2,3\n4,,5\n2,3,\n", r"Row 1 \(line 3\), column 'b': the cell is blank"),
+        (b"a,yield\n1,2\n2,3\n3 mg,4\n", "Row 2.*'a'.*'3 mg' is not a number"),
+        (b'a,yield\n1,"1,234"\n2,5\n', "decimal or for thousands"),
+        (b"a;yield\n0,5;1.234\n1,5;5\n", "decimal or for thousands"),
+        (b"a;yield\n1;1,5\n2;2.5\n", "one decimal mark"),
+        (b"a,yield\n1,2\n3,4,5\n", "line 3, has more cells"),
+        (b"a,a,yield\n1,2,3\n", "Two columns"),
+        (b"a,yeild\n1,2\n", "Did you mean 'yeild'"),
+        (b"a,yield\n1,inf\n2,3\n", "Row 0.*limit"),
+        (b"a,yield\n", "no data rows"),
+        (b"", "empty"),
+        ("a,yield\né,1\n".encode("latin-1"), "not UTF-8"),
+        pytest.param(b"a,yield\n" + b"1,2\n" * 200_001, "limit of 200,000 rows", id="too long"),
+    ],
+)
+def test_faults_are_named(content, message, tmp_path):
+    (tmp_path / "t.csv").write_bytes(content)
+    with pytest.raises(BedError, match=message):
+        read(tmp_path / "t.csv")
+
+
+def test_ids_and_constants_are_pointed_out(reactions):
+    extra = reactions.assign(
+        entry=np.arange(48) * 7, label=[f"s{i}" for i in range(48)], n=np.arange(48)[::-1], lab="A"
+    )
+    x, _, notes = read(extra)
+    assert (x == read(reactions)[0]).all() and [note.split("'")[1] for note in notes] == ["entry", "label", "n", "lab"]
+    assert read(pd.DataFrame({"dose": range(20), "yield": 1.0}))[0].shape == (20, 1)
+
+
+def test_replicates_are_averaged_and_minimising_negates(reactions):
+    twice = pd.concat([reactions, reactions.assign(**{"yield": reactions["yield"] + 2})])
+    values = make_task("Table-v0", data=twice, outcome="yield", minimize=True).sample(1, stream(0, "test")).truth.values
+    assert sorted(values[0].tolist()) == pytest.approx(sorted(-reactions["yield"] - 1))
+
+
+def test_campaigns_are_split_by_task(reactions):
+    family = pd.concat([reactions.assign(site=f"s{i}") for i in range(9)])
+
+    def names(split, **options):
+        return set(
+            make_task("Table-v0", data=family, outcome="yield", task_column="site", split=split, **options).groups
+        )
+
+    parts = [names(split) for split in ("train", "validation", "test")]
+    assert list(map(len, parts)) == [5, 1, 3] and len(set.union(*parts)) == 9
+    assert names("test", test_tasks=["s2"]) == {"s2"} and "s2" not in names("train+validation", test_tasks=["s2"])
+
+
+@pytest.mark.parametrize("factorial", [True, False])
+def test_treatments_hide_the_case_and_its_truth(factorial):
+    age = np.linspace(0, 1, 60)
+    frame = pd.DataFrame({"age": age, "mu0": age, "mu1": 1 - age, "drug": np.arange(60) % 2})
+    frame = pd.concat([frame, frame.assign(drug=1 - frame.drug)]) if factorial else frame
+    frame["y"] = np.where(frame.drug, frame.mu1, frame.mu0)
+    options = {"ignore" if factorial else "truth": ["mu0", "mu1"]}
+    env = gym.make("Table-v0", data=frame, outcome="y", decision="drug", split="test", horizon=6, **options)
+    obs, _ = env.reset(seed=0)
+    own = obs["candidates"][:, 0] == obs["context"]
+    assert obs["candidates"].shape[1] == 3 and own.any() and not obs["action_mask"][own].any()
+    assert compare(env, ["gp-deig"]).curve("gp-deig").mean[-1] > 0.9
+
+
+def test_a_grid_without_a_header(tmp_path):
+    (tmp_path / "grid.csv").write_text("".join(f"{i / 7},{i % 3},{'NaN' if i == 4 else i}\n" for i in range(30)))
+    with pytest.warns(UserWarning, match="Left out 1 rows"):
+        task = make_task("Table-v0", data=tmp_path / "grid.csv", outcome=-1, minimize=True, k=1)
+    assert (task.layout.n_candidates, task.layout.design_dim) == (29, 2)
+
+
+@pytest.mark.filterwarnings("ignore:Left out")
+@pytest.mark.parametrize("grid", ["svm", "lda", "logreg", "robotpush3"])
+def test_the_published_grids_run(real_data, grid):
+    env = gym.make(
+        "Table-v0",
+        data=real_data / f"grids/{grid}.csv",
+        outcome=-1,
+        minimize=True,
+        k=1,
+        horizon=5,
+        recommend="observed",
+    )
+    regret = compare(env, ["ei", "binoculars:q=2"], 4).curve("binoculars:q=2", "regret").mean
+    assert 0 <= regret[-1] < regret[0]

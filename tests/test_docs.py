@@ -1,0 +1,95 @@
+"""Every example, and every code block of the README and the docs, runs. Budgets are cut down."""
+
+import re
+import runpy
+import shlex
+import shutil
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+from pkgutil import resolve_name
+
+import gymnasium as gym
+import pytest
+import yaml
+from stable_baselines3 import PPO
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+COMMANDS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]
+EXAMPLES = {
+    "stock_ppo": (640, "Paired difference"),
+    "maskable_ppo": (1000, "gamma 0.99: right with"),
+    "dqn": (400, "Paired difference"),
+    "vector_loop": (8, "update 7"),
+    "continuous_control": (64, "Quadrature-v0"),
+}
+
+
+@pytest.fixture
+def clone(tmp_path, monkeypatch, small_data):
+    """A folder like a user's clone. What a page registers is forgotten afterwards."""
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    (tmp_path / "data").symlink_to(small_data)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr("bed_agents.registry._AGENTS", dict(resolve_name("bed_agents.registry:_AGENTS")))
+    yield
+    gym.registry.pop("DoseFinding-v0", None)
+
+
+def run_line(line):
+    program, *arguments = shlex.split(re.sub(r"--(minutes|steps) \S+", "--steps 40", line), comments=True)
+    if program == "make":  # the recipes are what the other tests and CI run
+        subprocess.run(["make", "--dry-run", "-C", ROOT, *arguments], check=True, capture_output=True)
+        return
+    cheap = {
+        "bed-train": ["--validation-episodes", "1"],
+        "bed-eval": ["--episodes", "2"],
+        "bed-bench": ["--quick", "--only", "envs"],
+    }
+    assert resolve_name(COMMANDS[program])(arguments + cheap.get(program, [])) == 0, line
+
+
+@pytest.mark.filterwarnings("ignore:.*Overriding environment")
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_page_runs_and_its_links_lead_somewhere(page, clone):
+    text, names = page.read_text(), {}
+    for language, block in re.findall(r"^```(\w*)\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+        assert language in ("python", "sh")
+        if language == "python":
+            exec(compile(block, page, "exec"), names)
+        else:
+            for line in block.splitlines():
+                run_line(line)
+    for target in re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", text):
+        assert (page.parent / target).exists(), target
+    assert not re.search(r"-->\s*<!-- end", text), "a table is empty: run make results"
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_example_runs(name, monkeypatch, capsys):
+    budget, expected = EXAMPLES[name]
+    monkeypatch.setattr(sys, "argv", [name, str(budget)])
+    names = runpy.run_path(str(ROOT / f"examples/{name}.py"), run_name="__main__")
+    output = capsys.readouterr().out
+    assert expected in output and "FAILED" not in output
+    assert name != "vector_loop" or names["weight"] > 1
+
+
+def test_the_other_examples_stand_in_the_guide():
+    others = {path for path in (ROOT / "examples").glob("*.py") if path.stem not in EXAMPLES}
+    assert others and all(path.read_text() in (ROOT / "docs/extending.md").read_text() for path in others)
+
+
+def test_the_zoo_configuration_trains_under_ppo():
+    ((env_id, options),) = yaml.safe_load((ROOT / "examples/zoo/ppo.yml").read_text()).items()
+    env, policy = gym.make(env_id, **options.pop("env_kwargs")), resolve_name(options.pop("policy"))
+    del options["n_envs"], options["n_timesteps"]
+    assert PPO(policy, env, **options | {"batch_size": 20}).learn(20).num_timesteps == 20
+
+
+def test_results_skips_sections_whose_data_is_absent(tmp_path):
+    command = [sys.executable, "-m", "results", "hpo", "routes", "tables", "--data", tmp_path]
+    assert subprocess.run(command, cwd=ROOT, check=True, capture_output=True, text=True).stdout.count("Skipped") == 3

@@ -1,0 +1,1 @@
+"""The `bed-bench` command, and what it measures."""

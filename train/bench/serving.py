@@ -1,0 +1,58 @@
+"""The speed of the environments, and the time and memory of one design."""
+
+import resource
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+
+from bed_agents.registry import make_agent
+from bed_train.bench.timing import median_seconds
+
+DESIGNS = [("tndp", "DecisionAL-v0"), ("tndp", "TopK-v0"), ("ei", "TopK-v0")]
+
+
+def env_steps(problems: int, device: str, seconds: float) -> dict[str, float]:
+    """Steps a second on DecisionAL-v0 with the default GP reward, over whole episodes with their resets."""
+
+    def rate(envs: list[Any], size: int) -> float:
+        def episode() -> None:
+            for env in envs:
+                env.reset()
+            for row in range(10):
+                for env in envs:
+                    env.step(np.full(size, row))
+
+        return 10 * size * len(envs) / median_seconds(episode, seconds)
+
+    single = rate([gym.make("DecisionAL-v0")], 1)
+    looped = rate([gym.make("DecisionAL-v0") for _ in range(problems)], 1)
+    batched = rate([gym.make_vec("DecisionAL-v0", problems, device=device)], problems)
+    return {"single": single, "looped": looped, "batched": batched, "speedup": batched / looped}
+
+
+def design(agent: str, env_id: str, pool: int, device: str, seconds: float) -> dict[str, float]:
+    """The time of `predict` before an episode's last step, and the peak memory of a new process that does only that."""
+    with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as process:
+        return process.submit(_design, agent, env_id, pool, device, seconds, torch.get_num_threads()).result()
+
+
+def _design(name: str, env_id: str, pool: int, device: str, seconds: float, threads: int) -> dict[str, float]:
+    torch.set_num_threads(threads)
+    env = gym.make(env_id, n_candidates=pool)
+    agent, (observation, _) = make_agent(name, env, device=device), env.reset(seed=0)
+    for row in np.flatnonzero(observation["action_mask"])[:9]:
+        observation = env.step(row)[0]
+    milliseconds = 1000 * median_seconds(lambda: agent.predict(observation, deterministic=True), seconds)
+    return {"milliseconds": milliseconds, "peak_megabytes": _peak_kilobytes() / 1000}
+
+
+def _peak_kilobytes() -> float:
+    if sys.platform == "linux":  # getrusage would report the parent's peak, which a child inherits here
+        with open("/proc/self/status") as status:
+            return next(float(line.split()[1]) for line in status if line.startswith("VmHWM"))
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000

@@ -1,0 +1,77 @@
+"""Training speed: updates against the dense network, and time from scratch to a given accuracy."""
+
+import math
+import time
+from typing import Any
+
+import numpy as np
+import torch
+from stable_baselines3.common.callbacks import BaseCallback
+from torch.utils.flop_counter import FlopCounterMode
+
+from bed_agents.tndp.algorithm import TNDP
+from bed_envs.registry import make_env, make_task
+from bed_train.bench.timing import median_seconds
+from bed_train.supervisor import validate
+
+ENV_ID, LEVELS = "DecisionAL-v0", (0.85, 0.93)
+
+
+def updates(preset: str, device: str, seconds: float) -> dict[str, float]:
+    """Whole updates (sampling, rollout, backward pass and optimiser), with the linear encoder and the dense one."""
+    agent = TNDP("TNDPPolicy", make_env(ENV_ID), preset, seed=0, device=device, warmup=0.0)
+    episodes, times = agent.settings.batch_size, {}
+    for dense in (True, False):
+        agent.policy.network.dense = dense
+        times[dense] = median_seconds(lambda: agent.learn(1), seconds, agent.device)
+    with FlopCounterMode(display=False) as counter:
+        agent.learn(1)
+    matrix = torch.ones(1024, 1024, device=agent.device)
+    return {
+        "episodes_per_second": episodes / times[False],
+        "dense_episodes_per_second": episodes / times[True],
+        "speedup": times[True] / times[False],
+        "gflops": counter.get_total_flops() / times[False] / 1e9,
+        "matmul_gflops": 2 * 1024**3 / median_seconds(lambda: matrix @ matrix, min(seconds, 1), agent.device) / 1e9,
+    }
+
+
+class _Stopwatch(BaseCallback):
+    """Validates every few seconds, off the clock, and notes when each level is first reached."""
+
+    model: TNDP
+
+    def __init__(self, started: float, every: float, episodes: int) -> None:
+        super().__init__()
+        self.started, self.every, self.episodes, self.due = started, every, episodes, every
+        self.reached = dict.fromkeys(LEVELS, math.inf)
+
+    def check(self) -> None:
+        elapsed = time.perf_counter() - self.started
+        accuracy = validate(self.model, make_task(ENV_ID), self.episodes)[:, -1].mean()
+        self.reached = {
+            level: min(at, elapsed if accuracy >= level else math.inf) for level, at in self.reached.items()
+        }
+        self.started, self.due = time.perf_counter() - elapsed, elapsed + self.every
+
+    def _on_rollout_end(self) -> None:
+        if time.perf_counter() - self.started >= self.due:
+            self.check()
+
+    def _on_step(self) -> bool:
+        return math.isinf(self.reached[LEVELS[-1]])
+
+
+def learning(preset: str, device: str, seeds: int, steps: int, episodes: int) -> dict[str, Any]:
+    """Seconds from building the agent to each accuracy on validation problems; infinite if it is never reached."""
+    runs = []
+    for seed in range(seeds):
+        watch = _Stopwatch(time.perf_counter(), 15.0, episodes)
+        TNDP("TNDPPolicy", make_env(ENV_ID), preset, seed=seed, device=device).learn(steps, watch)
+        if math.isinf(watch.reached[LEVELS[-1]]):
+            watch.check()
+        runs.append(watch.reached)
+    times = {f"seconds_to_{level:.0%}": [run[level] for run in runs] for level in LEVELS}
+    return {name: np.median(each) for name, each in times.items()} | {
+        f"{name}_by_seed": each for name, each in times.items()
+    }
