@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from bed_envs.errors import BedError
 from bed_envs.observations import is_batched, to_state
 from bed_envs.seeding import stream
 from bed_envs.state import Predictor, State
+from bed_envs.task import Task
 
 
 class Unsupported(BedError):
@@ -32,6 +33,10 @@ class Agent(ABC):
     def reseed(self, rng: torch.Generator) -> None:
         """Replace the agent's random stream."""
         self.rng = rng
+
+    def adopt(self, task: Task) -> Self:
+        """Prepare to run on `task`, or raise `Unsupported`. An agent that was built for its task has nothing to do."""
+        return self
 
     def place(self, device: torch.device | str) -> None:
         """Move the agent's network, if it has one. Other agents compute wherever the state is."""

@@ -78,6 +78,7 @@ class Experiment:
         words = [] if failed is None else [plain(failed)]
         self.y = self.table.outcomes(self.outcome, missing=words)
         self.failed = set(np.flatnonzero(self.table.cells[self.outcome].map(plain).isin(words)).tolist())
+        self.y[list(self.failed)] = np.nan  # the word may be a number, such as -999
         self.pending: list[int] = []
         treatment, skip = (
             None if decision is None else self.table.find(decision),
@@ -85,6 +86,13 @@ class Experiment:
         )
         saved = _saved_encoding(self.agent_name)
         self.encoding, self.notes = saved or Encoding.fit(self.table, skip, keep, categorical, treatment)
+        if saved:
+            known = [*skip, treatment, *(self.table.find(column.name) for column in self.encoding.inputs)]
+            if unseen := Encoding.informative(self.table, known):
+                raise BedError(
+                    f"{self.agent_name} was trained without the columns {unseen}, which vary here. "
+                    "Keep the rows of one value, ignore those columns, or choose another agent."
+                )
         if bool(self.encoding.treatment) != bool(treatment):
             purpose = "rank rows" if treatment else "choose a treatment"
             raise BedError(f"{self.agent_name} was trained to {purpose}. Choose another agent.")
@@ -92,7 +100,7 @@ class Experiment:
         self._build()
 
     def ask(self, n: int = 1) -> list[Suggestion]:
-        """Up to `n` different rows to run next; fewer when the pool runs out. They stay pending until told or failed."""
+        """Up to `n` different rows to run next; fewer if the pool runs out. They stay pending until told or failed."""
         chosen = []
         for _ in range(check_int("n", n, 1, 1000)):
             open_rows = self._open_rows()
@@ -132,8 +140,9 @@ class Experiment:
         return self._reader().decision(state, getattr(self.agent, "predictor", None) or self.study.predictor)
 
     def frame(self) -> pd.DataFrame:
-        """The table as it stands: its cells as text, and the outcome as numbers."""
-        return self.table.cells.assign(**{self.outcome: self.y})
+        """The table as it stands: cells as text, and the outcome as numbers, or as "failed" for a failed run."""
+        outcomes = ["failed" if row in self.failed else value for row, value in enumerate(self.y)]
+        return self.table.cells.assign(**{self.outcome: outcomes})
 
     def save(self, path: PathLike) -> None:
         """Write the whole experiment as JSON, atomically. It replaces a saved experiment, and no other file."""
@@ -141,7 +150,6 @@ class Experiment:
             from_json(read_bytes(path), KIND, VERSION, f"{path}, which would be overwritten,")
         content = {name: getattr(self, name) for name in _SAVED} | {
             "columns": {name: list(cells) for name, cells in self.table.cells.items()},
-            "separator": self.table.separator,
             "results": [None if np.isnan(value) else value for value in self.y.tolist()],
             "failed": sorted(self.failed),
             "encoding": self.encoding.to_dict(),
@@ -154,7 +162,7 @@ class Experiment:
         content, experiment = from_json(read_bytes(path), KIND, VERSION, path), cls.__new__(cls)
         try:
             vars(experiment).update({name: content[name] for name in _SAVED})
-            experiment.table = Table(pd.DataFrame(content["columns"]), separator=content["separator"])
+            experiment.table = Table(pd.DataFrame(content["columns"]))
             experiment.y, experiment.failed = np.array(content["results"], float), set(content["failed"])
             experiment.encoding = Encoding.from_dict(content["encoding"])
         except (KeyError, TypeError) as error:
@@ -168,36 +176,35 @@ class Experiment:
         self.agent, self._size = make_agent(self.agent_name, self.study, self.seed), self.study.layout.n_candidates
 
     def _case(self, source: Any, what: str, treatment: bool = False) -> dict[str, str]:
-        """One row's inputs, checked, under the table's own column names."""
-        columns = [*self.encoding.inputs, *[self.encoding.treatment] * (treatment and bool(self.encoding.treatment))]
-        names = [column.name for column in columns if column]
+        """One row's cells under the table's own column names, with its inputs checked."""
+        columns = self.encoding.inputs + ([self.encoding.treatment] if treatment and self.encoding.treatment else [])
+        if not columns:  # every case is alike
+            return dict.fromkeys(self.table.cells.columns, "")
         try:
-            case = Table.read(
-                pd.DataFrame([dict(source)]) if isinstance(source, Mapping | pd.Series) else source, names
-            )
+            source = pd.DataFrame([dict(source)]) if isinstance(source, Mapping | pd.Series) else source
+            case = Table.read(source, [column.name for column in columns])
             if len(case) != 1:
                 raise BedError(f"it has {len(case)} rows, and must have one.")
-            cells = {plain(name): value for name, value in case.record(0).items()}
-            for column in filter(None, columns):
+            for column in columns:
+                case.find(column.name)
                 if not (treatment and column.levels):  # a run may bring a new level
                     column.encode(case)
-                name = case.find(column.name)
-                if not column.levels:  # in the table's own notation, since a column has one decimal mark
-                    mark = "," if treatment and self.table.cells[self.table.find(name)].str.contains(",").any() else "."
-                    cells[plain(name)] = repr(float(case.numbers(name)[0])).replace(".", mark)
         except BedError as error:
             raise BedError(f"{what}: {error}") from error
+        cells = {plain(name): value for name, value in case.record(0).items()}
         return {name: cells.get(plain(name), "") for name in self.table.cells.columns}
 
     def _place(self, record: dict[str, str]) -> int:
-        """The row for a result with these inputs: a blank one that has them, pending first, or else a new one."""
-        case = Table(pd.DataFrame([record]), separator=self.table.separator)
-        encoding = self.encoding.with_levels_of(case)
-        if encoding == self.encoding:
-            same = np.flatnonzero((self.study.x.numpy() == encoding.designs(case)).all(1) & np.isnan(self.y)).tolist()
-            if same:
-                return min(same, key=lambda row: row not in self.pending)
-        before = dict(vars(self))
+        """The row for a result with these cells: a blank one that has them, pending first, or else a new one."""
+        same = np.isnan(self.y)
+        for name, cell in record.items():
+            if cell and name != self.outcome:
+                column = self.table.cells[name]
+                equal = pd.to_numeric(column, errors="coerce") == pd.to_numeric(cell, errors="coerce")
+                same &= (equal | (column == cell)).to_numpy()
+        if rows := [row for row in np.flatnonzero(same).tolist() if row not in self.failed]:
+            return min(rows, key=lambda row: row not in self.pending)
+        before, encoding = dict(vars(self)), self.encoding.with_levels_of(Table(pd.DataFrame([record])))
         try:
             self.table, self.encoding, self.y = self.table.with_row(record), encoding, np.append(self.y, np.nan)
             self._build()
@@ -217,12 +224,12 @@ class Experiment:
         self.budget = self.budget and self.budget - 1
 
     def _open_rows(self) -> np.ndarray:
-        """The blank rows that may be suggested: untried designs while there are any, and then replicates."""
+        """The blank rows that may be suggested. A ranking gets replicates only once no untried design is left."""
         design, tried = self.study.design_of, ~np.isnan(self.y)
         tried[self.pending] = True
         blank = ~tried & ~np.isin(design, design[list(self.failed)])
         untried = blank & ~np.isin(design, design[tried])
-        return np.flatnonzero(untried if untried.any() else blank)
+        return np.flatnonzero(untried if untried.any() and self.target is None else blank)
 
     def _reader(self) -> Reader:
         return Reader(self.study, self.encoding, self.table, self.outcome, self.y, Units.of(self.y, self.minimize))

@@ -11,7 +11,7 @@ from bed_envs.errors import BedError, check_choice, check_int
 from bed_envs.observations import Observation, action_space, observation_space, to_action, to_observation
 from bed_envs.seeding import stream
 from bed_envs.simulator import Simulator
-from bed_envs.state import MAX_CELLS, Predictor
+from bed_envs.state import Predictor
 from bed_envs.task import Task
 
 
@@ -25,8 +25,7 @@ class Episodes:
         if predictor is not None and not callable(predictor):
             raise BedError(f"predictor must be a GP, a TNDP's .predictor or another Predictor, not {predictor!r}.")
         layout = task.layout
-        cells = (layout.n_candidates + layout.capacity) * layout.design_dim
-        self.size = check_int("the number of envs at this pool size", size, 1, max(4 * MAX_CELLS // cells, 1))
+        self.size = check_int("the number of envs, at this pool and history,", size, 1, layout.largest_batch)
         self.task, self.predictor, self.device = task, predictor, resolve_device(device)
         self.observation_space, self.action_space = observation_space(layout), action_space(layout)
         self._simulator: Simulator | None = None
@@ -41,6 +40,7 @@ class Episodes:
 
     def reset(self, rng: np.random.Generator) -> tuple[Observation, dict[str, np.ndarray]]:
         """Draw new problems, and return their observation and info."""
+        self._simulator = None  # if the draw fails, the last episode must not pass for the new one
         problem = self.task.sample(self.size, stream(int(rng.integers(2**63)), "env", device=self.device))
         self._simulator, self._trace = Simulator(self.task, problem, self.predictor), []
         return self._look()

@@ -12,13 +12,13 @@ from filelock import FileLock, Timeout
 from bed_envs.errors import BedError, MissingFile
 
 PathLike = str | os.PathLike[str]
-LOCK = ".lock"
+LOCK, _PARTIAL = ".lock", ".bed-envs-partial"
 
 
 def write_atomically(path: PathLike, content: bytes | str) -> None:
     """Replace `path` in one step: a reader sees the old file or the new one, never a part."""
     path = Path(path)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial = path.with_name(f".{path.name}.{os.getpid()}{_PARTIAL}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -78,7 +78,7 @@ def claim(folder: PathLike) -> Iterator[Path]:
     except OSError as error:
         raise BedError(f"Can't write to {folder}: {error.strerror}. Choose a writable folder.") from error
     try:
-        for leftover in folder.glob(".*.*.partial"):
+        for leftover in folder.glob(f".*{_PARTIAL}"):  # from a write that was killed
             leftover.unlink()
         yield folder
     finally:

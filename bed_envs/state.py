@@ -72,6 +72,12 @@ class Layout:
         """C at the end of an episode."""
         return self.n_initial + self.horizon
 
+    @property
+    def largest_batch(self) -> int:
+        """The most problems whose pools and kernel matrices fit in a few gigabytes."""
+        cells = (self.n_candidates + self.capacity) * self.design_dim + 16 * self.capacity**2
+        return max(4 * MAX_CELLS // cells, 1)
+
 
 class Batch:
     """A frozen dataclass of tensors that share their first axis."""

@@ -107,10 +107,13 @@ class BoxTask(Task):
 
     def call(self, function: Any, x: Tensor, positive: bool = False) -> Tensor:
         """A user's function of one point, applied to actions `x (B, P, D)`, with every result checked."""
-        results = []
-        for point in self.to_bounds(x).flatten(0, 1).cpu().numpy():
+        results: list[float] = []
+        points = self.to_bounds(x).flatten(0, 1).cpu().numpy()
+        for point in points:
             where = f"at x={point.tolist()}"
             kept = "The step was not spent, and env.unwrapped.history() has the results so far."
+            if len(points) > 1:  # initial points, which no episode holds yet
+                kept = f"The (x, result) pairs before it: {list(zip(points[:100].tolist(), results, strict=False))}."
             try:
                 value = torch.as_tensor(function(point.copy()), dtype=torch.float64, device="cpu").item()
             except Exception as error:

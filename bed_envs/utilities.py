@@ -74,6 +74,13 @@ def probability_best(mean: Tensor, var: Tensor) -> Tensor:
 
     Gauss-Legendre runs between breakpoints taken from every arm, so a narrow arm is resolved as well as a wide one.
     """
+    arms = mean.shape[-1]
+    step = max((1 << 18 if mean.is_cpu else 1 << 26) // (18 * arms**2), 1)  # there are about 18 K nodes for each arm
+    parts = zip(mean.reshape(-1, arms).split(step), var.reshape(-1, arms).split(step), strict=True)
+    return torch.cat([_probability_best(*part) for part in parts]).view_as(mean)
+
+
+def _probability_best(mean: Tensor, var: Tensor) -> Tensor:
     breaks, nodes, weights = _quadrature(mean.device)
     sd = var.clamp_min(1e-30).sqrt()
     unit = sd.amax(-1, keepdim=True)

@@ -19,8 +19,8 @@ from bed_envs.seeding import stream
 from bed_envs.state import Predictor, Problem
 from bed_envs.task import Task
 from bed_eval.comparison import AgentResult, Comparison
-from bed_eval.journal import Journal
-from bed_eval.playing import Curves, as_agent, join, play, time_design
+from bed_eval.journal import Journal, fingerprint
+from bed_eval.playing import Curves, as_agent, batch_size, join, play, time_design
 
 
 def compare(
@@ -58,7 +58,7 @@ def compare(
         raise BedError(f"compare runs the simulator, and would skip these wrappers: {skipped}. Pass env.unwrapped.")
     task, layout = task_of(env), task_of(env).layout
     count = (task.n_cases or (20 if layout.continuous else 1000)) if episodes is None else episodes
-    size = 20 if layout.continuous else min(max(16_000 // layout.n_candidates, 1), 250)
+    size = batch_size(layout)
     draws = _Draws(task, check_int("episodes", count, 1, 10**6), size if batch is None else batch, seed, device)
     fallback = getattr(getattr(getattr(env, "unwrapped", env), "episodes", None), "predictor", None) or task.predictor
     common = fallback if predictor == "env" else predictor
@@ -112,7 +112,7 @@ class _Draws:
 
     def __init__(self, task: Task, count: int, size: int, seed: int, device: str) -> None:
         self.task, self.count, self.seed, self.device = task, count, check_int("seed", seed, 0), resolve_device(device)
-        self.size = check_int("batch", size, 1, max(20_000_000 // (task.layout.n_candidates + 2000), 1))
+        self.size = check_int("batch", size, 1, task.layout.largest_batch)
         self.starts = range(0, count, self.size)
 
     def problem(self, start: int) -> Problem:
@@ -120,14 +120,14 @@ class _Draws:
         return self.task.cases(start, min(self.size, self.count - start), rng)
 
     def play(self, name: str, agent: Agent, predictor: Predictor, start: int, journal: Journal, bar: Any) -> Curves:
-        curves = journal.read(name, start)
-        if curves is None:
-            problem = self.problem(start)
+        problem = self.problem(start)
+        key = fingerprint(name, agent, predictor, problem)
+        if (curves := journal.read(key)) is None:
             agent.reseed(stream(self.seed, "agent", start))
             curves = play(self.task, agent, problem, predictor)
             timed = [time_design(self.task, agent, problem)] if start < 3 * self.size else []
             curves |= {"group": problem.truth.group.cpu().numpy(), "design_seconds": np.array(timed)}
-            journal.write(name, start, curves)
+            journal.write(key, curves)
         bar.update(len(curves["group"]))
         return curves
 

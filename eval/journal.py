@@ -10,9 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from bed_envs.errors import BedError
 from bed_envs.files import LOCK, from_json, read_bytes, to_json, write_atomically
+from bed_envs.predictors.gp import GP
+from bed_envs.state import Problem
 from bed_eval.playing import Curves
 
 KIND, VERSION = "bed-envs comparison journal", 1
@@ -39,23 +42,30 @@ class Journal:
             shutil.rmtree(self.folder)
         write_atomically(record, text)
 
-    def read(self, agent: str, start: int) -> Curves | None:
+    def read(self, key: str) -> Curves | None:
         """A saved batch, or None if it is missing or damaged and must be played again."""
         if self.folder is not None:
             with (
                 suppress(OSError, ValueError, EOFError, zipfile.BadZipFile),
-                np.load(self.folder / _name(agent, start)) as saved,
+                np.load(self.folder / f"{key}.npz") as saved,
             ):
                 return dict(saved)
         return None
 
-    def write(self, agent: str, start: int, curves: Curves) -> None:
+    def write(self, key: str, curves: Curves) -> None:
         """Save a batch."""
         if self.folder is not None:
             buffer = io.BytesIO()
             np.savez_compressed(buffer, allow_pickle=False, **curves)
-            write_atomically(self.folder / _name(agent, start), buffer.getvalue())
+            write_atomically(self.folder / f"{key}.npz", buffer.getvalue())
 
 
-def _name(agent: str, start: int) -> str:
-    return f"{sha256(agent.encode()).hexdigest()[:12]}-{start}.npz"
+def fingerprint(name: str, agent: Any, predictor: Any, problem: Problem) -> str:
+    """The key of a batch. It changes with the problems and with any weights, so a stale batch is never reused."""
+    digest = sha256(f"{name} {predictor if isinstance(predictor, GP) else type(predictor).__name__}".encode())
+    inner = getattr(agent, "agent", agent)
+    owners = [inner, getattr(inner, "policy", None), *(getattr(each, "network", None) for each in (inner, predictor))]
+    weights = [weight for owner in owners if isinstance(owner, nn.Module) for weight in owner.parameters()]
+    for tensor in [*weights, *vars(problem.state).values(), *vars(problem.truth).values()]:
+        digest.update(tensor.detach().float().cpu().numpy().tobytes())
+    return digest.hexdigest()[:24]

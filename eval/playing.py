@@ -12,7 +12,7 @@ from bed_agents.agent import Agent
 from bed_envs.errors import BedError
 from bed_envs.observations import observation_space, to_action, to_observation
 from bed_envs.simulator import Simulator
-from bed_envs.state import Predictor, Problem, State
+from bed_envs.state import Layout, Predictor, Problem, State
 from bed_envs.task import Task
 
 Curves = dict[str, np.ndarray]  # (episodes, T + 1) each
@@ -42,15 +42,27 @@ class Outsider(Agent):
         }
         if not self.layout.continuous:
             offered["action_masks"] = observation["action_mask"] > 0
-        answer = self.agent.predict(observation, **{k: v for k, v in offered.items() if k in self.accepted})
+        with torch.enable_grad():  # it may fit a model of its own
+            answer = self.agent.predict(observation, **{k: v for k, v in offered.items() if k in self.accepted})
         action, self.memory = answer if isinstance(answer, tuple) else (answer, None)
         return to_action(action, self.layout, 1, state.context.device)
 
 
 def as_agent(agent: Any, task: Task) -> Agent:
-    """The object itself if it can act on batches, its policy if that can, and otherwise an `Outsider`."""
-    inner = getattr(agent, "policy", None)
-    return agent if isinstance(agent, Agent) else inner if isinstance(inner, Agent) else Outsider(agent, task)
+    """The object itself if it can act on batches; the policy of a stock algorithm if that can; or an `Outsider`."""
+    if isinstance(agent, Agent):
+        return agent.adopt(task)
+    is_stock = getattr(getattr(agent, "predict", None), "__module__", "").startswith(
+        ("stable_baselines3.", "sb3_contrib.")
+    )
+    policy = getattr(agent, "policy", None)
+    return policy if is_stock and isinstance(policy, Agent) else Outsider(agent, task)
+
+
+def batch_size(layout: Layout) -> int:
+    """How many problems to play together: enough to hide Python's overhead, and few enough to stay small."""
+    by_pool = 20 if layout.continuous else min(16_000 // layout.n_candidates, 250)
+    return max(min(by_pool, 500_000 // layout.capacity**2), 1)
 
 
 @torch.no_grad()

@@ -76,7 +76,7 @@ def redraw(data: Path) -> None:
     page.table("myopia", header, rows)
     rows = []
     for env_id in ("DecisionAL-v0", "TopK-v0"):
-        comparison = page.run(f"planners-{env_id}", env_id, planners, 300, seed=1)
+        comparison = page.run(f"planners-{env_id}", env_id, planners, 200, seed=1)
         finals = [with_error(comparison.estimate(comparison.values(name)[:, -1])) for name in planners]
         rows.append([env_id, *finals, with_interval(comparison.difference("binoculars", "edug"))])
     page.table("planners", ["Task", *(f"`{name}`" for name in planners), "`binoculars` minus `edug`"], rows)

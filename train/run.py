@@ -14,6 +14,7 @@ from bed_envs.devices import set_threads
 from bed_envs.errors import BedError, check_int, check_number
 from bed_envs.files import LOCK, PathLike, claim
 from bed_envs.registry import make_env, task_of
+from bed_envs.task import Task
 from bed_train.plan import RECORD, Plan
 from bed_train.ranks import joined, wait_for_all
 from bed_train.supervisor import CHECKPOINT, Supervisor
@@ -45,9 +46,9 @@ def train(
         if "preset" in plan.settings or "seed" in plan.settings or "device" in plan.settings:
             raise BedError("The preset, the seed and the device have flags of their own; they are not settings.")
         agent = TNDP("TNDPPolicy", env, str(plan.preset), seed=plan.seed, device=chosen, **plan.settings)
-        plan, task = _with_budget(plan, agent), task_of(env).validation()
+        plan = _with_budget(plan, agent)
         episodes = _validation_size(agent) if validation_episodes is None else validation_episodes
-        check_int("validation_episodes", episodes, 0)
+        task = _held_out(task_of(env)) if check_int("validation_episodes", episodes, 0) else task_of(env)
         with claim(folder) if writer else nullcontext():
             if writer and not (resume and (folder / RECORD).exists()):
                 if any(path.name != LOCK for path in folder.iterdir()):
@@ -82,6 +83,16 @@ def _learn(agent: TNDP, plan: Plan, supervisor: Supervisor) -> None:
             raise KeyboardInterrupt
         supervisor.save()
     supervisor.report()
+
+
+def _held_out(task: Task) -> Task:
+    if task.options.get("split", "train") != "train":
+        print(f"Note: with split={task.options['split']}, the validation data is not held out.", file=sys.stderr)
+    try:
+        return task.validation()
+    except BedError as error:
+        cause = str(error).partition(". ")[0]
+        raise BedError(f"There is nothing to validate on ({cause}). Pass --validation-episodes 0.") from error
 
 
 def _with_budget(plan: Plan, agent: TNDP) -> Plan:

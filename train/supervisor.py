@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 from bed_agents.tndp.algorithm import TNDP, agree
 from bed_envs.seeding import stream
 from bed_envs.task import Task
-from bed_eval.playing import join, play
+from bed_eval.playing import batch_size, join, play
 
 CHECKPOINT = "checkpoint.zip"
 VALIDATIONS = 5
@@ -22,7 +22,7 @@ VALIDATIONS = 5
 
 def validate(agent: TNDP, task: Task, episodes: int) -> np.ndarray:
     """The realised utility `(episodes, T + 1)` on fixed problems that training and `compare` never draw."""
-    size = min(max(16_000 // (task.layout.n_candidates or 800), 1), episodes)
+    size = batch_size(task.layout)
     problems = (
         task.cases(start, min(size, episodes - start), stream(0, "validation", start, device=agent.device))
         for start in range(0, episodes, size)

@@ -81,7 +81,7 @@ class Lookahead:
         if self.reveals is not None:
             hidden = (self.hidden & ~self.reveals[others].any(1))[:, None] & ~self.reveals
         total = torch.zeros_like(move[..., 0])
-        step = max(_ELEMENTS // (move.numel() * (64 if move.shape[2] <= 8 else 1)), 1)  # few targets mean quadrature
+        step = max(_ELEMENTS // move.numel(), 1)
         for means, nodes, shares in zip(mean.split(step, 1), z[:, -1].split(step), weights.split(step), strict=True):
             after = means[:, :, None] + nodes[:, None, None] * move[:, None]  # (B, Z, P, M)
             after = after if self.reveals is None else after.masked_fill(hidden[:, None], EXCLUDED)
@@ -125,7 +125,7 @@ def shortlist(utility: Utility, posterior: Posterior, state: State, depth: int =
         leaders = share.topk(min(depth, share.shape[2])).indices.flatten(1)
         merit = share.amax(1).scatter_add(1, leaders, torch.ones_like(leaders, dtype=share.dtype))
         if share.shape[1] == max(posterior.factor.n_arms, 1):
-            size = depth * share.shape[1]
+            size = share.shape[1] if depth == 1 else max(depth * share.shape[1], 16)  # a batch gains from variety
     return merit.masked_fill(~state.action_mask, -torch.inf).topk(min(size, merit.shape[1])).indices
 
 

@@ -33,7 +33,7 @@ def batch_values(panel: Panel, posterior: Tensor, batches: Tensor) -> Tensor:
     """The expected utility `(B, A)` of deciding after each of A fixed `batches (A, q)` of tests."""
     panel = panel.to(posterior.device)
     likelihood = posterior.new_ones(len(batches), 1, posterior.shape[1])
-    for p in panel.p_positive[batches].split(1, 1):
+    for p in panel.p_positive[batches.T][:, :, None]:
         likelihood = torch.cat([likelihood * p, likelihood * (1 - p)], 1)
     parts = posterior.split(max(MAX_TABLE // (10 * likelihood[..., 0].numel() * panel.utility.shape[1]), 1))
     payoffs = (torch.einsum("arh,bhk->bark", likelihood, part[..., None] * panel.utility) for part in parts)

@@ -74,7 +74,6 @@ class PFNs4BO(PoolAgent):
 
     def score(self, state: State) -> Tensor:
         """The probability `(B, N)` of beating the best result; equal scores while there is none."""
-        from botorch_community.acquisition.discretized import DiscretizedProbabilityOfImprovement
         from botorch_community.models.prior_fitted_network import PFNModel
 
         unit, (shift, scale) = in_unit_cube(state), state.outcome_scale()
@@ -83,8 +82,10 @@ class PFNs4BO(PoolAgent):
             if mask.any():
                 y = ((state.history_y - shift) / scale)[index, mask, None]
                 model = PFNModel(unit.history_x[index, mask], y, self.model)
-                rule = DiscretizedProbabilityOfImprovement(model, best_f=y.max())
-                scores[index] = torch.cat([rule(part[:, None]) for part in unit.candidates[index].split(512)])
+                # A posterior is a histogram, so this sums the share of each bar that lies above the best result.
+                above = ((model.borders[1:] - y.max()) / model.borders.diff()).clamp(0, 1)
+                bars = [model.posterior(part).probabilities for part in unit.candidates[index].split(512)]
+                scores[index] = torch.cat(bars) @ above
         return scores
 
     @staticmethod

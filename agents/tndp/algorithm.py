@@ -201,14 +201,16 @@ class TNDP(Agent, BaseAlgorithm):
     def load(  # type: ignore[override]
         cls, path: PathLike, env: GymEnv | None = None, device: torch.device | str = "auto", **options: Any
     ) -> Self:
-        """Read what `save`, `export` or `bed-train` wrote, onto any device. `options` are `verbose` and so on."""
+        """Read what `save`, `export` or `bed-train` wrote, onto any device. `options` may override settings."""
         card, weights, optimizer = storage.read(path)
-        settings = {name: options.pop(name) for name in list(options) if name in Settings.__dataclass_fields__}
-        agent = cls(TNDPPolicy, None, device=device, _init_setup_model=False, **options)
+        named = {name: options.pop(name) for name in ("verbose", "tensorboard_log") if name in options}
+        for name in options:
+            check_choice("option of TNDP.load", name, Settings.__dataclass_fields__)
+        agent = cls(TNDPPolicy, None, device=device, _init_setup_model=False, **named)
         try:
             agent.seed, trained = card["seed"], card["trained"]
             agent.num_timesteps, agent._n_updates, agent.seconds = (trained[n] for n in ("steps", "updates", "seconds"))
-            agent.card = card | {"settings": card["settings"] | settings}
+            agent.card = card | {"settings": card["settings"] | options}
             agent._setup_model()
             agent.policy.network.load_state_dict(weights)
         except (KeyError, TypeError, RuntimeError) as error:

@@ -24,7 +24,9 @@ def mismatch(card: Mapping[str, Any], task: Task) -> str | None:
             return f"they were made for {name}={trained[name]}, and this task has {getattr(layout, name)}"
     for name, value in card["identity"].items():
         if task.identity.get(name) != value:
-            return f"they were made for another {name}" + (f" ({value})" if isinstance(value, str | bool) else "")
+            return f"they were made for another {name}" + (
+                f" ({value})" if isinstance(value, str | bool | float) else ""
+            )
     return None
 
 

@@ -20,7 +20,7 @@ def shipped() -> dict[Path, dict[str, Any]]:
 
 def find_variant(env_id: str, **variant: Any) -> Path:
     """The folder of the model for an id. Each card lists the values of the keywords that select it."""
-    variant = {"myopic": False} | variant
+    env_id, variant = env_id.rpartition(":")[2], {"myopic": False} | variant
     cards = {folder: card for folder, card in shipped().items() if card["env_id"] == env_id and "variant" in card}
     for folder, card in cards.items():
         if all(str(value) in map(str, card["variant"].get(name, [])) for name, value in variant.items()):

@@ -122,6 +122,8 @@ def make_settings(task: Task, preset: str = "default", **overrides: Any) -> Sett
     layout = task.layout
     if settings.gp_features and not (isinstance(task.predictor, GP) and (layout.k or layout.context_is_design)):
         raise BedError(f"gp_features needs a ranking or a decision at x* with a GP; {task.env_id} has neither.")
+    if settings.exact_labels and not isinstance(task.predictor, Panel):
+        raise BedError(f"exact_labels needs an exact posterior, and {task.env_id} has none.")
     if settings.hindsight_coef and not layout.k:
         raise BedError(f"hindsight_coef is for rankings, and {task.env_id} is not one.")
     if min(settings.horizon or layout.horizon, layout.horizon) > (settings.pool or layout.horizon):

@@ -13,7 +13,9 @@ from bed_envs.data.tables import Table, plain
 from bed_envs.errors import BedError, check_int
 from bed_envs.state import MAX_CELLS, MAX_COLUMNS
 
-_ID_NAME = re.compile(r"(.*[ _.-])?(id|index|entry|row|run|sample|no\.?|nr\.?|#)|unnamed: \d+|column 1")
+_ID_NAME = re.compile(
+    r"(.*[ _.-])?(id|index|entry|row|run|sample|patient|subject|exp|experiment|no\.?|nr\.?|#)|unnamed: \d+|column 1"
+)
 _BOOLEANS = {"true", "false", "yes", "no"}
 Names = str | int | Iterable[str | int]
 
@@ -27,12 +29,12 @@ class Column:
     low: float = 0.0
     high: float = 1.0
 
-    def encode(self, table: Table) -> np.ndarray:
+    def encode(self, table: Table, if_blank: str = "Fill it in, or ignore the column.") -> np.ndarray:
         """The column's share `(n, width)` of the designs."""
         name = table.find(self.name)
         text = table.cells[name]
         for row in np.flatnonzero(text == ""):
-            raise table.fault(row, name, "the cell is blank. Fill it in, or ignore the column.")
+            raise table.fault(row, name, f"the cell is blank. {if_blank}")
         if self.levels:
             codes = pd.Index(self.levels).get_indexer(_labels(table, name, self.levels))
             for row in np.flatnonzero(codes < 0):
@@ -61,7 +63,7 @@ class Encoding:
         constant = [name for name in names if table.cells[name].nunique() == 1]
         ids = [name for name in names if name not in kept + forced + constant and _is_id(table, name)]
         if len(ids) + len(constant) == len(names):  # the only varying input is not a label
-            ids = [name for name in ids if np.isnan(table.numbers(name)).any() or _ID_NAME.fullmatch(plain(name))]
+            ids = [name for name in ids if np.isnan(table.numbers(name)).any() or _has_id_name(name)]
         notes += [
             f"Column {name!r} looks like an id, so it is not used. To use it, name it under keep." for name in ids
         ]
@@ -69,15 +71,27 @@ class Encoding:
         inputs = [_column(table, name, name in forced) for name in names if name not in ids + constant]
         if not inputs and treatment is None:
             raise BedError(" ".join(["The table has no input column that varies between rows.", *notes]))
-        for column in inputs:
-            if len({plain(level) for level in column.levels}) < len(column.levels):
-                notes.append(
-                    f"Column {column.name!r} has values that differ only in letter case. They count as different."
-                )
+        notes += [
+            f"Column {column.name!r} {doubt}."
+            for column in inputs
+            if column.name not in kept + forced and (doubt := _doubt(table, column))
+        ]
         arms = None if treatment is None else _column(table, treatment, True)
-        if arms is not None and not 2 <= len(arms.levels) <= 32:
-            raise BedError(f"The decision column {arms.name!r} has {len(arms.levels)} values; it needs from 2 to 32.")
+        if arms is not None and not 2 <= len(set(map(plain, arms.levels))) == len(arms.levels) <= 32:
+            raise BedError(
+                f"The decision column {arms.name!r} has the values {arms.levels[:33]}. "
+                "It needs from 2 to 32, which differ by more than letter case."
+            )
         return cls(inputs, arms), notes
+
+    @staticmethod
+    def informative(table: Table, skip: Sequence[str | None]) -> list[str]:
+        """The columns outside `skip` that vary and don't look like ids."""
+        return [
+            name
+            for name, cells in table.cells.items()
+            if name not in skip and cells.nunique() > 1 and not _is_id(table, name)
+        ]
 
     @classmethod
     def from_dict(cls, content: Mapping[str, Any]) -> "Encoding":
@@ -118,7 +132,8 @@ class Encoding:
 
     def designs(self, table: Table) -> np.ndarray:
         """The inputs and then the treatment, `(n, D)`."""
-        return np.hstack([self.covariates(table), *([self.treatment.encode(table)] if self.treatment else [])])
+        advice = "Give a candidate one row for each treatment that it could get."
+        return np.hstack([self.covariates(table), *([self.treatment.encode(table, advice)] if self.treatment else [])])
 
 
 def select(table: Table, names: Names) -> list[str]:
@@ -145,15 +160,33 @@ def _column(table: Table, name: str, categorical: bool) -> Column:
     filled = table.cells[name] != ""
     if not categorical and np.isfinite(values := table.numbers(name)).sum() > filled.sum() / 2:
         return Column(name, low=float(np.nanmin(values)), high=float(np.nanmax(values)))
-    return Column(name, levels=sorted(set(_labels(table, name)[filled])))
+    levels = sorted(set(_labels(table, name)[filled]))
+    numeric = pd.to_numeric(pd.Series(levels, dtype=str), errors="coerce").notna().all()
+    return Column(name, levels=sorted(levels, key=float) if numeric else levels)
+
+
+def _has_id_name(name: str) -> bool:
+    return bool(_ID_NAME.fullmatch(plain(name))) or name.endswith(("ID", "Id"))
 
 
 def _is_id(table: Table, name: str) -> bool:
-    """Every cell differs, and the column is text, counts the rows, or holds whole numbers under a name like "id"."""
-    text = table.cells[name]
-    if text.duplicated().any():
+    """Nearly all cells differ, and they are text, a count of the rows, or whole numbers under a name like "id"."""
+    count = table.cells[name].nunique()
+    if count < 0.9 * len(table):
         return False
-    values, named = table.numbers(name), bool(_ID_NAME.fullmatch(plain(name)))
+    values = table.numbers(name)
     if np.isnan(values).all():
-        return named or len(text) >= 5
-    return bool((values % 1 == 0).all() and (named or (len(text) >= 8 and np.ptp(values) == len(text) - 1)))
+        return _has_id_name(name) or count >= 5
+    counts_rows = count >= 8 and np.ptp(values) < 1.1 * count and (count == len(table) or (np.diff(values) >= 0).all())
+    return bool((values % 1 == 0).all() and (_has_id_name(name) or counts_rows))
+
+
+def _doubt(table: Table, column: Column) -> str | None:
+    """What the user should check about a column that is used."""
+    if len(set(map(plain, column.levels))) < len(column.levels):
+        return "has values that differ only in letter case. They count as different"
+    if sum(level[:1].isdigit() and not re.search(r"[A-Za-z]{4}", level) for level in column.levels) > 1:
+        return "is read as labels with no order. If it holds amounts, write them as plain numbers"
+    if not column.levels and len(table) >= 8 and ((values := table.numbers(column.name)) % 1 == 0).all():
+        return "rises with the row, as an id would. Ignore it if it is one" if (np.diff(values) > 0).all() else None
+    return None

@@ -89,6 +89,8 @@ def _from_trees(name: str, record: dict[str, Any], references: dict[str, Any]) -
     trees, key = [chemistry.molecule_tree(node) for node in nodes], chemistry.inchikey(nodes[0]["smiles"])
     if reference := record.get("reference") or references.get(key):
         y = chemistry.scores(trees, chemistry.molecule_tree(reference))
+    elif references:
+        raise ValueError("the file of references has no route to this molecule")
     elif "scores" in record or all("state score" in node.get("scores", {}) for node in nodes):
         y = np.array(record.get("scores") or [node["scores"]["state score"] for node in nodes])
     else:

@@ -6,6 +6,9 @@ import io
 import zipfile
 import zlib
 from collections.abc import Iterable, Sequence
+from contextlib import closing
+from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +21,7 @@ from bed_envs.state import MAX_COLUMNS, MAX_MAGNITUDE, MAX_POOL
 
 MAX_BYTES = 200_000_000
 _HEADER_LINES = 50
+_DECIMAL = r"[+-]?\d*%s\d+(?:[eE][+-]?\d+)?"
 _GROUPED = r"[+-]?[1-9]\d{0,2}%s\d{3}"  # 1,234 or 1.234: a thousands mark or a decimal one
 
 
@@ -40,6 +44,7 @@ class Table:
         text = frame.astype(object).where(frame.notna(), "").set_axis(names, axis=1).reset_index(drop=True)
         self.cells = text.apply(lambda column: column.astype(str).str.strip())
         self.lines, self.separator = lines, separator
+        self._settled: set[str] = set()
 
     @classmethod
     def read(cls, source: "PathLike | pd.DataFrame | Table", anchors: Sequence[str | int]) -> "Table":
@@ -68,7 +73,7 @@ class Table:
         for line, row in body:
             if any(cell.strip() for cell in row[width:]):
                 raise BedError(
-                    f"{path}, line {line}, has more cells than the header. Quote cells that hold {separator!r}."
+                    f"{path}, line {line}, has more cells than the header. Name that column, or quote the cell."
                 )
         names = [cell or f"column {i + 1}" for i, cell in enumerate(header[:width])] if wanted else range(width)
         frame = pd.DataFrame([row[:width] + [""] * (width - len(row)) for _, row in body], columns=names)
@@ -98,13 +103,15 @@ class Table:
         return BedError(f"Row {row}{line}, column {column!r}: {problem}")
 
     def numbers(self, column: str) -> np.ndarray:
-        """A column as floats `(n,)`, with NaN wherever a cell is not a number."""
+        """A column as floats `(n,)`, NaN where a cell is not a number. A numeric column is rewritten with points."""
         text = self.cells[column]
-        commas = text.str.fullmatch(r"[+-]?\d*,\d+([eE][+-]?\d+)?")
-        if commas.any() or self.separator == ";":
-            self._check_marks(column, commas)
+        commas = text.str.fullmatch(_DECIMAL % ",")
         text = text.where(~commas, text.str.replace(",", ".")).str.replace("\N{MINUS SIGN}", "-")
         values = np.array(pd.to_numeric(text, errors="coerce"), float)
+        if column not in self._settled and np.isfinite(values).sum() > (text != "").sum() / 2:
+            self._check_marks(column, commas)
+            self.cells[column] = text
+            self._settled.add(column)
         for row in np.flatnonzero(abs(values) > MAX_MAGNITUDE):
             raise self.fault(row, column, f"{text[row]} is above the limit of 1e15. Use larger units.")
         return values
@@ -118,7 +125,7 @@ class Table:
 
     def with_row(self, record: dict[str, str]) -> "Table":
         """A copy with one more row."""
-        return Table(pd.concat([self.cells, pd.DataFrame([record])]), separator=self.separator)
+        return Table(pd.concat([self.cells, pd.DataFrame([record])]))
 
     def record(self, row: int) -> dict[str, Any]:
         """One row's cells by column."""
@@ -126,29 +133,26 @@ class Table:
 
     def _check_marks(self, column: str, commas: pd.Series) -> None:
         """Refuse to guess whether 1,234 or 1.234 has a decimal mark, unless the rest of the table shows it."""
-        text = self.cells[column]
-        points = text.str.fullmatch(r"[+-]?\d*\.\d+([eE][+-]?\d+)?")
-        doubtful = text.str.fullmatch(_GROUPED % ","), text.str.fullmatch(_GROUPED % r"\.")
+        text, advice = self.cells[column], "Save the numbers with one decimal mark, and none for thousands."
+        if not commas.any() and self.separator != ";":
+            return
+        points, decimal = text.str.fullmatch(_DECIMAL % r"\."), self._decimal_marks
         if commas.any() and points.any():
             row = int(commas.idxmax())
-            raise self.fault(
-                row, column, f"{text[row]!r} has a comma where other cells have a point. Use one decimal mark."
-            )
-        for cells, grouped, is_comma in ((commas, doubtful[0], True), (points, doubtful[1], False)):
-            if cells.any() and grouped[cells].all() and self._has_decimal_commas(is_comma) != is_comma:
+            raise self.fault(row, column, f"{text[row]!r} has a comma where other cells have a point. {advice}")
+        for cells, mark in ((commas, ","), (points, r"\.")):
+            if cells.any() and text[cells].str.fullmatch(_GROUPED % mark).all() and decimal != {mark}:
                 row = int(cells.idxmax())
-                raise self.fault(
-                    row,
-                    column,
-                    f"the mark in {text[row]!r} may be decimal or for thousands. "
-                    "Save the numbers with one kind of decimal mark and no thousands marks.",
-                )
+                raise self.fault(row, column, f"the mark in {text[row]!r} may be decimal or for thousands. {advice}")
 
-    def _has_decimal_commas(self, trust_separator: bool) -> bool:
-        if trust_separator and self.separator == ";":
-            return True
-        cells = self.cells.stack()
-        return bool((cells.str.fullmatch(r"[+-]?\d*,\d+") & ~cells.str.fullmatch(_GROUPED % ",")).any())
+    @cached_property
+    def _decimal_marks(self) -> set[str]:
+        """The marks that some cell shows to be decimal. With no such cell, semicolons imply commas."""
+        cells = pd.Series(pd.unique(self.cells.to_numpy().ravel()), dtype=str)
+        clear = {
+            m for m in (",", r"\.") if (cells.str.fullmatch(_DECIMAL % m) & ~cells.str.fullmatch(_GROUPED % m)).any()
+        }
+        return clear or ({","} if self.separator == ";" else set())
 
 
 def _check_size(rows: int, columns: int, source: object) -> None:
@@ -164,6 +168,7 @@ def _find_header(rows: Sequence[Sequence[str]], wanted: set[str]) -> tuple[tuple
 
 
 def _read_text(path: Path, wanted: set[str]) -> tuple[str, list[list[str]]]:
+    rows: list[list[str]] = []
     try:
         with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig", newline="") as file:
             text = file.read(MAX_BYTES + 1)
@@ -171,8 +176,10 @@ def _read_text(path: Path, wanted: set[str]) -> tuple[str, list[list[str]]]:
             raise BedError(f"{path} unpacks to more than {MAX_BYTES // 10**6} MB. Keep fewer rows or columns.")
         start = text[:1_000_000].splitlines()[:_HEADER_LINES]
         separator = max(",;\t|", key=lambda each: _find_header(list(csv.reader(start, delimiter=each)), wanted)[0])
-        reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=separator != "\t")
-        rows, filled = [], 0
+        reader = csv.reader(
+            io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=separator != "\t", strict=True
+        )
+        filled = 0
         for row in reader:
             rows.append(row)
             filled += any(row)
@@ -181,29 +188,28 @@ def _read_text(path: Path, wanted: set[str]) -> tuple[str, list[list[str]]]:
         return separator, rows
     except UnicodeDecodeError as error:
         raise BedError(f'{path} is not UTF-8 text. Save it as "CSV UTF-8" or as .xlsx.') from error
-    except (OSError, EOFError, zlib.error, csv.Error) as error:
+    except csv.Error as error:
+        raise BedError(f"{path}, row {len(rows) + 1}: {error}. Look there for a quote that is not closed.") from error
+    except (OSError, EOFError, zlib.error) as error:
         raise BedError(f"Can't read {path}: {error}. Save it again as CSV.") from error
 
 
 def _read_sheet(path: Path, wanted: set[str]) -> tuple[None, list[list[str]]]:
     """The one sheet that names a wanted column, or else the first."""
 
-    def rows(book: pd.ExcelFile, sheet: Any, count: int) -> list[list[str]]:
-        return (
-            pd.read_excel(book, sheet, header=None, dtype=str, keep_default_na=False, nrows=count)
-            .fillna("")
-            .to_numpy()
-            .tolist()
-        )
+    from openpyxl import load_workbook  # pandas would turn an error cell, such as #DIV/0!, into a blank
+
+    def rows(sheet: Any, count: int) -> list[list[str]]:
+        return [["" if cell is None else str(cell) for cell in row] for row in islice(sheet.values, count)]
 
     try:
-        with pd.ExcelFile(path, engine="openpyxl") as book:
-            heights = {sheet.title: sheet.max_row or 0 for sheet in book.book.worksheets}
-            found = [name for name in heights if _find_header(rows(book, name, _HEADER_LINES), wanted)[0][0]]
+        with closing(load_workbook(path, read_only=True, data_only=True)) as book:
+            found = [sheet for sheet in book.worksheets if _find_header(rows(sheet, _HEADER_LINES), wanted)[0][0]]
             if len(found) > 1:
-                raise BedError(f"{path} has the column in several sheets: {found}. Save the one to use on its own.")
-            sheet = (found or list(heights))[0]
-            _check_size(heights[sheet] - _HEADER_LINES, 0, f"{path} (counting formatted empty rows)")
-            return None, rows(book, sheet, MAX_POOL + 2 * _HEADER_LINES)
+                names = [sheet.title for sheet in found]
+                raise BedError(f"{path} has the column in several sheets: {names}. Save the one to use on its own.")
+            sheet = (found or book.worksheets)[0]
+            _check_size((sheet.max_row or 0) - _HEADER_LINES, 0, f"{path} (counting formatted empty rows)")
+            return None, rows(sheet, MAX_POOL + 2 * _HEADER_LINES)
     except (zipfile.BadZipFile, KeyError, OSError, SyntaxError) as error:
         raise BedError(f"{path} is not a readable .xlsx workbook ({error}). Save it again.") from error

@@ -29,6 +29,7 @@ class DecisionAL(Task):
         n_initial: int = 10,
     ) -> None:
         self.noise = check_number("noise", noise, 0, 100)
+        self.identity = {"noise": self.noise}
         self.layout = Layout(
             design_dim=check_int("dim", dim, 1, 100) + check_int("n_decisions", n_decisions, 2, 32),
             n_arms=n_decisions,

@@ -30,7 +30,7 @@ class TopKHPO(Measured):
         recommend: str = "observed",
         horizon: int = 50,
         n_initial: int = 5,
-        synthetic: float = 0.5,
+        synthetic: float = 0.2,
     ) -> None:
         if data is None:
             raise MissingFile(f"TopKHPO-v0 needs HPO-B's files. {hpob.ADVICE}")

@@ -62,9 +62,9 @@ def draw_surface(rng: torch.Generator, x: Tensor) -> Tensor:
     may have a plateau at the top (accuracies), a floor (yields) or neither.
     """
     size, points, dim = x.shape
-    x = (x - x.mean(1, keepdim=True)) * (normal(rng, size, 1, dim) * uniform(rng, size, 1, 1, high=2)).exp()
+    x = (x - x.mean(1, keepdim=True)) * (normal(rng, size, 1, dim) * uniform(rng, size, 1, 1, high=1.5)).exp()
     x = x / x.square().sum(2, keepdim=True).mean(1, keepdim=True).sqrt().clamp_min(1e-6)
-    lengthscale = (0.6 * 6 ** uniform(rng, size, 1)).expand(size, dim)
+    lengthscale = (0.4 * 5 ** uniform(rng, size, 1)).expand(size, dim)
     smooth, rough = (standardised(sum_waves(x, waves(rng, lengthscale / each, 48))) for each in (1, 3))
     y = standardised(smooth + 0.6 * uniform(rng, size, 1).square() * rough)
     noise = 0.4 * uniform(rng, size, 1) ** 3 * normal(rng, size, points)

@@ -1,7 +1,7 @@
 """Table-v0."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from zlib import crc32
 
 import numpy as np
@@ -26,7 +26,7 @@ def table_task(
     split: str = "train",
     test_tasks: Sequence[str] | None = None,
     decision: str | None = None,
-    truth: Names = (),
+    truth: Names | Mapping[str, str] = (),
     ignore: Names = (),
     keep: Names = (),
     categorical: Names = (),
@@ -40,14 +40,14 @@ def table_task(
     Outcomes are negated under `minimize`. Rows with no result are left out, with a warning, and for a ranking the
     replicates of a design become one row with their mean. `task_column` divides the rows into campaigns, of which
     `test_tasks` (by default a third) form the test split; without it, every split of a ranking is the whole table.
-    `truth` names one column for each treatment, in sorted order, with a case's true outcome under it.
+    `truth` maps each treatment to the column of its true outcomes, or lists those in the treatments' sorted order.
     """
     split_parts(split)
     table = Table.read(data, [outcome])
     result, sign = table.find(outcome), -1 if check_flag("minimize", minimize) else 1
     y = sign * table.outcomes(result, missing=["nan"])
     campaign, treatment = (None if name is None else table.find(name) for name in (task_column, decision))
-    hidden = select(table, truth)
+    hidden = select(table, list(truth.values()) if isinstance(truth, Mapping) else truth)
     if (campaign and treatment) or (hidden and not treatment):
         raise BedError("task_column is for rankings, and truth is for decision=COLUMN. Use one kind of task.")
     skip = [result, *hidden, *select(table, ignore), *([campaign] if campaign else [])]
@@ -62,7 +62,12 @@ def table_task(
     for note in notes:
         warnings.warn(note, stacklevel=2)
     task: Task
-    if treatment:
+    if encoding.treatment:
+        if isinstance(truth, Mapping):
+            column_of = dict(zip(map(str, truth), hidden, strict=True))
+            if set(column_of) != set(levels := encoding.treatment.levels):
+                raise BedError(f"truth must have one column for each of the treatments {levels}.")
+            hidden = [column_of[level] for level in levels]
         values = sign * np.column_stack([table.outcomes(name) for name in hidden])[measured] if hidden else None
         task = Treatments(x[measured], y[measured], encoding.n_arms, values, split, horizon, n_initial)
     else:

@@ -18,6 +18,7 @@ class TargetedRegression(Task):
         self, dim: int = 1, noise: float = 0.1, horizon: int = 1, n_candidates: int = 100, n_initial: int = 3
     ) -> None:
         self.noise = check_number("noise", noise, 0, 100)
+        self.identity = {"noise": self.noise}
         self.layout = Layout(
             design_dim=check_int("dim", dim, 1, 100),
             context_dim=dim,

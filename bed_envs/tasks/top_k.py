@@ -28,6 +28,7 @@ class TopK(Ranking):
         n_initial: int = 3,
     ) -> None:
         self.noise = check_number("noise", noise, 0, 100)
+        self.identity = {"noise": self.noise}
         self.layout = Layout(
             design_dim=check_int("dim", dim, 1, 100),
             n_candidates=check_int("n_candidates", n_candidates, 1),

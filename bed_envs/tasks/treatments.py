@@ -18,8 +18,8 @@ class Treatments(Task):
     """Choose the best treatment for one case of a table, by looking up the results of other cases.
 
     A case is a set of covariates. Its right answer comes from `values (n, K)` or, without them, from its own rows if
-    it was measured under every treatment. Cases are split 5:1:4 into train, validation and test; the pool is always
-    all the other cases.
+    it was measured under every treatment. Cases are split 5:1:4 into train, validation and test; the pool is all
+    the other cases, less those of a later split.
     """
 
     def __init__(
@@ -54,6 +54,9 @@ class Treatments(Task):
                 f"Only {len(known)} cases have a result under every treatment, too few for a {split} split. "
                 "Name the columns that hold each treatment's true outcome with truth=[...]."
             )
+        later = {"train": ["validation", "test"], "test": []}.get(split, ["test"])
+        visible = ~np.isin(case.ravel(), known[np.isin(part, later)])
+        x, y, case = x[visible], y[visible], case.ravel()[visible]
         check_int(
             "n_initial + horizon", check_int("n_initial", n_initial, 0) + check_int("horizon", horizon, 1), 1, len(y)
         )

@@ -36,7 +36,8 @@ def test_pending_and_failed_rows_never_come_back(started):
     experiment.fail(first[0])
     rest = experiment.ask(100)
     assert sorted(rows(first + second + rest)) == started.index[started["yield"].isna()].tolist()
-    assert experiment.ask() == [] and experiment.frame()["yield"].count() == before
+    assert experiment.ask() == [] and np.isfinite(experiment.y).sum() == before
+    assert Experiment(experiment.frame(), "yield", failed="failed").failed == {first[0].row}
     assert first[0].row not in experiment.decide().rows
 
 
@@ -136,3 +137,31 @@ def test_a_trained_run_brings_its_own_encoding(reactions, started, tmp_path):
         Experiment(part.assign(solvent="oil"), "yield", agent=tmp_path / "run")
     with pytest.raises(BedError, match="minimize"):
         Experiment(part, "yield", agent=tmp_path / "run", minimize=True)
+    with pytest.raises(BedError, match=r"without the columns \['pressure'\]"):
+        Experiment(part.assign(pressure=np.arange(len(part)) % 2), "yield", agent=tmp_path / "run")
+
+
+def test_a_number_can_mark_a_failure():
+    frame = pd.DataFrame({"t": [10, 20, 30, 45], "y": [5, -999, 7, None]})
+    assert Experiment(frame, "y", minimize=True, failed="-999").decide().rows == [0]
+
+
+def test_a_result_lands_on_the_row_whose_cells_all_match():
+    frame = pd.DataFrame({"compound": list("ABCDEF"), "dose": [1, 1, 1, 2, 2, 2], "pressure": 1, "y": None})
+    experiment = Experiment(frame, "y")
+    assert experiment.tell({"compound": "C", "dose": 1.0}, 9) == 2
+    assert experiment.tell({"dose": 1, "pressure": 50}, 3) == 6
+
+
+def test_decimal_commas_survive_telling_and_saving(tmp_path):
+    (tmp_path / "t.csv").write_text("t;y\n0,5;1,5\n1,125;2\n3;\n")
+    experiment = Experiment(tmp_path / "t.csv", "y")
+    assert [experiment.tell(1, 2.5), experiment.tell({"t": 2.125}, 1)] == [3, 4]
+    experiment.save(tmp_path / "e.json")
+    assert Experiment.load(tmp_path / "e.json").frame()["t"].astype(float).tolist() == [0.5, 1.125, 3, 1.125, 2.125]
+
+
+def test_a_treatment_replicates_the_cases_that_match_the_target():
+    frame = pd.DataFrame([(site, drug, None) for site in "ABCDEF" for drug in "xy"] * 2, columns=["site", "drug", "y"])
+    frame.loc[:3, "y"] = [1.0, 1.1, 3.0, 0.0]
+    assert Experiment(frame, "y", decision="drug", target={"site": "A"}).ask()[0].values["site"] == "A"

@@ -175,6 +175,8 @@ def test_mistakes_are_named(tmp_path):
     ):
         with pytest.raises(BedError, match=message):
             make_agent(tmp_path, env)
+    with pytest.raises(BedError, match="another noise"):
+        compare(gym.make("DecisionAL-v0", noise=1), [small()])
     with pytest.raises(BedError, match=r"Shipped: .*dim=5"):
         TNDP.pretrained("DecisionAL-v0", dim=3)
     card = json.loads((tmp_path / "model.json").read_text())

@@ -92,6 +92,7 @@ def test_the_reward_is_not_clipped():
         ("TopK-v0", {"recommend": "best"}, "predicted, observed"),
         ("TopK-v0", {"recommend": "observed", "n_initial": 1}, "n_initial"),
         ("TopK-v0", {"horizon": 5000, "n_candidates": 9000}, "limit of 1,000"),
+        ("DecisionAL-v0", {"n_decisions": 99}, "limit of 32"),
         ("TopKHPO-v0", {}, "Download the HPO-B"),
         ("TopKHPO-v0", {"data": "nowhere"}, "Download the HPO-B"),
         ("Table-v0", {}, "needs the option data"),

@@ -53,6 +53,9 @@ def test_files_as_people_save_them(form, reactions, tmp_path):
         (b"a,yield\n1,2\n2,3\n3 mg,4\n", "Row 2.*'a'.*'3 mg' is not a number"),
         (b'a,yield\n1,"1,234"\n2,5\n', "decimal or for thousands"),
         (b"a;yield\n0,5;1.234\n1,5;5\n", "decimal or for thousands"),
+        (b"a;yield\n1;850\n2;1.200\n", "decimal or for thousands"),
+        (b"a;yield\n0.5;850\n2;1,200\n", "decimal or for thousands"),
+        (b'a,yield,note\n1,2,"cloudy\n3,4,ok\n', "row 2.*quote"),
         (b"a;yield\n1;1,5\n2;2.5\n", "one decimal mark"),
         (b"a,yield\n1,2\n3,4,5\n", "line 3, has more cells"),
         (b"a,a,yield\n1,2,3\n", "Two columns"),
@@ -133,3 +136,18 @@ def test_the_published_grids_run(real_data, grid):
     )
     regret = compare(env, ["ei", "binoculars:q=2"], 4).curve("binoculars:q=2", "regret").mean
     assert 0 <= regret[-1] < regret[0]
+
+
+def test_an_error_cell_in_a_workbook_is_named(reactions, tmp_path):
+    reactions.assign(**{"yield": "#DIV/0!"}).to_excel(tmp_path / "t.xlsx", index=False)
+    with pytest.raises(BedError, match=r"Row 0.*#DIV/0!"):
+        read(tmp_path / "t.xlsx")
+
+
+@pytest.mark.parametrize("truth", [["mu5", "mu10"], {10: "mu10", 5: "mu5"}])
+def test_truth_columns_meet_their_treatments_and_test_cases_stay_out_of_training(truth):
+    frame = pd.DataFrame({"age": np.linspace(0, 1, 40), "dose": [5, 10] * 20, "y": 0.0, "mu5": 5, "mu10": 10})
+    options = {"data": frame, "outcome": "y", "decision": "dose", "truth": truth, "horizon": 2}
+    train, test = (make_task("Table-v0", split=s, **options).cases(0, 16, stream(0, "test")) for s in ("train", "test"))
+    assert test.truth.values[0].tolist() == [5, 10] and test.state.candidates[0, 0, 1:].tolist() == [1, 0]
+    assert not np.isin(test.state.context, train.state.candidates[..., 0]).any()

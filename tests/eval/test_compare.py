@@ -4,11 +4,12 @@ import gymnasium as gym
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from scipy import stats
 
-from bed_agents import make_agent
+from bed_agents import TNDP, make_agent
 from bed_envs import BedError
-from bed_eval import Comparison, compare
+from bed_eval import Comparison, compare, exact_value
 from bed_eval.cli import main
 from bed_eval.statistics import estimate
 
@@ -107,3 +108,22 @@ def test_the_command(tmp_path, monkeypatch, capsys):
         ([*base, "ei", "--device", "gpu"], "'gpu'"),
     ]:
         assert main(arguments) == 2 and message in capsys.readouterr().err
+
+
+def test_resuming_never_reuses_a_batch_of_other_weights(tmp_path):
+    env, results = gym.make("DecisionAL-v0", horizon=2), []
+    for seed in (0, 1):
+        agent = TNDP("TNDPPolicy", env, seed=seed)
+        results.append(compare(env, ["random"], 4, predictor=agent.predictor, out=tmp_path, resume=True))
+    assert (results[0].values("random", "expected_utility") != results[1].values("random", "expected_utility")).all()
+
+
+def test_an_outside_agent_is_always_asked_and_may_use_gradients():
+    class Wrapper:
+        policy = make_agent("bellman", "Diagnosis-v0")
+
+        def predict(self, obs):
+            torch.ones(1, requires_grad=True).sum().backward()
+            return 11, None
+
+    assert exact_value("Diagnosis-v0", Wrapper()) == pytest.approx(0.2756)
