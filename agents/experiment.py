@@ -1,6 +1,7 @@
 """Ask and tell on your own table."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
@@ -22,7 +23,8 @@ from bed_envs.seeding import stream
 from bed_envs.state import MAX_MAGNITUDE, State
 
 KIND, VERSION = "bed-envs experiment", 1
-DEFAULT_RANKER, DEFAULT_CHOOSER = "tndp", "gp-deig"
+# The default agent, by (the decision is a treatment, a budget asks for looking ahead).
+DEFAULT_AGENTS = {(False, False): "edug", (False, True): "tndp", (True, False): "gp-deig", (True, True): "binoculars"}
 DEFAULT_BUDGET = 10  # what agents that look ahead assume when no budget is given
 
 
@@ -74,10 +76,13 @@ class Experiment:
         self.outcome, self.top = self.table.find(outcome), check_int("top", top, 1)
         self.minimize, self.seed = check_flag("minimize", minimize), check_int("seed", seed, 0)
         self.budget = None if budget is None else check_int("budget", budget, 0)
-        self.agent_name = str(agent or (DEFAULT_CHOOSER if decision else DEFAULT_RANKER))
+        self.agent_name = str(agent or DEFAULT_AGENTS[decision is not None, (self.budget or 0) > 1])
         words = [] if failed is None else [plain(failed)]
         self.y = self.table.outcomes(self.outcome, missing=words)
-        self.failed = set(np.flatnonzero(self.table.cells[self.outcome].map(plain).isin(words)).tolist())
+        marked = self.table.cells[self.outcome].map(plain).isin(words) | np.isin(
+            self.y, pd.to_numeric(words, errors="coerce")
+        )
+        self.failed = set(np.flatnonzero(marked).tolist())
         self.y[list(self.failed)] = np.nan  # the word may be a number, such as -999
         self.pending: list[int] = []
         treatment, skip = (
@@ -86,7 +91,9 @@ class Experiment:
         )
         saved = _saved_encoding(self.agent_name)
         self.encoding, self.notes = saved or Encoding.fit(self.table, skip, keep, categorical, treatment)
-        if saved:
+        if not saved:  # the GP's fixed draws treat columns unequally, and their order in a file should not matter
+            self.encoding = replace(self.encoding, inputs=sorted(self.encoding.inputs, key=lambda c: plain(c.name)))
+        else:
             known = [*skip, treatment, *(self.table.find(column.name) for column in self.encoding.inputs)]
             if unseen := Encoding.informative(self.table, known):
                 raise BedError(

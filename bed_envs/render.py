@@ -41,7 +41,7 @@ def picture(task: Task, state: State, truth: Truth, trace: Mapping[str, Sequence
     right.plot(trace["expected_utility"], "o-", color=COLOURS[0], label="expected")
     right.plot(trace["utility"], "s--", color=COLOURS[1], markersize=4, label="realised")
     right.set(xlabel="step", ylabel="utility", xlim=(-0.3, task.layout.horizon + 0.3))
-    right.xaxis.set_major_locator(MaxNLocator(integer=True))
+    right.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
     right.legend()
     canvas = FigureCanvasAgg(figure)
     canvas.draw()
@@ -64,7 +64,7 @@ def draw_outcomes(axes: Axes, layout: Layout, state: State, truth: Truth) -> Non
     if layout.context_is_design:
         axes.axvline(float(state.context[0, 0]), color="black", linestyle=":", label="x*")
     axes.set(xlabel="first design column", ylabel="outcome")
-    axes.legend(loc="upper left", fontsize=8)
+    axes.legend(loc="best", fontsize=8)
 
 
 def draw_box(axes: Axes, task: BoxTask, state: State) -> None:

@@ -121,7 +121,7 @@ class _Draws:
 
     def play(self, name: str, agent: Agent, predictor: Predictor, start: int, journal: Journal, bar: Any) -> Curves:
         problem = self.problem(start)
-        key = fingerprint(name, agent, predictor, problem)
+        key = f"{fingerprint(name, agent, predictor, problem)}-{start}"  # a problem may recur, with other luck
         if (curves := journal.read(key)) is None:
             agent.reseed(stream(self.seed, "agent", start))
             curves = play(self.task, agent, problem, predictor)

@@ -37,7 +37,7 @@ def draw_curves(
     axes.set(
         xlabel="experiments", ylabel=comparison.settings["utility"] if metric == "utility" else metric.replace("_", " ")
     )
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.2)
 

@@ -61,7 +61,7 @@ class Journal:
 
 
 def fingerprint(name: str, agent: Any, predictor: Any, problem: Problem) -> str:
-    """The key of a batch. It changes with the problems and with any weights, so a stale batch is never reused."""
+    """A digest that changes with the problems and with any weights, so a stale batch is never reused."""
     digest = sha256(f"{name} {predictor if isinstance(predictor, GP) else type(predictor).__name__}".encode())
     inner = getattr(agent, "agent", agent)
     owners = [inner, getattr(inner, "policy", None), *(getattr(each, "network", None) for each in (inner, predictor))]

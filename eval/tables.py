@@ -18,7 +18,11 @@ def number(value: float, sign: str = "") -> str:
     """Three decimals, unless the value is very large or very small; a dash for NaN."""
     if not np.isfinite(value):
         return "-"
-    return f"{value:{sign}.3f}" if value == 0 or 5e-4 <= abs(value) < 1e4 else f"{value:{sign}.2e}"
+    return (
+        f"{value:{sign}.{3 if value == 0 or abs(value) >= 5e-4 else 4}f}"
+        if value == 0 or 5e-5 <= abs(value) < 1e4
+        else f"{value:{sign}.2e}"
+    )
 
 
 def with_error(value: Estimate) -> str:

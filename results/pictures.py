@@ -29,7 +29,7 @@ def redraw(data: Path) -> None:
     (ROOT / "docs" / "figures").mkdir(exist_ok=True)
     for env_id, (name, options) in episodes.items():
         env = gym.make(env_id, render_mode="rgb_array", **options)
-        agent, (observation, _), done = make_agent(name, env), env.reset(seed=3), False
+        agent, (observation, _), done = make_agent(name, env), env.reset(seed=1), False
         while not done:
             observation, _, done, _, _ = env.step(agent.predict(observation, deterministic=True)[0])
         imsave(ROOT / "docs" / "figures" / f"{env_id}.png", env.render())

@@ -31,8 +31,8 @@ def rankings(data: Path) -> None:
         [f"`{a}`", *(with_error(c.estimate(c.values(a, "regret")[:, -1])) for c in results.values())] for a in AGENTS
     ]
     rows += [
-        [f"`tndp` minus `{a}`", *(with_interval(c.difference("tndp", a, -1, "regret")) for c in results.values())]
-        for a in ("random", "ei")
+        [f"`edug` minus `{a}`", *(with_interval(c.difference("edug", a, -1, "regret")) for c in results.values())]
+        for a in ("random", "ei", "tndp")
     ]
     page.table("tables", ["Regret at step 20", *TABLES], rows)
     page.score_card(GENERAL, page.final(results["direct_arylation"], "tndp", "regret") + " (direct_arylation)")

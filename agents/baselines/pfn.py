@@ -81,7 +81,9 @@ class PFNs4BO(PoolAgent):
         for index, mask in enumerate(state.history_mask):
             if mask.any():
                 y = ((state.history_y - shift) / scale)[index, mask, None]
-                model = PFNModel(unit.history_x[index, mask], y, self.model)
+                model = PFNModel(
+                    unit.history_x[index, mask], y, self.model, batch_first=getattr(self.model, "batch_first", False)
+                )
                 # A posterior is a histogram, so this sums the share of each bar that lies above the best result.
                 above = ((model.borders[1:] - y.max()) / model.borders.diff()).clamp(0, 1)
                 bars = [model.posterior(part).probabilities for part in unit.candidates[index].split(512)]

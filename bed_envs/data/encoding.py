@@ -183,8 +183,8 @@ def _is_id(table: Table, name: str) -> bool:
 
 def _doubt(table: Table, column: Column) -> str | None:
     """What the user should check about a column that is used."""
-    if len(set(map(plain, column.levels))) < len(column.levels):
-        return "has values that differ only in letter case. They count as different"
+    if len({plain(level).rstrip(".") for level in column.levels}) < len(column.levels):
+        return "has values that differ only in letter case or a full stop. They count as different"
     if sum(level[:1].isdigit() and not re.search(r"[A-Za-z]{4}", level) for level in column.levels) > 1:
         return "is read as labels with no order. If it holds amounts, write them as plain numbers"
     if not column.levels and len(table) >= 8 and ((values := table.numbers(column.name)) % 1 == 0).all():

@@ -42,7 +42,7 @@ class Table:
             if names.count(name) > 1:
                 raise BedError(f"Two columns are called {name!r}. Rename one.")
         text = frame.astype(object).where(frame.notna(), "").set_axis(names, axis=1).reset_index(drop=True)
-        self.cells = text.apply(lambda column: column.astype(str).str.strip())
+        self.cells = text.apply(lambda column: column.astype(str).str.strip().str.normalize("NFC"))
         self.lines, self.separator = lines, separator
         self._settled: set[str] = set()
 

@@ -80,6 +80,10 @@ def test_minimising_and_units_change_nothing(started):
     )
 
 
+def test_the_order_of_the_columns_changes_nothing(started):
+    assert Experiment(started, "yield").ask(2) == Experiment(started.iloc[:, ::-1], "yield").ask(2)
+
+
 def test_constant_outcomes_and_a_full_table(started, reactions):
     flat = Experiment(started.assign(**{"yield": started["yield"] * 0 + 5}), "yield")
     assert len(set(rows(flat.ask(4)))) == 4 and flat.decide().choices[0].mean == 5

@@ -127,3 +127,9 @@ def test_an_outside_agent_is_always_asked_and_may_use_gradients():
             return 11, None
 
     assert exact_value("Diagnosis-v0", Wrapper()) == pytest.approx(0.2756)
+
+
+def test_a_problem_that_recurs_is_played_again(tmp_path, small_data):
+    env = gym.make("TopKHPO-v0", data=small_data / "hpob", split="test", horizon=5)
+    first, second = np.split(compare(env, ["random"], 20, batch=10, out=tmp_path).values("random"), 2)
+    assert (first[:, 0] == second[:, 0]).all() and (first[:, -1] != second[:, -1]).any()
