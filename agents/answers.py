@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bed_agents.baselines.lookahead import Lookahead
+from bed_agents.baselines.lookahead import Lookahead, shortlist
 from bed_agents.study import Study
 from bed_envs.data.encoding import Encoding
 from bed_envs.data.tables import Table
@@ -101,7 +101,9 @@ class Reader:
         """What the GP expects of running `row`."""
         posterior, design = self.study.predictor.fit(state), torch.tensor([[self.study.design_of[row]]])
         belief = posterior.marginals(state.candidates[:, design[0]])
-        gain = max(float(Lookahead(self.study.utility, posterior, state, design).gains()), 0.0)
+        others = shortlist(self.study.utility, posterior, state)  # a result moves these rows' predictions too
+        rows = torch.cat([design, others[others != design][None]], 1)
+        gain = max(float(Lookahead(self.study.utility, posterior, state, rows).gains()[0, 0]), 0.0)
         gain *= float(abs(self.units.scale)) if self.study.layout.k else 1
         estimate = self.units.estimate(belief.mean, belief.var + belief.noise)
         return Suggestion(row, self._inputs(row), gain if self.units.scale else None, *estimate)

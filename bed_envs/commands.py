@@ -6,6 +6,7 @@ import json
 import os
 import platform
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -52,6 +53,7 @@ def run_command(
     arguments = parser.parse_args(argv)
     sys.path.append(os.getcwd())  # so that module:name finds the user's own files
     keep_heap()
+    warnings.formatwarning = lambda message, *_, **__: f"{parser.prog}: note: {message}\n"
     try:
         return command(arguments)
     except BedError as error:

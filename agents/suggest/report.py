@@ -1,6 +1,7 @@
 """What `bed-suggest` prints and draws."""
 
 import json
+import math
 from dataclasses import asdict
 from pathlib import Path
 
@@ -93,4 +94,10 @@ def plot(experiment: Experiment, suggestions: list[Suggestion], decision: Decisi
 
 
 def _estimate(mean: float | None, sd: float | None) -> str:
-    return "unknown" if mean is None else f"{mean:.6g}" if sd is None else f"{mean:.6g} ± {sd:.3g}"
+    return (
+        "unknown"
+        if mean is None
+        else f"{mean:.6g}"
+        if not sd
+        else f"{round(mean, 1 - math.floor(math.log10(sd))):.12g} ± {float(f'{sd:.2g}'):.12g}"
+    )
