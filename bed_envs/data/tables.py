@@ -99,7 +99,7 @@ class Table:
 
     def fault(self, row: int | np.integer, column: str, problem: str) -> BedError:
         """An error that names a cell."""
-        line = f" (line {self.lines[row]})" if self.lines else ""
+        line = f" (line {self.lines[int(row)]})" if self.lines else ""
         return BedError(f"Row {row}{line}, column {column!r}: {problem}")
 
     def numbers(self, column: str) -> np.ndarray:
