@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from bed_agents.thrifty import ThriftyGP
 from bed_envs.data.encoding import Encoding
 from bed_envs.errors import BedError, check_int
 from bed_envs.predictors.gp import GP
@@ -43,7 +44,7 @@ class Study(Task):
             unknown_scale=True,
         )
         self.utility = TopPredicted(top) if target is None else BestArm(encoding.n_arms)
-        self.predictor = GP(n_arms=encoding.n_arms)
+        self.predictor = ThriftyGP(n_arms=encoding.n_arms)
         identity: dict[str, Any] = {"column encoding": encoding.to_dict(), "value of minimize": minimize}
         self.identity = json.loads(json.dumps(identity))
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from bed_envs.predictors.following import following
 from bed_envs.state import Predictor, Problem
 from bed_envs.task import Task
 
@@ -22,7 +23,7 @@ class Simulator:
 
     def __init__(self, task: Task, problem: Problem, predictor: Predictor | None = None) -> None:
         self.task = task
-        self.predictor = task.predictor if predictor is None else predictor
+        self.predictor = following(task.predictor if predictor is None else predictor)
         self.state, self.truth = problem
         self.repeated = torch.zeros_like(self.state.steps_left, dtype=torch.bool)
         self.steps_taken = 0

@@ -71,7 +71,7 @@ class GP(Surrogate):
         if self.keep < self.draws or y.shape[1] > 2 * _EVIDENCE_ROWS:
             hyper, variance = self._likeliest(hyper, variance, state, y)
         factor = Factor(hyper, self.n_arms, state, y)
-        evidence, variance = self._evidence(factor, variance)
+        evidence, variance = self.evidence(factor, variance)
         return Posterior(factor, variance, evidence.softmax(1), shift, scale)
 
     def hyperparameters(self, state: State) -> tuple[Hyperparameters, Tensor]:
@@ -82,7 +82,7 @@ class GP(Surrogate):
             lengthscale = lengthscale * spread(state, self.n_arms)[:, None, None, None]
         return Hyperparameters(self.kernel, lengthscale, nugget), variance
 
-    def _evidence(self, factor: Factor, variance: Tensor) -> tuple[Tensor, Tensor]:
+    def evidence(self, factor: Factor, variance: Tensor) -> tuple[Tensor, Tensor]:
         """Log marginal likelihoods and signal variances, `(B, S, K)`. An unknown variance is integrated out."""
         fit, log_det, count = factor.sums()
         if self.noise is not None:
@@ -101,7 +101,7 @@ class GP(Surrogate):
         step = max(CHUNK // max(size * thin.history_y.shape[1] ** 2, 1), 1) if y.is_cpu else self.draws
         parts = [slice(start, start + step) for start in range(0, self.draws, step)]
         evidence = [
-            self._evidence(Factor(hyper.draws(p), self.n_arms, thin, y[:, every]), variance[:, p])[0] for p in parts
+            self.evidence(Factor(hyper.draws(p), self.n_arms, thin, y[:, every]), variance[:, p])[0] for p in parts
         ]
         # Rounding, then a stable sort, makes ties (a treatment with one result or none) fall alike in any batch.
         best = torch.cat(evidence, 1).round(decimals=8).argsort(dim=1, descending=True, stable=True)[:, :keep]

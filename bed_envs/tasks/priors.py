@@ -10,6 +10,7 @@ from bed_envs.seeding import normal, uniform
 from bed_envs.state import take
 
 EXACT_ROWS = 1_500  # above this many points, a GP draw uses random Fourier features in place of a Cholesky factor
+LINE_ROWS = 64  # above this many points on a line, a Fourier series is the cheaper exact draw
 
 
 def waves(rng: torch.Generator, lengthscale: Tensor, count: int) -> Tensor:
@@ -32,6 +33,8 @@ def draw_gp(rng: torch.Generator, x: Tensor) -> Tensor:
     size, points, dim = x.shape
     lengthscale = math.sqrt(dim) * uniform(rng, size, dim, low=0.25)
     sd = uniform(rng, size, 1, low=0.1, high=1.1).sqrt()
+    if dim == 1 and points > LINE_ROWS and x.is_cpu:  # on a GPU, the number of terms would be a wait for the host
+        return sd * _draw_on_line(rng, x / lengthscale[:, None])
     if points > EXACT_ROWS:
         return sd * sum_waves(x, waves(rng, lengthscale, 1024))
     scaled, z = (x / lengthscale[:, None]).double(), normal(rng, size, points, 1).double()
@@ -42,6 +45,19 @@ def draw_gp(rng: torch.Generator, x: Tensor) -> Tensor:
         matrix.diagonal(dim1=-2, dim2=-1).add_(1e-8)
         draws.append(torch.linalg.cholesky_ex(matrix).L @ noise)
     return sd * torch.cat(draws)[..., 0].float()
+
+
+def _draw_on_line(rng: torch.Generator, x: Tensor) -> Tensor:
+    """Unit RBF GP draws `(B, P)` at `x (B, P, 1)`, as Fourier series with Gaussian coefficients.
+
+    The period is 6 lengthscales longer than the points' range, and the frequencies reach 5.5, which makes the covariance
+    right to 1e-7.
+    """
+    spacing = 2 * math.pi / (x.amax(1) - x.amin(1) + 6)
+    frequency = spacing * torch.arange(int(5.5 / spacing.min()) + 2, device=x.device)
+    power = spacing * (-0.5 * frequency.square()).exp() * (1 + (frequency > 0)) / math.sqrt(2 * math.pi)
+    cosine, sine = normal(rng, 2, *power.shape) * power.sqrt()
+    return sum_waves(x, torch.stack([frequency, sine.atan2(cosine), cosine.hypot(sine)], -1))
 
 
 def draw_gp_by_arm(rng: torch.Generator, x: Tensor, arm: Tensor, n_arms: int) -> Tensor:

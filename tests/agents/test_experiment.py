@@ -6,7 +6,7 @@ import pytest
 
 from bed_agents import Experiment
 from bed_agents.suggest.cli import main as suggest
-from bed_envs import BedError
+from bed_envs import GP, BedError
 from bed_train import Plan, train
 
 
@@ -169,3 +169,13 @@ def test_a_treatment_replicates_the_cases_that_match_the_target():
     frame = pd.DataFrame([(site, drug, None) for site in "ABCDEF" for drug in "xy"] * 2, columns=["site", "drug", "y"])
     frame.loc[:3, "y"] = [1.0, 1.1, 3.0, 0.0]
     assert Experiment(frame, "y", decision="drug", target={"site": "A"}).ask()[0].values["site"] == "A"
+
+
+def test_keeping_the_last_fit_changes_no_answer(started, monkeypatch):
+    def answers():
+        experiment = Experiment(started, "yield", top=3)
+        return experiment.ask(3), experiment.decide()
+
+    kept = answers()
+    monkeypatch.setattr("bed_agents.study.ThriftyGP", GP)
+    assert answers() == kept

@@ -5,8 +5,10 @@ import torch
 from scipy import integrate, stats
 
 from bed_envs import GP, State, make_task
+from bed_envs.predictors import following
 from bed_envs.predictors.ard import FittedGP
-from bed_envs.seeding import normal, stream
+from bed_envs.seeding import integers, normal, stream
+from bed_envs.simulator import Simulator
 from bed_envs.tasks import priors
 from bed_envs.utilities import probability_best
 
@@ -112,13 +114,42 @@ def test_probability_best_against_adaptive_quadrature(seed):
     assert ours.tolist() == pytest.approx([chance(k) for k in range(4)], abs=1e-3)
 
 
-@pytest.mark.parametrize("exact_rows", [1500, 0])
-def test_prior_draws_have_the_stated_covariance(exact_rows, monkeypatch):
-    monkeypatch.setattr(priors, "EXACT_ROWS", exact_rows)
+@pytest.mark.parametrize(("limit", "rows"), [("EXACT_ROWS", 1500), ("EXACT_ROWS", 0), ("LINE_ROWS", 0)])
+def test_prior_draws_have_the_stated_covariance(limit, rows, monkeypatch):
+    monkeypatch.setattr(priors, limit, rows)
     x, arm = torch.tensor([0.0, 0.0, 0.5, 0.5]).expand(8000, 4)[..., None], torch.tensor([0, 1, 1, 0]).expand(8000, 4)
     cov = priors.draw_gp_by_arm(stream(0, "test"), x, arm, 2).T.cov()
     linked = 0.6 * np.exp(-0.125 / np.linspace(0.25, 1, 1000) ** 2).mean()
     assert cov[0].tolist() == pytest.approx([0.6, 0, 0, linked], abs=0.035)
+
+
+@pytest.mark.parametrize("extent", [0.0, 3.0, 60.0])
+def test_a_series_on_a_line_has_exactly_the_kernel(extent, monkeypatch):
+    def one_coefficient_each(rng, two, size, terms):
+        assert size >= two * terms
+        return torch.eye(size, two * terms).view(size, two, terms).transpose(0, 1).double()
+
+    monkeypatch.setattr(priors, "normal", one_coefficient_each)
+    x = torch.linspace(-extent / 3, 2 * extent / 3, 90).double()[:, None]
+    basis = priors._draw_on_line(stream(0, "test"), x.expand(200, -1, -1))
+    torch.testing.assert_close(basis.T @ basis, (-0.5 * (x - x.T) ** 2).exp(), atol=1e-7, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("env_id", "options"),
+    [("DecisionAL-v0", {}), ("DecisionAL-v0", {"dim": 3, "n_initial": 0, "noise": 0}), ("TargetedRegression-v0", {})],
+)
+def test_rank_one_updates_equal_refits(env_id, options, monkeypatch):
+    fits, fit = [], following._Fit
+    monkeypatch.setattr(following, "_Fit", lambda *arguments: fits.append(1) or fit(*arguments))
+    task, rng = make_task(env_id, horizon=15, n_candidates=20, **options), stream(0, "test")
+    simulator = Simulator(task, task.sample(16, rng))
+    while not simulator.done:
+        simulator.step(integers(rng, 20, 16))  # with many repeats
+        torch.testing.assert_close(vars(simulator.belief), vars(task.utility.believe(simulator.state, task.predictor)))
+    assert len(fits) == 1
+    other = Simulator(task, task.sample(16, rng))
+    torch.testing.assert_close(vars(task.utility.believe(other.state, simulator.predictor)), vars(other.belief))
 
 
 def test_a_long_history_still_interpolates():

@@ -71,9 +71,9 @@ def test_mistakes_leave_the_run_as_it_was(unbroken, tmp_path, capsys):
 def test_the_last_good_checkpoint_survives_a_bad_loss_and_a_truncation(tmp_path, monkeypatch, capsys):
     calls, sample = iter(range(99)), DecisionAL.sample_training
 
-    def poisoned(*arguments):
-        problem = sample(*arguments)
-        problem.truth.values.mul_(torch.nan if next(calls) >= 3 else 1)
+    def poisoned(task, size, rng, pool):
+        problem = sample(task, size, rng, pool)
+        problem.truth.values.mul_(torch.nan if pool and next(calls) >= 3 else 1)
         return problem
 
     monkeypatch.setattr(DecisionAL, "sample_training", poisoned)
