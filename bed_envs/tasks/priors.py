@@ -50,8 +50,8 @@ def draw_gp(rng: torch.Generator, x: Tensor) -> Tensor:
 def _draw_on_line(rng: torch.Generator, x: Tensor) -> Tensor:
     """Unit RBF GP draws `(B, P)` at `x (B, P, 1)`, as Fourier series with Gaussian coefficients.
 
-    The period is 6 lengthscales longer than the points' range, and the frequencies reach 5.5, which makes the covariance
-    right to 1e-7.
+    The period is 6 lengthscales longer than the points' range, and the frequencies reach 5.5, which makes the
+    covariance right to 1e-7.
     """
     spacing = 2 * math.pi / (x.amax(1) - x.amin(1) + 6)
     frequency = spacing * torch.arange(int(5.5 / spacing.min()) + 2, device=x.device)
