@@ -20,18 +20,22 @@ ENV_ID, LEVELS = "DecisionAL-v0", (0.85, 0.93)
 def updates(preset: str, device: str, seconds: float) -> dict[str, float]:
     """Whole updates (sampling, rollout, backward pass and optimiser), with the linear encoder and the dense one."""
     agent = TNDP("TNDPPolicy", make_env(ENV_ID), preset, seed=0, device=device, warmup=0.0)
-    episodes, times = agent.settings.batch_size, {}
-    for dense in (True, False):
+    episodes = agent.settings.batch_size
+
+    def timed(dense: bool) -> float:
         agent.policy.network.dense = dense
-        times[dense] = median_seconds(lambda: agent.learn(1), seconds, agent.device)
+        return median_seconds(lambda: agent.learn(1), seconds, agent.device)
+
+    # The two take turns, so that a change in the machine's speed falls on both.
+    dense, linear = np.median([(timed(True), timed(False)) for _ in range(3 if seconds else 1)], 0)
     with FlopCounterMode(display=False) as counter:
         agent.learn(1)
     matrix = torch.ones(1024, 1024, device=agent.device)
     return {
-        "episodes_per_second": episodes / times[False],
-        "dense_episodes_per_second": episodes / times[True],
-        "speedup": times[True] / times[False],
-        "gflops": counter.get_total_flops() / times[False] / 1e9,
+        "episodes_per_second": episodes / linear,
+        "dense_episodes_per_second": episodes / dense,
+        "speedup": dense / linear,
+        "gflops": counter.get_total_flops() / linear / 1e9,
         "matmul_gflops": 2 * 1024**3 / median_seconds(lambda: matrix @ matrix, min(seconds, 1), agent.device) / 1e9,
     }
 
