@@ -4,49 +4,14 @@ Shapes, in every docstring of the project: B problems, C history rows, N candida
 columns, M targets, K arms (treatments), S hyperparameter draws, T steps.
 """
 
-from typing import TYPE_CHECKING
+import lazy_loader
 
-from bed_envs import lazy
-from bed_envs.errors import BedError
-from bed_envs.registry import env_ids, make_task, register_task
-
-if TYPE_CHECKING:
-    from bed_envs.predictors.gp import GP
-    from bed_envs.sb3 import make_vec_env
-    from bed_envs.simulator import Simulator
-    from bed_envs.state import Belief, Layout, Predictor, Problem, State, Truth
-    from bed_envs.task import Task
-    from bed_envs.utilities import Utility
+from bed_envs import released
+from bed_envs.adapters.registry import register_task
 
 __version__ = "0.1.0"
-__all__ = [
-    "GP",
-    "BedError",
-    "Belief",
-    "Layout",
-    "Predictor",
-    "Problem",
-    "Simulator",
-    "State",
-    "Task",
-    "Truth",
-    "Utility",
-    "env_ids",
-    "make_task",
-    "make_vec_env",
-    "register_task",
-]
-__getattr__ = lazy.exports(
-    __name__,
-    {
-        "predictors.gp": ["GP"],
-        "sb3": ["make_vec_env"],
-        "simulator": ["Simulator"],
-        "state": ["Belief", "Layout", "Predictor", "Problem", "State", "Truth"],
-        "task": ["Task"],
-        "utilities": ["Utility"],
-    },
-)
+_lazy, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+__getattr__ = released.install(__name__, _lazy)
 
 register_task("TargetedRegression-v0", "bed_envs.tasks.targeted_regression:TargetedRegression")
 register_task("DecisionAL-v0", "bed_envs.tasks.decision_al:DecisionAL")

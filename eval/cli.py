@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
 
-from bed_envs.commands import add_env_arguments, parse_options, run_command
-from bed_envs.errors import BedError
+from bed_envs.support.commands import add_env_arguments, parse_options, run_command
+from bed_envs.support.errors import BedError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -35,8 +35,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _evaluate(arguments: argparse.Namespace) -> int:
-    from bed_envs.devices import set_threads
-    from bed_envs.registry import make_env
+    from bed_envs.adapters.registry import make_env
+    from bed_envs.support.devices import set_threads
     from bed_eval.comparing import compare
 
     if arguments.resume and arguments.out is None:

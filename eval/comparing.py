@@ -8,16 +8,18 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
-from bed_agents.agent import Agent
-from bed_agents.registry import make_agent
+from bed_agents.core.agent import Agent
+from bed_agents.core.registry import make_agent
 from bed_envs import __version__
-from bed_envs.devices import resolve_device
-from bed_envs.errors import BedError, check_int
-from bed_envs.files import PathLike, claim
-from bed_envs.registry import active_wrappers, make_env, task_of
-from bed_envs.seeding import stream
-from bed_envs.state import Predictor, Problem
-from bed_envs.task import Task
+from bed_envs.adapters.registry import make_env, predictor_of, task_of
+from bed_envs.adapters.wrappers import skipped_wrappers
+from bed_envs.core.protocols import Predictor
+from bed_envs.core.state import Problem
+from bed_envs.core.task import Task
+from bed_envs.support.devices import resolve_device
+from bed_envs.support.errors import BedError, check_int
+from bed_envs.support.files import PathLike, claim
+from bed_envs.support.seeding import stream
 from bed_eval.comparison import AgentResult, Comparison
 from bed_eval.journal import Journal, fingerprint
 from bed_eval.playing import Curves, as_agent, batch_size, join, play, time_design
@@ -54,13 +56,13 @@ def compare(
         progress: show a progress bar.
     """
     env = make_env(env, default_split="test") if isinstance(env, str) else env
-    if skipped := active_wrappers(str(env)):
+    if skipped := skipped_wrappers(env):
         raise BedError(f"compare runs the simulator, and would skip these wrappers: {skipped}. Pass env.unwrapped.")
     task, layout = task_of(env), task_of(env).layout
     count = (task.n_cases or (20 if layout.continuous else 1000)) if episodes is None else episodes
     size = batch_size(layout)
     draws = _Draws(task, check_int("episodes", count, 1, 10**6), size if batch is None else batch, seed, device)
-    fallback = getattr(getattr(getattr(env, "unwrapped", env), "episodes", None), "predictor", None) or task.predictor
+    fallback = predictor_of(env) or task.predictor
     common = fallback if predictor == "env" else predictor
     if isinstance(common, str):
         common = getattr(make_agent(common, env, device=device), "predictor", None) or fallback

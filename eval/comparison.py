@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from bed_envs.errors import BedError, check_choice
-from bed_envs.files import PathLike, from_json, read_bytes, to_json, write_atomically
+from bed_envs.support.errors import BedError, check_choice
+from bed_envs.support.files import PathLike, from_json, read_bytes, to_json, write_atomically
 from bed_eval.playing import Curves
 from bed_eval.statistics import Estimate, estimate
 

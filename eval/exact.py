@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from bed_agents.agent import Unsupported
-from bed_envs.errors import check_int
-from bed_envs.predictors.panel import Panel
-from bed_envs.registry import task_of
-from bed_envs.seeding import stream
+from bed_agents.core.agent import Unsupported
+from bed_envs.adapters.registry import task_of
+from bed_envs.core.protocols import Enumerates
+from bed_envs.support.errors import check_int
+from bed_envs.support.seeding import stream
 from bed_eval.playing import Outsider, as_agent
 
 
@@ -18,7 +18,7 @@ from bed_eval.playing import Outsider, as_agent
 def exact_value(env: Any, agent: Any) -> float:
     """The expected final utility of a deterministic agent, summed over all 2^T sequences of results."""
     task = task_of(env)
-    if not isinstance(panel := task.predictor, Panel):
+    if not isinstance(panel := task.predictor, Enumerates):
         raise Unsupported(f"An exact value needs a panel of yes/no tests, and {task.env_id} has none.")
     player, total = as_agent(agent, task), 0.0
     sequences = torch.tensor(list(product([0.0, 1.0], repeat=check_int("horizon", task.layout.horizon, 1, 16))))

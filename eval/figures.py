@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from bed_envs.render import COLOURS, literal, save_figure
+from bed_envs.support.figures import COLOURS, literal, save_figure
 from bed_eval.comparison import Comparison
 from bed_eval.tables import task_metrics
 

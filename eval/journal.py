@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from bed_envs.errors import BedError
-from bed_envs.files import LOCK, from_json, read_bytes, to_json, write_atomically
-from bed_envs.predictors.gp import GP
-from bed_envs.state import Problem
+from bed_envs.core.state import Problem
+from bed_envs.predictors.gp.model import stock_gp
+from bed_envs.support.errors import BedError
+from bed_envs.support.files import LOCK, from_json, read_bytes, to_json, write_atomically
 from bed_eval.playing import Curves
 
 KIND, VERSION = "bed-envs comparison journal", 1
@@ -62,7 +62,7 @@ class Journal:
 
 def fingerprint(name: str, agent: Any, predictor: Any, problem: Problem) -> str:
     """A digest that changes with the problems and with any weights, so a stale batch is never reused."""
-    digest = sha256(f"{name} {predictor if isinstance(predictor, GP) else type(predictor).__name__}".encode())
+    digest = sha256(f"{name} {stock_gp(predictor) or type(predictor).__name__}".encode())
     inner = getattr(agent, "agent", agent)
     owners = [inner, getattr(inner, "policy", None), *(getattr(each, "network", None) for each in (inner, predictor))]
     weights = [weight for owner in owners if isinstance(owner, nn.Module) for weight in owner.parameters()]

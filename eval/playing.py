@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from bed_agents.agent import Agent
-from bed_envs.errors import BedError
-from bed_envs.observations import observation_space, to_action, to_observation
-from bed_envs.simulator import Simulator
-from bed_envs.state import Layout, Predictor, Problem, State
-from bed_envs.task import Task
+from bed_agents.core.agent import Agent
+from bed_envs.adapters.observations import observation_space, to_action, to_observation
+from bed_envs.core.layout import Layout
+from bed_envs.core.protocols import Predictor
+from bed_envs.core.simulator import Simulator
+from bed_envs.core.state import Problem, State
+from bed_envs.core.task import Task
+from bed_envs.support.errors import BedError
 
 Curves = dict[str, np.ndarray]  # (episodes, T + 1) each
 _TIMED_STEPS = 5

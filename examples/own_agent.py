@@ -3,7 +3,7 @@
 import torch
 
 from bed_agents import PoolAgent, register_agent
-from bed_agents.needs import POOL
+from bed_agents.core.needs import POOL
 from bed_envs import State, Task
 
 

@@ -5,11 +5,14 @@ import warnings
 from importlib import import_module
 from pathlib import Path
 
-from bed_envs.commands import keep_heap
-from bed_envs.errors import MissingExtra, MissingFile
+from bed_envs.support.commands import keep_heap
+from bed_envs.support.errors import MissingExtra, MissingFile
 from results import page
 
-SECTIONS = ["pictures", "regression", "decisions", "myopia", "hpo", "routes", "tables", "continuous", "cards"]
+_SCRIPTS = sorted(
+    Path(__file__).parent.glob("[a-z]*.py"), key=lambda path: (path.stem in ("cards", "leaderboard"), path)
+)
+SECTIONS = [path.stem for path in _SCRIPTS if "\ndef redraw(" in path.read_text()]  # those two sum up the others
 
 parser = argparse.ArgumentParser("python -m results", description=__doc__)
 parser.add_argument("sections", nargs="*", help=f"default: {' '.join(SECTIONS)}")

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 
 from bed_agents import make_agent
 from bed_envs import make_task
-from bed_envs.seeding import stream
+from bed_envs.support.seeding import stream
 from bed_eval import Comparison
 from bed_eval.figures import style
 from bed_eval.playing import time_design

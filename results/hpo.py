@@ -8,9 +8,9 @@ import gymnasium as gym
 import numpy as np
 
 from bed_agents.tndp.pretrained import FOLDER, GENERAL
+from bed_envs.adapters.registry import task_of
 from bed_envs.data.hpob import SPACES
-from bed_envs.files import read_bytes
-from bed_envs.registry import task_of
+from bed_envs.support.files import read_bytes
 from bed_eval import Comparison
 from bed_eval.figures import draw_curves
 from bed_eval.tables import with_interval

@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 
 from bed_agents.tndp import storage
 from bed_agents.tndp.pretrained import FOLDER
-from bed_envs.files import to_json, write_atomically
-from bed_envs.render import save_figure
+from bed_envs.support.figures import save_figure
+from bed_envs.support.files import to_json, write_atomically
 from bed_eval import Comparison, compare
 from bed_eval.tables import with_error, with_interval
 
@@ -37,7 +37,7 @@ def table(name: str, header: Sequence[object], rows: Iterable[Sequence[object]])
     text = "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
     print(f"{name}\n{text}\n", flush=True)
     pattern = re.compile(rf"(<!-- {name} -->\n).*?(<!-- end -->)", re.DOTALL)
-    for path in (ROOT / "docs").glob("*.md"):
+    for path in (ROOT / "docs").rglob("*.md"):
         if pattern.search(content := path.read_text()):
             write_atomically(path, pattern.sub(lambda found: f"{found[1]}\n{text}\n\n{found[2]}", content))
 

@@ -6,8 +6,8 @@ import torch
 
 from bed_agents import TNDP
 from bed_envs import make_task
-from bed_envs.render import COLOURS
-from bed_envs.seeding import stream
+from bed_envs.support.figures import COLOURS
+from bed_envs.support.seeding import stream
 from results import page
 
 ENV_ID = "TargetedRegression-v0"

@@ -5,7 +5,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 
-from bed_envs.registry import task_of
+from bed_envs.adapters.registry import task_of
 from bed_eval.figures import draw_curves
 from bed_eval.tables import with_error
 from results import page

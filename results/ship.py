@@ -3,7 +3,7 @@
 import argparse
 
 from bed_agents import TNDP
-from bed_envs.commands import parse_options
+from bed_envs.support.commands import parse_options
 
 parser = argparse.ArgumentParser("python -m results.ship", description=__doc__)
 parser.add_argument("run")

@@ -5,8 +5,8 @@ from pathlib import Path
 import gymnasium as gym
 
 from bed_agents.tndp.pretrained import FOLDER, GENERAL
-from bed_envs.registry import task_of
-from bed_envs.seeding import stream
+from bed_envs.adapters.registry import task_of
+from bed_envs.support.seeding import stream
 from bed_eval.figures import draw_curves
 from bed_eval.tables import with_error, with_interval
 from results import page

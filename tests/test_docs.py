@@ -16,7 +16,7 @@ import yaml
 from stable_baselines3 import PPO
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 COMMANDS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]
 EXAMPLES = {
     "stock_ppo": (640, "Paired difference"),
@@ -34,7 +34,7 @@ def clone(tmp_path, monkeypatch, small_data):
     (tmp_path / "data").symlink_to(small_data)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr("bed_agents.registry._AGENTS", dict(resolve_name("bed_agents.registry:_AGENTS")))
+    monkeypatch.setattr("bed_agents.core.registry._AGENTS", dict(resolve_name("bed_agents.core.registry:_AGENTS")))
     yield
     gym.registry.pop("DoseFinding-v0", None)
 
@@ -57,9 +57,13 @@ def run_line(line):
 def test_a_page_runs_and_its_links_lead_somewhere(page, clone):
     text, names = page.read_text(), {}
     for language, block in re.findall(r"^```(\w*)\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
-        assert language in ("python", "sh")
+        assert language in ("python", "sh", "toml")
         if language == "python":
             exec(compile(block, page, "exec"), names)
+        elif language == "toml":
+            tomllib.loads(block)
+            if named := re.match(r"# (\S+\.toml)\n", block):
+                Path(named[1]).write_text(block)
         else:
             for line in block.splitlines():
                 run_line(line)

@@ -1,12 +1,5 @@
 """Training runs with checkpoints: `train` in Python, `bed-train` on the command line."""
 
-from typing import TYPE_CHECKING
+import lazy_loader
 
-from bed_envs import lazy
-
-if TYPE_CHECKING:
-    from bed_train.plan import Plan
-    from bed_train.run import train
-
-__all__ = ["Plan", "train"]
-__getattr__ = lazy.exports(__name__, {"plan": ["Plan"], "run": ["train"]})
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

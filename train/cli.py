@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from bed_envs.commands import add_env_arguments, parse_options, run_command
+from bed_envs.support.commands import add_env_arguments, parse_options, run_command
 from bed_train.plan import Plan
 
 
@@ -18,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--out", type=Path, required=True, metavar="DIR", help="the run folder")
     budget("--minutes", type=float, metavar="M", help="train for this long; default: 3")
     budget("--steps", type=int, metavar="N", help="train on this many states, reproducibly")
-    add("--algo", choices=["reinforce", "ppo"], help="default: reinforce")
+    add("--algo", choices=["reinforce", "ppo"], help="default: reinforce, which is a one-step actor-critic")
     add("--gamma", type=float, metavar="G", help="the discount; 0 is myopic; default: 0.99")
     add("--preset", metavar="NAME", help="default, paper or gpu")
     add(

@@ -8,8 +8,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from bed_envs.errors import BedError, check_int, check_number
-from bed_envs.files import from_json, read_bytes, to_json, write_atomically
+from bed_envs.support.errors import BedError, check_int, check_number
+from bed_envs.support.files import from_json, read_bytes, to_json, write_atomically
 
 KIND, VERSION, RECORD = "bed-envs run", 1, "run.json"
 _PACKAGES = ["bed-envs", "torch", "gymnasium", "stable-baselines3", "numpy"]

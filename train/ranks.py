@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 import torch.distributed as dist
 
-from bed_envs.devices import resolve_device
+from bed_envs.support.devices import resolve_device
 
 
 @contextmanager

@@ -9,12 +9,13 @@ import torch
 from stable_baselines3.common.logger import Logger, TensorBoardOutputFormat
 from tqdm.auto import tqdm
 
-from bed_agents.tndp.algorithm import BAR, TNDP
-from bed_envs.devices import set_threads
-from bed_envs.errors import BedError, check_int, check_number
-from bed_envs.files import LOCK, PathLike, claim
-from bed_envs.registry import make_env, task_of
-from bed_envs.task import Task
+from bed_agents.tndp.sb3.algorithm import BAR, TNDP
+from bed_envs.adapters.registry import make_env, task_of
+from bed_envs.core.layout import Layout
+from bed_envs.core.task import Task
+from bed_envs.support.devices import set_threads
+from bed_envs.support.errors import BedError, check_int, check_number
+from bed_envs.support.files import LOCK, PathLike, claim
 from bed_train.plan import RECORD, Plan
 from bed_train.ranks import joined, wait_for_all
 from bed_train.supervisor import CHECKPOINT, Supervisor
@@ -101,12 +102,12 @@ def _with_budget(plan: Plan, agent: TNDP) -> Plan:
         return plan
     if plan.preset != "paper":
         return replace(plan, minutes=DEFAULT_MINUTES)
-    layout = agent.card["layout"]
-    return replace(plan, steps=(50_000 if layout["k"] else 100_000) * agent.settings.batch_size * layout["horizon"])
+    layout = Layout(**agent.card["layout"])
+    return replace(plan, steps=(50_000 if layout.ranks else 100_000) * agent.settings.batch_size * layout.horizon)
 
 
 def _validation_size(agent: TNDP) -> int:
     """As many episodes as take a few seconds."""
-    layout = agent.card["layout"]
-    work = layout["horizon"] * (layout["n_candidates"] or 3000) * (4 if agent.settings.gp_features else 1)
+    layout = Layout(**agent.card["layout"])
+    work = layout.horizon * (layout.n_candidates or 3000) * (4 if agent.settings.gp_features else 1)
     return min(max(750_000 // work, 4), 1000)

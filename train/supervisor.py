@@ -11,9 +11,9 @@ import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 from tqdm.auto import tqdm
 
-from bed_agents.tndp.algorithm import TNDP, agree
-from bed_envs.seeding import stream
-from bed_envs.task import Task
+from bed_agents.tndp.sb3.algorithm import TNDP, agree
+from bed_envs.core.task import Task
+from bed_envs.support.seeding import stream
 from bed_eval.playing import batch_size, join, play
 
 CHECKPOINT = "checkpoint.zip"

@@ -5,14 +5,14 @@ from abc import abstractmethod
 import torch
 from torch import Tensor
 
-from bed_agents.agent import Agent
+from bed_agents.acquisition.lookahead import Lookahead, shortlist
 from bed_agents.baselines.gp import EDUG
-from bed_agents.baselines.lookahead import Lookahead, shortlist
-from bed_agents.needs import HAS_GP, POOL
-from bed_envs.errors import check_choice, check_int
-from bed_envs.seeding import categorical, sobol
-from bed_envs.state import State, take
-from bed_envs.task import Task
+from bed_agents.core.agent import Agent
+from bed_agents.core.needs import HAS_GP, POOL
+from bed_envs.core.state import State, take
+from bed_envs.core.task import Brief
+from bed_envs.support.errors import check_choice, check_int
+from bed_envs.support.seeding import categorical, sobol
 
 _RANKING_ROWS = 32
 
@@ -51,7 +51,7 @@ class PoolBinoculars(Binoculars):
     needs = (POOL, HAS_GP)
 
     def __init__(
-        self, task: Task, q: int = 4, pick: str = "best", samples: int = 64, surrogate: str | None = None
+        self, task: Brief, q: int = 4, pick: str = "best", samples: int = 64, surrogate: str | None = None
     ) -> None:
         self.edug, self.samples = EDUG(task, surrogate), check_int("samples", samples, 2, 65_536)
         super().__init__(self.edug, q, pick)
@@ -60,7 +60,7 @@ class PoolBinoculars(Binoculars):
         """Rows `(B, q)`, and their log EDUG."""
         utility, posterior = self.edug.utility, self.edug.predictor.fit(state)
         rows = shortlist(utility, posterior, state, depth=q)
-        rows = rows[:, : max(_RANKING_ROWS, 2 * q)] if self.edug.layout.k else rows
+        rows = rows[:, : max(_RANKING_ROWS, 2 * q)] if self.edug.layout.ranks else rows
         look, free = Lookahead(utility, posterior, state, rows), state.action_mask.gather(1, rows)
         half = torch.special.ndtri(sobol(self.samples // 2, q)).to(rows.device)
         z = torch.cat([half, -half])

@@ -5,11 +5,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from bed_agents.ascent import ascend
+from bed_agents.acquisition.ascent import ascend
 from bed_agents.baselines.gp import EI, PI, UCB, Pointwise, Uncertainty
-from bed_agents.needs import BOX, HAS_GP, Need
-from bed_envs.seeding import sobol
-from bed_envs.state import State, take
+from bed_agents.core.needs import BOX, HAS_GP, Need
+from bed_envs.core.state import State, take
+from bed_envs.support.seeding import sobol
 
 RAW_POINTS, STARTS, STEPS = 512, 4, 25
 

@@ -12,15 +12,15 @@ from botorch.sampling import SobolQMCNormalSampler
 from gpytorch.distributions import MultivariateNormal
 from torch import Tensor
 
-from bed_agents.ascent import ascend
+from bed_agents.acquisition.ascent import ascend
 from bed_agents.baselines.binoculars import Binoculars
 from bed_agents.baselines.box import BoxEI, raw_points
-from bed_agents.needs import BOX, HAS_GP
-from bed_envs.errors import check_int
-from bed_envs.predictors.posterior import Posterior
-from bed_envs.seeding import sobol
-from bed_envs.state import State, take
-from bed_envs.task import Task
+from bed_agents.core.needs import BOX, HAS_GP
+from bed_envs.core.state import State, take
+from bed_envs.core.task import Brief
+from bed_envs.predictors.gp.posterior import Posterior
+from bed_envs.support.errors import check_int
+from bed_envs.support.seeding import sobol
 
 _SHORTLIST, _STEPS = 160, 30
 
@@ -87,7 +87,7 @@ class BatchEI(BoxBinoculars):
     needs = (BOX, HAS_GP)
 
     def __init__(
-        self, task: Task, q: int = 4, pick: str = "best", samples: int = 128, surrogate: str | None = None
+        self, task: Brief, q: int = 4, pick: str = "best", samples: int = 128, surrogate: str | None = None
     ) -> None:
         self.ei, self.samples = BoxEI(task, surrogate), check_int("samples", samples, 2, 65_536)
         super().__init__(self.ei, q, pick)

@@ -3,29 +3,34 @@
 import torch
 from torch import Tensor
 
-from bed_agents.agent import Agent, PoolAgent
-from bed_agents.baselines.lookahead import Lookahead, log_improvement, shortlist, spread_over_pool, squared_correlations
-from bed_agents.improvement import log_expected_improvement
-from bed_agents.needs import BEST_ARM, HAS_GP, POOL, TARGET, Need
-from bed_envs.errors import check_choice, check_number
-from bed_envs.predictors.gp import GP, Surrogate
-from bed_envs.predictors.posterior import Posterior
-from bed_envs.state import Belief, State
-from bed_envs.task import Task
-from bed_envs.utilities import probability_best, with_each_arm
+from bed_agents.acquisition.improvement import log_expected_improvement
+from bed_agents.acquisition.lookahead import (
+    Lookahead,
+    log_improvement,
+    shortlist,
+    spread_over_pool,
+    squared_correlations,
+)
+from bed_agents.core.agent import Agent, PoolAgent
+from bed_agents.core.needs import BEST_ARM, HAS_GP, POOL, TARGET, Need
+from bed_envs.core.state import Belief, State
+from bed_envs.core.task import Brief
+from bed_envs.core.utility import with_each_arm
+from bed_envs.predictors.gp.model import GP, Surrogate
+from bed_envs.predictors.gp.posterior import Posterior
+from bed_envs.support.errors import check_choice, check_number
+from bed_envs.support.memory import LastCall
+from bed_envs.utilities.best_arm import probability_best
 
 
 class _Remembering(Surrogate):
     """Keeps the last fit, since a state is fitted once for the decision and again for the next design."""
 
     def __init__(self, surrogate: Surrogate) -> None:
-        self.surrogate, self.label = surrogate, surrogate.label
-        self._last: tuple[State, Posterior] | None = None
+        self._fit, self.label = LastCall(surrogate.fit), surrogate.label
 
     def fit(self, state: State) -> Posterior:
-        if self._last is None or self._last[0] is not state:
-            self._last = state, self.surrogate.fit(state)
-        return self._last[1]
+        return self._fit(state)
 
 
 class GPAgent(Agent):
@@ -35,14 +40,14 @@ class GPAgent(Agent):
     default_surrogate = "default"
     predictor: Surrogate
 
-    def __init__(self, task: Task, surrogate: str | None = None) -> None:
-        assert isinstance(task.predictor, GP)
+    def __init__(self, task: Brief, surrogate: str | None = None) -> None:
+        assert isinstance(task.predictor, Surrogate)
         check_choice("surrogate", surrogate := surrogate or self.default_surrogate, ["default", "ard"])
         model: Surrogate = task.predictor
         if surrogate == "ard":
-            from bed_envs.predictors.ard import FittedGP
+            from bed_envs.predictors.gp.ard import FittedGP
 
-            model = FittedGP(task.predictor)
+            model = FittedGP(model.plain() or GP(n_arms=task.layout.n_arms))
         self.predictor, self.utility, self.layout = _Remembering(model), task.utility, task.layout
 
 
@@ -74,7 +79,7 @@ class Uncertainty(Pointwise):
 class UCB(Pointwise):
     """The upper confidence bound."""
 
-    def __init__(self, task: Task, kappa: float = 2.0, surrogate: str | None = None) -> None:
+    def __init__(self, task: Brief, kappa: float = 2.0, surrogate: str | None = None) -> None:
         super().__init__(task, surrogate)
         self.kappa = check_number("kappa", kappa, 0)
 
@@ -94,7 +99,7 @@ class EI(Pointwise):
 class PI(Pointwise):
     """The probability of improving on the best result by `omega` times the outcomes' scale."""
 
-    def __init__(self, task: Task, omega: float = 0.01, surrogate: str | None = None) -> None:
+    def __init__(self, task: Brief, omega: float = 0.01, surrogate: str | None = None) -> None:
         super().__init__(task, surrogate)
         self.omega = check_number("omega", omega)
 

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bed_agents.agent import PoolAgent, Unsupported
 from bed_agents.baselines.binoculars import Binoculars
-from bed_agents.needs import PANEL
-from bed_envs.predictors.panel import Panel
-from bed_envs.state import State
-from bed_envs.task import Task
+from bed_agents.core.agent import PoolAgent, Unsupported
+from bed_agents.core.needs import PANEL
+from bed_envs.core.protocols import Enumerates
+from bed_envs.core.state import State
+from bed_envs.core.task import Brief
 
 MAX_TABLE = 20_000_000  # entries in the table of batches, results, hidden states and treatments
 MAX_NODES, MAX_WORK = 200_000, 5e9  # sets of results that Bellman's recursion visits, and its arithmetic
@@ -24,12 +24,12 @@ class PanelAgent(PoolAgent):
 
     needs = (PANEL,)
 
-    def __init__(self, task: Task) -> None:
-        assert isinstance(task.predictor, Panel)
+    def __init__(self, task: Brief) -> None:
+        assert isinstance(task.predictor, Enumerates)
         self.panel = self.predictor = task.predictor
 
 
-def batch_values(panel: Panel, posterior: Tensor, batches: Tensor) -> Tensor:
+def batch_values(panel: Enumerates, posterior: Tensor, batches: Tensor) -> Tensor:
     """The expected utility `(B, A)` of deciding after each of A fixed `batches (A, q)` of tests."""
     panel = panel.to(posterior.device)
     likelihood = posterior.new_ones(len(batches), 1, posterior.shape[1])
@@ -69,7 +69,7 @@ class PanelBinoculars(Binoculars):
 
     needs = (PANEL,)
 
-    def __init__(self, task: Task, q: int = 4, pick: str = "best") -> None:
+    def __init__(self, task: Brief, q: int = 4, pick: str = "best") -> None:
         self.edug = PanelEDUG(task)
         super().__init__(self.edug, q, pick)
         tests, states = self.edug.panel.p_positive.shape
@@ -87,7 +87,7 @@ class PanelBinoculars(Binoculars):
 class Bellman(PanelAgent):
     """The optimal policy, by recursion over sets of results."""
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Brief) -> None:
         super().__init__(task)
         tests, horizon = len(self.panel.p_positive), task.layout.horizon
         nodes = sum(math.comb(tests, done) * 2**done for done in range(horizon))

@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
-from bed_agents.agent import Agent
 from bed_agents.baselines.box import maximise
 from bed_agents.baselines.box_binoculars import BoxBinoculars, Criterion
-from bed_agents.needs import INTEGRAL
-from bed_envs.predictors.posterior import Posterior
-from bed_envs.predictors.warped import WarpedGP, warped_moments
-from bed_envs.state import State, take
-from bed_envs.task import Task
+from bed_agents.core.agent import Agent
+from bed_agents.core.needs import INTEGRAL
+from bed_envs.core.state import State, take
+from bed_envs.core.task import Brief
+from bed_envs.predictors.gp.posterior import Posterior
+from bed_envs.predictors.gp.warped import Integrates, warped_moments
 
 
 def log_determinant(posterior: Posterior, batches: Tensor) -> Tensor:
@@ -25,8 +25,8 @@ class WarpedUncertainty(Agent):
 
     needs = (INTEGRAL,)
 
-    def __init__(self, task: Task) -> None:
-        assert isinstance(task.predictor, WarpedGP)
+    def __init__(self, task: Brief) -> None:
+        assert isinstance(task.predictor, Integrates)
         self.model = self.predictor = task.predictor
 
     def act(self, state: State, deterministic: bool = True) -> Tensor:
@@ -40,7 +40,7 @@ class BatchDeterminant(BoxBinoculars):
 
     needs = (INTEGRAL,)
 
-    def __init__(self, task: Task, q: int = 4, pick: str = "best") -> None:
+    def __init__(self, task: Brief, q: int = 4, pick: str = "best") -> None:
         self.uncertainty = WarpedUncertainty(task)
         super().__init__(self.uncertainty, q, pick)
 

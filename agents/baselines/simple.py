@@ -1,20 +1,21 @@
 """Rules that need no model."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from bed_agents.agent import Agent, PoolAgent, best_row
-from bed_agents.needs import POOL, TARGET, Need
-from bed_envs.seeding import uniform
-from bed_envs.state import State
-from bed_envs.task import Task
-from bed_envs.tasks.measured import Measured
+from bed_agents.core.agent import Agent, PoolAgent, best_row
+from bed_agents.core.needs import POOL, TARGET, Need
+from bed_envs.core.state import State
+from bed_envs.core.task import Brief
+from bed_envs.support.seeding import uniform
 
 
 class Random(Agent):
     """A uniform choice among the available rows, or in the box. It is random even when `deterministic` is set."""
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Brief) -> None:
         self.continuous = task.layout.continuous
 
     def act(self, state: State, deterministic: bool = True) -> Tensor:
@@ -29,7 +30,7 @@ class Nearest(PoolAgent):
 
     needs = (POOL, TARGET)
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Brief) -> None:
         self.layout = task.layout
 
     def score(self, state: State) -> Tensor:
@@ -42,14 +43,16 @@ class Nearest(PoolAgent):
         return closeness + (state.candidates[..., width:].argmax(2) == turn[:, None])
 
 
+def _has_order(task: Any) -> bool:
+    return hasattr(task, "pools") and all(len(pool.rank) for pool in task.pools)
+
+
 class PlannerOrder(PoolAgent):
     """Routes in the order in which their planners ranked them. Other agents are never shown that order."""
 
-    needs = (
-        Need("routes with a planner's order", lambda t: isinstance(t, Measured) and all(len(p.rank) for p in t.pools)),
-    )
+    needs = (Need("routes with a planner's order", _has_order),)
 
-    def __init__(self, task: Measured) -> None:
+    def __init__(self, task: Any) -> None:
         self.ranks = {(pool.context.tobytes(), pool.x[0].tobytes()): pool.rank for pool in task.pools}
 
     def score(self, state: State) -> Tensor:

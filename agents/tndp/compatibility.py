@@ -4,24 +4,24 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecMonitor
+from stable_baselines3.common.vec_env import VecEnv
 
-from bed_envs.errors import BedError
-from bed_envs.registry import active_wrappers
-from bed_envs.sb3 import BEDVecEnv
-from bed_envs.task import Task
+from bed_envs.adapters.wrappers import skipped_wrappers
+from bed_envs.core.layout import Layout
+from bed_envs.core.task import Brief
+from bed_envs.support.errors import BedError
 
 
-def mismatch(card: Mapping[str, Any], task: Task) -> str | None:
+def mismatch(card: Mapping[str, Any], task: Brief) -> str | None:
     """Why the weights that `card` describes don't suit `task`, or None if they do."""
-    layout, trained = task.layout, card["layout"]
-    if not card["settings"]["designs"] and trained["k"]:
-        return None if layout.k else f"they rank rows, and {task.env_id} is not a ranking"
+    layout, trained = task.layout, Layout(**card["layout"])
+    if not card["settings"]["designs"] and trained.ranks:
+        return None if layout.ranks else f"they rank rows, and {task.env_id} is not a ranking"
     if card["env_id"] != task.env_id:
         return f"they were made for {card['env_id']}, not {task.env_id}"
     for name in ("design_dim", "n_arms", "context_dim"):
-        if trained[name] != getattr(layout, name):
-            return f"they were made for {name}={trained[name]}, and this task has {getattr(layout, name)}"
+        if getattr(trained, name) != getattr(layout, name):
+            return f"they were made for {name}={getattr(trained, name)}, and this task has {getattr(layout, name)}"
     for name, value in card["identity"].items():
         if task.identity.get(name) != value:
             return f"they were made for another {name}" + (
@@ -32,13 +32,7 @@ def mismatch(card: Mapping[str, Any], task: Task) -> str | None:
 
 def check_trainable(env: VecEnv) -> None:
     """Refuse wrappers that training would skip, since it collects from the simulator and not through the env."""
-    skipped = []
-    while isinstance(env, VecEnvWrapper):
-        skipped += [] if isinstance(env, VecMonitor) else [type(env).__name__]
-        env = env.venv
-    if not isinstance(env, BEDVecEnv):
-        skipped += active_wrappers(env.env_method("__str__")[0])
-    if skipped:
+    if skipped := skipped_wrappers(env):
         raise BedError(
             f"TNDP collects from the simulator, and would skip these wrappers: {', '.join(skipped)}. "
             "Pass env.unwrapped, or train TNDPPolicy with a stock algorithm."

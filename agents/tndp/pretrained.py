@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from bed_agents.agent import Unsupported
+from bed_agents.core.agent import Unsupported
 from bed_agents.tndp.compatibility import mismatch
 from bed_agents.tndp.storage import CARD, read_card
-from bed_envs.task import Task
+from bed_envs.core.task import Brief
 
 FOLDER = Path(__file__).parent.parent / "weights"
 GENERAL, PREDICTOR_ONLY = "general", "pfn"
@@ -33,7 +33,7 @@ def find_variant(env_id: str, **variant: Any) -> Path:
     )
 
 
-def find_for(task: Task, myopic: bool) -> Path:
+def find_for(task: Brief, myopic: bool) -> Path:
     """The folder of the model made for a task, or else the general one if the task is a ranking."""
     cards = {folder: card for folder, card in shipped().items() if myopic in card.get("variant", {}).get("myopic", [])}
     for folder in sorted(cards, key=lambda folder: folder.name == GENERAL):

@@ -11,8 +11,8 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from bed_envs.errors import BedError
-from bed_envs.files import PathLike, from_json, read_bytes, to_json, write_atomically
+from bed_envs.support.errors import BedError
+from bed_envs.support.files import PathLike, from_json, read_bytes, to_json, write_atomically
 
 KIND, VERSION = "bed-envs model", 1
 CARD, WEIGHTS, OPTIMIZER = "model.json", "model.safetensors", "optimizer.safetensors"

@@ -8,7 +8,7 @@ from zlib import crc32
 import numpy as np
 
 from bed_envs.data.tree_distance import Tree, edit_distance
-from bed_envs.errors import require
+from bed_envs.support.errors import require
 
 require("rdkit", extra="routes")
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bed_envs.core.layout import MAX_CELLS, MAX_COLUMNS
 from bed_envs.data.tables import Table, plain
-from bed_envs.errors import BedError, check_int
-from bed_envs.state import MAX_CELLS, MAX_COLUMNS
+from bed_envs.support.errors import BedError, check_int
 
 _ID_NAME = re.compile(
     r"(.*[ _.-])?(id|index|entry|row|run|sample|patient|subject|exp|experiment|no\.?|nr\.?|#)|unnamed: \d+|column 1"

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from bed_envs.data.pools import Pool, cached, hold_out, split_parts
-from bed_envs.errors import BedError, MissingFile, unknown
-from bed_envs.files import read_bytes
+from bed_envs.support.errors import BedError, MissingFile, unknown
+from bed_envs.support.files import read_bytes
 
 SPACES = {"ranger": "7609", "svm": "5891", "rpart": "5859", "xgboost": "5971"}
 ADVICE = (

@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 from platformdirs import user_cache_path
 
-from bed_envs.errors import BedError, check_choice
-from bed_envs.files import write_atomically
-from bed_envs.state import MAX_MAGNITUDE
+from bed_envs.core.layout import MAX_MAGNITUDE
+from bed_envs.support.errors import BedError, check_choice
+from bed_envs.support.files import write_atomically
 
 SPLITS = ["train", "validation", "test", "train+validation"]
 _CACHE_VERSION = 1

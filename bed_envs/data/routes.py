@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from bed_envs.data.pools import Pool, cached
-from bed_envs.errors import BedError, MissingFile
-from bed_envs.files import read_bytes
+from bed_envs.support.errors import BedError, MissingFile
+from bed_envs.support.files import read_bytes
 
 ADVICE = "Pass data=PATH: a .json or .jsonl file of routes, gzipped or not, or a folder of them."
 UNRANKED = 1e6

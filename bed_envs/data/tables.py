@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bed_envs.errors import BedError, MissingFile, unknown
-from bed_envs.files import PathLike
-from bed_envs.state import MAX_COLUMNS, MAX_MAGNITUDE, MAX_POOL
+from bed_envs.core.layout import MAX_COLUMNS, MAX_MAGNITUDE, MAX_POOL
+from bed_envs.support.errors import BedError, MissingFile, unknown
+from bed_envs.support.files import PathLike
 
 MAX_BYTES = 200_000_000
 _HEADER_LINES = 50

@@ -1,13 +1,15 @@
 """The exact posterior of a panel of yes/no tests."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from bed_envs.errors import BedError, check_int
-from bed_envs.state import Belief, State
+from bed_envs.core.state import Belief, State
+from bed_envs.support.errors import BedError, check_int
+from bed_envs.support.memory import LastCall
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,10 +41,14 @@ class Panel:
 
     def to(self, device: torch.device) -> "Panel":
         """The panel on `device`. The copy is kept, so that a rollout uploads nothing."""
-        copies = self.__dict__.setdefault("_copies", {})
-        if device not in copies:
-            copies[device] = Panel(self.prior.to(device), self.p_positive.to(device), self.utility.to(device))
-        return copies[device]
+        return self if device == self.prior.device else self._copy_to(device)
+
+    @cached_property
+    def _copy_to(self) -> LastCall["Panel"]:
+        return LastCall(self._copy)
+
+    def _copy(self, device: torch.device) -> "Panel":
+        return Panel(self.prior.to(device), self.p_positive.to(device), self.utility.to(device))
 
     def results(self, state: State) -> tuple[Tensor, Tensor]:
         """Which tests came out positive `(B, N)`, and which negative `(B, N)`, as 0 or 1."""

@@ -9,13 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bed_envs.errors import check_int, check_number
-from bed_envs.predictors.gp import GP
-from bed_envs.seeding import normal, sobol, uniform
-from bed_envs.state import Layout, Problem, State, Truth, take
-from bed_envs.task import BoxTask, check_bounds, user_function
+from bed_envs.core.layout import Layout
+from bed_envs.core.state import Problem, State, Truth, take
+from bed_envs.predictors.gp.model import GP
+from bed_envs.support.errors import check_int, check_number
+from bed_envs.support.seeding import normal, sobol, uniform
+from bed_envs.tasks.box import BoxTask, check_bounds, user_function
 from bed_envs.tasks.priors import sum_waves, waves
-from bed_envs.utilities import BestPoint
+from bed_envs.utilities.ranking import BestPoint
 
 # BoTorch's class and its options. Shubert's function is not in BoTorch.
 BENCHMARKS: dict[str, tuple[str, dict[str, int]] | None] = {

@@ -9,12 +9,13 @@ from zlib import crc32
 import numpy as np
 import torch
 
-from bed_envs.errors import BedError
+from bed_envs.core.layout import Layout
+from bed_envs.core.state import Problem, State, Truth
+from bed_envs.core.task import Task
 from bed_envs.predictors.panel import Panel
-from bed_envs.seeding import categorical, uniform
-from bed_envs.state import Layout, Problem, State, Truth
-from bed_envs.task import Task
-from bed_envs.utilities import BestPayoff
+from bed_envs.support.errors import BedError
+from bed_envs.support.seeding import categorical, uniform
+from bed_envs.utilities.payoff import BestPayoff
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

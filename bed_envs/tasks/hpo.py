@@ -6,11 +6,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from bed_envs.core.state import Problem, State
 from bed_envs.data import hpob
-from bed_envs.errors import MissingFile
-from bed_envs.files import PathLike
-from bed_envs.seeding import normal
-from bed_envs.state import Problem, State
+from bed_envs.support.errors import MissingFile
+from bed_envs.support.files import PathLike
+from bed_envs.support.seeding import normal
 from bed_envs.tasks.measured import Measured
 
 

@@ -7,16 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bed_envs.core.layout import Layout
+from bed_envs.core.state import Batch, Problem, State, Truth, mean_and_deviation
+from bed_envs.core.task import Task
 from bed_envs.data.pools import Pool
-from bed_envs.errors import BedError, check_int, check_number
-from bed_envs.predictors.gp import GP
-from bed_envs.registry import make_task
-from bed_envs.seeding import integers, uniform
-from bed_envs.state import Batch, Layout, Problem, State, Truth
-from bed_envs.task import Task
+from bed_envs.predictors.gp.model import GP
+from bed_envs.support.errors import BedError, check_int, check_number
+from bed_envs.support.memory import LastCall
+from bed_envs.support.seeding import integers, uniform
 from bed_envs.tasks.priors import draw_surface, standardised
 from bed_envs.tasks.ranking import Ranking
-from bed_envs.utilities import top_k
+from bed_envs.utilities.ranking import top_k
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Measured(Ranking):
         self.utility, self.predictor = top_k(k, recommend, n_initial), GP()
         x, y = np.concatenate([pool.x for pool in pools]), np.concatenate([pool.y for pool in pools])
         arrays = x, y, sizes.cumsum() - sizes, sizes, np.stack([pool.context for pool in pools])
-        self._store = _Store(*map(torch.from_numpy, arrays))
+        self._on = LastCall(_Store(*map(torch.from_numpy, arrays)).to)
 
     def sample(self, size: int, rng: torch.Generator) -> Problem:
         """Draw data sets at random."""
@@ -90,7 +91,7 @@ class Measured(Ranking):
             share = uniform(rng, size, 1, high=0.6) * (uniform(rng, size, 1) < self.synthetic)
             share = torch.where(uniform(rng, size, 1) < self.synthetic, 1.0, share)
             mixed = standardised(torch.lerp(standardised(y, mask), draw_surface(rng, state.candidates), share), mask)
-            shift, scale = state.with_results(state.candidates, y, mask).outcome_scale()
+            shift, scale = mean_and_deviation(y, mask)
             y = torch.where(share > 0, shift + scale * mixed, y) * mask
             state, truth = self.perturb(rng, state), Truth.of(y, y, group=group)
         return self.begin(rng, state, truth)
@@ -101,12 +102,7 @@ class Measured(Ranking):
 
     def validation(self) -> Task:
         """The same task on its validation split."""
-        return make_task(self.env_id, **{**self.options, "split": "validation"})
-
-    def _on(self, device: torch.device) -> _Store:
-        if self._store.y.device != device:
-            self._store = self._store.to(device)
-        return self._store
+        return self.remake(split="validation")
 
     def _lookup(self, group: Tensor, rows: Tensor | None = None) -> Problem:
         store = self._on(group.device)

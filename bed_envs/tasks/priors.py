@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from bed_envs.predictors.posterior import correlation
-from bed_envs.seeding import normal, uniform
-from bed_envs.state import take
+from bed_envs.core.state import take
+from bed_envs.predictors.gp.posterior import correlation
+from bed_envs.support.seeding import normal, uniform
 
 EXACT_ROWS = 1_500  # above this many points, a GP draw uses random Fourier features in place of a Cholesky factor
 LINE_ROWS = 64  # above this many points on a line, a Fourier series is the cheaper exact draw

@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bed_envs.errors import check_int, check_number
-from bed_envs.predictors.warped import WarpedGP
-from bed_envs.seeding import uniform
-from bed_envs.state import Layout, Problem, State, Truth
-from bed_envs.task import BoxTask, check_bounds, user_function
-from bed_envs.utilities import SquaredError
+from bed_envs.core.layout import Layout
+from bed_envs.core.state import Problem, State, Truth
+from bed_envs.predictors.gp.warped import WarpedGP
+from bed_envs.support.errors import check_int, check_number
+from bed_envs.support.seeding import uniform
+from bed_envs.tasks.box import BoxTask, check_bounds, user_function
+from bed_envs.utilities.estimate import SquaredError
 
 Factor = Callable[..., Tensor]
 

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from bed_envs.seeding import uniform
-from bed_envs.state import Problem, State, Truth
-from bed_envs.task import Task
-from bed_envs.utilities import EXCLUDED
+from bed_envs.core.state import Problem, State, Truth
+from bed_envs.core.task import Task
+from bed_envs.core.utility import EXCLUDED
+from bed_envs.support.seeding import uniform
 
 
 class Ranking(Task):

@@ -6,8 +6,8 @@ from zlib import crc32
 
 from bed_envs.data.pools import split_parts
 from bed_envs.data.routes import ADVICE, read_routes
-from bed_envs.errors import BedError, MissingFile, check_int
-from bed_envs.files import PathLike
+from bed_envs.support.errors import BedError, MissingFile, check_int
+from bed_envs.support.files import PathLike
 from bed_envs.tasks.measured import Measured
 
 _PART = ["train"] * 7 + ["validation"] + ["test"] * 2

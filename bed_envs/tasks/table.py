@@ -7,12 +7,12 @@ from zlib import crc32
 import numpy as np
 import pandas as pd
 
+from bed_envs.core.task import Task
 from bed_envs.data.encoding import Encoding, Names, select
 from bed_envs.data.pools import Pool, hold_out, split_parts
 from bed_envs.data.tables import Table
-from bed_envs.errors import BedError, check_choice, check_flag
-from bed_envs.files import PathLike
-from bed_envs.task import Task
+from bed_envs.support.errors import BedError, check_choice, check_flag
+from bed_envs.support.files import PathLike
 from bed_envs.tasks.measured import Measured
 from bed_envs.tasks.treatments import Treatments
 

@@ -2,13 +2,14 @@
 
 import torch
 
-from bed_envs.errors import check_int, check_number
-from bed_envs.predictors.gp import GP
-from bed_envs.seeding import normal, uniform
-from bed_envs.state import Layout, Problem, State, Truth
-from bed_envs.task import Task
+from bed_envs.core.layout import Layout
+from bed_envs.core.state import Problem, State, Truth
+from bed_envs.core.task import Task
+from bed_envs.predictors.gp.model import GP
+from bed_envs.support.errors import check_int, check_number
+from bed_envs.support.seeding import normal, uniform
 from bed_envs.tasks.priors import draw_gp
-from bed_envs.utilities import LogScore
+from bed_envs.utilities.log_score import LogScore
 
 
 class TargetedRegression(Task):

@@ -2,13 +2,14 @@
 
 import torch
 
-from bed_envs.errors import check_int
-from bed_envs.predictors.gp import GP
-from bed_envs.seeding import integers, uniform
-from bed_envs.state import Layout, Problem, State, Truth
+from bed_envs.core.layout import Layout
+from bed_envs.core.state import Problem, State, Truth
+from bed_envs.predictors.gp.model import GP
+from bed_envs.support.errors import check_int
+from bed_envs.support.seeding import integers, uniform
 from bed_envs.tasks.priors import draw_surface
 from bed_envs.tasks.ranking import Ranking
-from bed_envs.utilities import top_k
+from bed_envs.utilities.ranking import top_k
 
 
 class TopKMixed(Ranking):

@@ -4,14 +4,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bed_envs.core.layout import Layout
+from bed_envs.core.state import Problem, State, Truth, take
+from bed_envs.core.task import Task
 from bed_envs.data.pools import split_parts
-from bed_envs.errors import BedError, check_int
-from bed_envs.predictors.gp import GP
-from bed_envs.registry import make_task
-from bed_envs.seeding import integers, uniform
-from bed_envs.state import Layout, Problem, State, Truth, take
-from bed_envs.task import Task
-from bed_envs.utilities import BestArm
+from bed_envs.predictors.gp.model import GP
+from bed_envs.support.errors import BedError, check_int
+from bed_envs.support.seeding import integers, uniform
+from bed_envs.utilities.best_arm import BestArm
 
 
 class Treatments(Task):
@@ -88,7 +88,7 @@ class Treatments(Task):
 
     def validation(self) -> Task:
         """The same task on its validation cases."""
-        return make_task(self.env_id, **{**self.options, "split": "validation"})
+        return self.remake(split="validation")
 
     def _problems(self, rng: torch.Generator, which: Tensor, pool: int | None) -> Problem:
         self._data = [part.to(rng.device) for part in self._data]

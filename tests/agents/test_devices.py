@@ -8,9 +8,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from bed_agents import TNDP
-from bed_agents.tndp.trainer import Trainer
+from bed_agents.tndp.training.trainer import Trainer
 from bed_envs import BedError, Simulator
-from bed_envs.seeding import stream
+from bed_envs.support.seeding import stream
 from bed_eval import compare
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
@@ -60,7 +60,7 @@ def test_a_rollout_never_waits_for_the_host(env, monkeypatch):
 def test_one_batched_pass_equals_a_pass_for_each_step(monkeypatch):
     env = gym.make("DecisionAL-v0", horizon=4)
     batched = gradient(trainer(env))
-    monkeypatch.setattr("bed_agents.tndp.trainer.TOKENS", 1)
+    monkeypatch.setattr("bed_agents.tndp.training.trainer.TOKENS", 1)
     stepwise, dense = trainer(env), trainer(env)
     dense.network.dense = True
     for other in (stepwise, dense):

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from bed_agents import Experiment
-from bed_agents.suggest.cli import main as suggest
+from bed_agents.experiment.cli import main as suggest
 from bed_envs import GP, BedError
 from bed_train import Plan, train
 
@@ -177,5 +177,5 @@ def test_keeping_the_last_fit_changes_no_answer(started, monkeypatch):
         return experiment.ask(3), experiment.decide()
 
     kept = answers()
-    monkeypatch.setattr("bed_agents.study.ThriftyGP", GP)
+    monkeypatch.setattr("bed_agents.experiment.study.ThriftyGP", GP)
     assert answers() == kept

@@ -11,9 +11,9 @@ from botorch import acquisition
 from scipy import stats
 
 from bed_agents import Unsupported, agent_names, make_agent
-from bed_agents.baselines.lookahead import Lookahead
+from bed_agents.acquisition.lookahead import Lookahead
 from bed_envs import GP, BedError, Simulator, State, make_task
-from bed_envs.seeding import normal, sobol, stream
+from bed_envs.support.seeding import normal, sobol, stream
 from bed_eval import compare
 from bed_train.bench.batches import as_botorch
 
@@ -210,7 +210,7 @@ def test_quadrature_is_accurate_and_a_failed_search_is_reported(monkeypatch):
     assert np.median(compare(env, ["gp-us"], 4).values("gp-us", "relative_error")[:, -1]) < 0.01
     monkeypatch.setattr(GP, "hyperparameters", lambda *_: 1 / 0)
     assert "ZeroDivisionError" in compare(env, ["gp-us"], 1).failures["gp-us"]
-    from bed_agents.ascent import ascend
+    from bed_agents.acquisition.ascent import ascend
 
     with pytest.raises(BedError, match="not finite"):
         ascend(lambda x: x.sum(2) * torch.nan, torch.zeros(1, 2, 2), 3, 0.1)

@@ -6,10 +6,10 @@ import torch
 from torch import nn
 
 from bed_agents import TNDP
-from bed_agents.tndp.encoder import Encoder
-from bed_agents.tndp.rollout import Collector
+from bed_agents.tndp.model.encoder import Encoder
+from bed_agents.tndp.training.rollout import Collector
 from bed_envs import Problem, make_task
-from bed_envs.seeding import normal, stream
+from bed_envs.support.seeding import normal, stream
 
 close = torch.testing.assert_close
 

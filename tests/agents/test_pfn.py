@@ -4,7 +4,7 @@ import torch
 
 from bed_agents import make_agent
 from bed_envs import BedError, make_task
-from bed_envs.seeding import stream
+from bed_envs.support.seeding import stream
 from bed_eval import compare
 
 

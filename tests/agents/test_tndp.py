@@ -15,9 +15,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import bed_envs
 from bed_agents import TNDP, MaskableTNDPPolicy, TNDPPolicy, TNDPQPolicy, make_agent
-from bed_agents.tndp.losses import clipped_objective
 from bed_agents.tndp.pretrained import shipped
-from bed_agents.tndp.rollout import generalised_advantage
+from bed_agents.tndp.training.losses import clipped_objective
+from bed_agents.tndp.training.rollout import generalised_advantage
 from bed_envs import BedError
 from bed_eval import compare
 
@@ -152,7 +152,7 @@ def test_in_a_box_gradient_ascent_beats_the_best_candidate(monkeypatch):
     agent, task = TNDP.pretrained("BayesOpt-v0", device="cpu"), bed_envs.make_task("BayesOpt-v0", n_initial=10)
     state = task.sample(8, torch.Generator().manual_seed(0)).state
     refined = agent.act(state)
-    monkeypatch.setattr("bed_agents.tndp.policies.BOX_STEPS", 0)
+    monkeypatch.setattr("bed_agents.tndp.sb3.policies.BOX_STEPS", 0)
     logits = agent.policy.network.read(state, state.candidates, torch.stack([refined, agent.act(state)], 1)).logits
     assert refined.abs().max() <= 1 and (logits[:, 0] > logits[:, 1]).all()
 

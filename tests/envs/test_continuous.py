@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from bed_envs import BedError, make_task
-from bed_envs.predictors.warped import warped_moments
-from bed_envs.seeding import normal, sobol, stream, uniform
+from bed_envs.predictors.gp.warped import warped_moments
+from bed_envs.support.seeding import normal, sobol, stream, uniform
 from bed_envs.tasks.quadrature import FAMILIES
 
 # From 20,000 runs of an independent implementation.

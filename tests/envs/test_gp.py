@@ -5,12 +5,12 @@ import torch
 from scipy import integrate, stats
 
 from bed_envs import GP, State, make_task
-from bed_envs.predictors import following
-from bed_envs.predictors.ard import FittedGP
-from bed_envs.seeding import integers, normal, stream
-from bed_envs.simulator import Simulator
+from bed_envs.core.simulator import Simulator
+from bed_envs.predictors.gp import following
+from bed_envs.predictors.gp.ard import FittedGP
+from bed_envs.support.seeding import integers, normal, stream
 from bed_envs.tasks import priors
-from bed_envs.utilities import probability_best
+from bed_envs.utilities.best_arm import probability_best
 
 
 def gpytorch_gp(kernel, x, y, points, lengthscale, variance, noise):
@@ -89,8 +89,8 @@ def test_a_problem_does_not_depend_on_its_batch_or_on_the_units(surrogate):
 def test_chunks_change_nothing(monkeypatch):
     state = make_task("TopKMixed-v0", n_candidates=300).sample(2, stream(3, "test")).state
     whole = GP()(state, state.candidates)
-    for module in ("posterior", "gp"):
-        monkeypatch.setattr(f"bed_envs.predictors.{module}.CHUNK", 1)
+    for module in ("posterior", "model"):
+        monkeypatch.setattr(f"bed_envs.predictors.gp.{module}.CHUNK", 1)
     torch.testing.assert_close(vars(GP()(state, state.candidates)), vars(whole))
 
 

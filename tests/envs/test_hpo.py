@@ -8,7 +8,7 @@ import pytest
 
 from bed_envs import BedError, make_task
 from bed_envs.data import hpob
-from bed_envs.seeding import stream
+from bed_envs.support.seeding import stream
 from bed_eval import compare
 
 

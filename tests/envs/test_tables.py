@@ -6,7 +6,7 @@ import pytest
 from bed_envs import BedError, make_task
 from bed_envs.data.encoding import Encoding
 from bed_envs.data.tables import Table
-from bed_envs.seeding import stream
+from bed_envs.support.seeding import stream
 from bed_eval import compare
 
 

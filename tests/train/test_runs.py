@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from bed_agents import TNDP
-from bed_envs import BedError, files
+from bed_envs import BedError
+from bed_envs.support import files
 from bed_envs.tasks.decision_al import DecisionAL
 from bed_train import Plan, train
 from bed_train.bench.cli import main as bench
@@ -99,7 +100,7 @@ def test_a_full_disk_keeps_the_old_file(tmp_path, monkeypatch):
 
 WORKER = """
 import os, sys, torch
-from bed_agents.tndp.trainer import Trainer
+from bed_agents.tndp.training.trainer import Trainer
 from bed_envs import BedError
 from bed_train import Plan, train
 

@@ -13,11 +13,11 @@ from botorch.sampling import SobolQMCNormalSampler
 from gpytorch.kernels import MaternKernel, ScaleKernel
 
 from bed_agents.baselines.box_binoculars import BatchEI
-from bed_envs.predictors.posterior import Posterior
-from bed_envs.registry import make_task
-from bed_envs.seeding import stream
-from bed_envs.simulator import Simulator
-from bed_envs.state import State
+from bed_envs.adapters.registry import make_task
+from bed_envs.core.simulator import Simulator
+from bed_envs.core.state import State
+from bed_envs.predictors.gp.posterior import Posterior
+from bed_envs.support.seeding import stream
 
 FUNCTIONS, Q = ["eggholder", "dropwave", "shubert", "ackley2", "bukin"], 12
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from bed_envs.commands import run_command
-from bed_envs.errors import BedError
-from bed_envs.files import to_json, write_atomically
+from bed_envs.support.commands import run_command
+from bed_envs.support.errors import BedError
+from bed_envs.support.files import to_json, write_atomically
 
 PARTS = ["updates", "learning", "envs", "designs", "binoculars"]
 
@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _bench(arguments: argparse.Namespace) -> int:
-    from bed_envs.devices import resolve_device, set_threads
+    from bed_envs.support.devices import resolve_device, set_threads
     from bed_train.bench.timing import hardware
 
     if arguments.out and arguments.out.exists():

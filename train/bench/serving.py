@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from bed_agents.registry import make_agent
+from bed_agents.core.registry import make_agent
 from bed_train.bench.timing import median_seconds
 
 DESIGNS = [("tndp", "DecisionAL-v0"), ("tndp", "TopK-v0"), ("ei", "TopK-v0")]

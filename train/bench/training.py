@@ -9,8 +9,8 @@ import torch
 from stable_baselines3.common.callbacks import BaseCallback
 from torch.utils.flop_counter import FlopCounterMode
 
-from bed_agents.tndp.algorithm import TNDP
-from bed_envs.registry import make_env, make_task
+from bed_agents.tndp.sb3.algorithm import TNDP
+from bed_envs.adapters.registry import make_env, make_task
 from bed_train.bench.timing import median_seconds
 from bed_train.supervisor import validate
 

@@ -1,0 +1,11 @@
+from .core.agent import Agent as Agent
+from .core.agent import PoolAgent as PoolAgent
+from .core.agent import Unsupported as Unsupported
+from .core.registry import agent_names as agent_names
+from .core.registry import make_agent as make_agent
+from .core.registry import register_agent as register_agent
+from .experiment.experiment import Experiment as Experiment
+from .tndp.sb3.algorithm import TNDP as TNDP
+from .tndp.sb3.maskable import MaskableTNDPPolicy as MaskableTNDPPolicy
+from .tndp.sb3.policies import TNDPPolicy as TNDPPolicy
+from .tndp.sb3.policies import TNDPQPolicy as TNDPQPolicy

@@ -1,0 +1,26 @@
+"""What an agent may need of a task. An agent class lists these in `needs`."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from bed_envs.core.protocols import ComparesArms, Enumerates
+from bed_envs.core.task import Brief
+from bed_envs.predictors.gp.model import Surrogate
+from bed_envs.predictors.gp.warped import Integrates
+
+
+class Need(NamedTuple):
+    """A description for the error message, and the test."""
+
+    description: str
+    is_met: Callable[[Brief], bool]
+
+
+POOL = Need("a pool of candidates", lambda task: not task.layout.continuous)
+BOX = Need("continuous actions", lambda task: task.layout.continuous)
+HAS_GP = Need("a GP of the outcomes", lambda task: isinstance(task.predictor, Surrogate))
+PANEL = Need("a panel of yes/no tests", lambda task: isinstance(task.predictor, Enumerates))
+INTEGRAL = Need("an integral to estimate", lambda task: isinstance(task.predictor, Integrates))
+TARGET = Need("a decision about one point x*", lambda task: task.layout.context_is_design)
+BEST_ARM = Need("a choice of the best treatment", lambda task: isinstance(task.utility, ComparesArms))
+RANKING = Need("a ranking of the candidates", lambda task: task.layout.ranks)

@@ -1,0 +1,95 @@
+"""Agents by name."""
+
+from collections.abc import Callable
+from copy import copy
+from pathlib import Path
+from typing import Any
+
+from bed_agents.core.agent import Agent, Unsupported
+from bed_envs.adapters.registry import predictor_of, task_of
+from bed_envs.core.protocols import Imagines
+from bed_envs.support.commands import parse_options
+from bed_envs.support.errors import BedError, check_options, unknown
+from bed_envs.support.files import PathLike
+from bed_envs.support.importing import import_object
+from bed_envs.support.seeding import stream
+
+Builder = str | Callable[..., Any]
+
+# Each name lists its forms; the first whose needs the task meets is used. Text names a module of this package.
+_AGENTS: dict[str, list[Builder]] = {
+    "random": ["baselines.simple:Random"],
+    "nearest": ["baselines.simple:Nearest"],
+    "planner": ["baselines.simple:PlannerOrder"],
+    "tndp": ["tndp.agents:trained"],
+    "tndp-myopic": ["tndp.agents:myopic"],
+    "tndp-rs": ["tndp.agents:with_random_designs"],
+    "gp-us": ["baselines.gp:Uncertainty", "baselines.quadrature:WarpedUncertainty", "baselines.box:BoxUncertainty"],
+    "gp-dus": ["baselines.gp:DecisionUncertainty"],
+    "gp-teig": ["baselines.gp:TargetedInformation"],
+    "gp-deig": ["baselines.gp:DecisionInformation"],
+    "edug": [
+        "baselines.gp:EDUG",
+        "baselines.panel:PanelEDUG",
+        "baselines.box:BoxEI",
+        "baselines.imagining:ImaginedEDUG",
+    ],
+    "eig": ["baselines.panel:InformationGain", "baselines.imagining:Information"],
+    "ucb": ["baselines.gp:UCB", "baselines.box:BoxUCB"],
+    "ei": ["baselines.gp:EI", "baselines.box:BoxEI"],
+    "pi": ["baselines.gp:PI", "baselines.box:BoxPI"],
+    "pfns4bo": ["baselines.pfns4bo:PFNs4BO"],
+    "pfn-pi": ["tndp.agents:OwnPFN"],
+    "binoculars": [
+        "baselines.binoculars:PoolBinoculars",
+        "baselines.panel:PanelBinoculars",
+        "baselines.box_binoculars:BatchEI",
+        "baselines.quadrature:BatchDeterminant",
+        "baselines.imagining:ImaginedBinoculars",
+    ],
+    "bellman": ["baselines.panel:Bellman"],
+}
+
+
+def agent_names() -> list[str]:
+    """The names that `make_agent` knows."""
+    return list(_AGENTS)
+
+
+def register_agent(name: str, build: Callable[..., Any]) -> None:
+    """Give a name to a class or function that takes the task and then keyword options."""
+    _AGENTS[name] = [build]
+
+
+def make_agent(name: PathLike, env: Any, seed: int = 0, device: str = "cpu", **options: Any) -> Any:
+    """An agent for `env`, with Stable-Baselines3's `predict`.
+
+    `name` is an agent's name, perhaps with options, as in "binoculars:q=4,pick=sample"; or the path of a run folder or
+    saved TNDP; or "module:factory", which is called with the env. `device` is where a TNDP's network runs.
+    """
+    text, task = str(name), task_of(env)
+    if isinstance(own := predictor_of(env), Imagines):  # agents that can look ahead with it do so
+        task = copy(task)
+        task.predictor = own
+    base, _, listed = text.partition(":")
+    if base in _AGENTS:
+        options = parse_options(filter(None, listed.split(","))) | options
+    elif Path(text).exists() or Path(f"{text}.zip").exists():
+        base, options = "tndp", {"path": text} | options
+    elif listed and "=" not in listed:
+        return import_object(text)(env, **options)
+    else:
+        raise BedError(unknown("agent", base, _AGENTS) + " A run folder or module:factory works too.")
+    unmet = []
+    for form in _AGENTS[base]:
+        build = import_object(f"bed_agents.{form}") if isinstance(form, str) else form
+        missing = [need.description for need in getattr(build, "needs", ()) if not need.is_met(task)]
+        if not missing:
+            check_options(base, build, options, skip=1)
+            agent = build(task, **options)
+            if isinstance(agent, Agent):
+                agent.place(device)
+                agent.reseed(stream(seed, "agent"))
+            return agent
+        unmet.append(" and ".join(missing))
+    raise Unsupported(f"{base} can't run on {task.env_id}: it needs {', or '.join(dict.fromkeys(unmet))}.")

@@ -1,1 +1,0 @@
-"""The `bed-suggest` command."""

@@ -1,0 +1,129 @@
+"""The TNDP network as a Stable-Baselines3 policy: for `TNDP` itself, for stock PPO and A2C, and for DQN."""
+
+from typing import Any
+
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import Schedule
+from stable_baselines3.dqn.policies import DQNPolicy
+from torch import Tensor
+from torch.distributions import Categorical
+
+from bed_agents.acquisition.ascent import ascend
+from bed_agents.core.agent import Agent, Unsupported
+from bed_agents.tndp.model.network import Network, masked
+from bed_agents.tndp.options import Settings
+from bed_envs.adapters.observations import ObservationSpace, to_state
+from bed_envs.core.state import State, take
+from bed_envs.predictors.gp.model import GP
+from bed_envs.support.errors import BedError
+from bed_envs.support.seeding import categorical, sobol, stream
+
+BOX_CANDIDATES, BOX_STARTS, BOX_STEPS = 512, 4, 15
+
+
+class TNDPPolicy(Agent, BasePolicy):
+    """An actor and critic that treat the history and the pool as sets, and never pick a used row.
+
+    `policy_kwargs` takes the network's fields of `Settings`, such as `width`, and `gp` for GP features.
+    """
+
+    def __init__(
+        self,
+        observation_space: spaces.Space[Any],
+        action_space: spaces.Space[Any],
+        lr_schedule: Schedule | None = None,
+        use_sde: bool = False,
+        optimizer_class: type[torch.optim.Optimizer] = torch.optim.Adam,
+        optimizer_kwargs: dict[str, Any] | None = None,
+        gp: GP | None = None,
+        **settings: Any,
+    ) -> None:
+        if not isinstance(observation_space, ObservationSpace):
+            raise BedError("TNDPPolicy needs a bed-envs observation space as it is. Remove wrappers that change it.")
+        BasePolicy.__init__(
+            self, observation_space, action_space, optimizer_class=optimizer_class, optimizer_kwargs=optimizer_kwargs
+        )
+        self.network = Network(observation_space.layout, Settings(**settings), gp)
+        self.reseed(stream(torch.initial_seed(), "agent"))
+        if lr_schedule is not None:
+            self.optimizer = optimizer_class(self.parameters(), lr=lr_schedule(1), **self.optimizer_kwargs)  # type: ignore[call-arg]
+
+    def act(self, state: State, deterministic: bool = True) -> Tensor:
+        """A row of the pool. In a box, the best of many candidates, refined by gradient ascent on its logit."""
+        here = state.to(self.device)
+        if here.candidates.shape[1] == 0:
+            return self._search_box(here, deterministic).to(state.context.device)
+        logits = self.logits_and_value(here)[0]
+        return (logits.argmax(1) if deterministic else categorical(self.rng, logits.cpu())).to(state.context.device)
+
+    def logits_and_value(self, state: State) -> tuple[Tensor, Tensor]:
+        """The masked logits `(B, N)` and the value `(B, 1)`."""
+        if state.candidates.shape[1] == 0:
+            raise Unsupported('Stock algorithms use TNDPPolicy on pools. On a box, use "MultiInputPolicy" or TNDP.')
+        outputs = self.network.read(state, state.candidates[:, :0], state.candidates)
+        return masked(outputs.logits, state.action_mask), outputs.value[:, None]
+
+    def forward(self, obs: Any, deterministic: bool = False, action_masks: Any = None) -> tuple[Tensor, Tensor, Tensor]:
+        """Actions `(B,)`, values `(B, 1)` and log probabilities `(B,)`."""
+        policy, value = self._distribution(obs, action_masks)
+        actions = policy.mode if deterministic else policy.sample()
+        return actions, value, policy.log_prob(actions)
+
+    def evaluate_actions(self, obs: Any, actions: Tensor, action_masks: Any = None) -> tuple[Tensor, Tensor, Tensor]:
+        """Values `(B, 1)`, log probabilities `(B,)` and entropies `(B,)`."""
+        policy, value = self._distribution(obs, action_masks)
+        return value, policy.log_prob(actions), policy.entropy()
+
+    def predict_values(self, obs: Any) -> Tensor:
+        """Values `(B, 1)`."""
+        return self._distribution(obs)[1]
+
+    def _predict(self, observation: Any, deterministic: bool = False) -> Tensor:
+        return self.act(to_state(observation, self.device), deterministic)
+
+    def _distribution(self, obs: Any, action_masks: Any = None) -> tuple[Categorical, Tensor]:
+        logits, value = self.logits_and_value(to_state(obs, self.device, action_masks))
+        return Categorical(logits=logits), value
+
+    def _search_box(self, state: State, deterministic: bool) -> Tensor:
+        gp, none = self.network.featuriser.gp, state.candidates
+        posterior = None if gp is None else gp.fit(state)
+
+        def logits(x: Tensor) -> Tensor:
+            return self.network.read(state, none, x, posterior).logits
+
+        points = 2 * sobol(BOX_CANDIDATES, none.shape[2], seed=state.history_y.shape[1]) - 1
+        points = points.to(none).expand(len(state), -1, -1)
+        if not deterministic:
+            return take(points, categorical(self.rng, logits(points).cpu()).to(none.device)[:, None])[:, 0]
+        return ascend(logits, take(points, logits(points).topk(BOX_STARTS).indices), BOX_STEPS, 0.03)[0]
+
+
+class _QNetwork(TNDPPolicy):
+    def forward(self, obs: Any) -> Tensor:  # type: ignore[override]
+        state = to_state(obs, self.device)
+        outputs = self.network.read(state, state.candidates[:, :0], state.candidates)
+        values = outputs.value[:, None] + outputs.logits
+        # A used row takes the worst value of all, so that it is never the greedy choice or the bootstrap.
+        return torch.where(state.action_mask, values, values.detach().amin(1, keepdim=True) - 1e-3)
+
+
+class TNDPQPolicy(Agent, DQNPolicy):
+    """The same network for DQN: a row's logit plus the state's value is its Q-value."""
+
+    def __init__(
+        self, observation_space: spaces.Dict, action_space: spaces.Discrete, lr_schedule: Schedule, **settings: Any
+    ) -> None:
+        self._settings = settings
+        DQNPolicy.__init__(self, observation_space, action_space, lr_schedule)
+
+    def make_q_net(self) -> Any:
+        """A network from observations to Q-values `(B, N)`."""
+        return _QNetwork(self.observation_space, self.action_space, **self._settings)
+
+    def act(self, state: State, deterministic: bool = True) -> Tensor:
+        """The available row with the highest Q-value, `(B,)`."""
+        network: Any = self.q_net
+        return network.act(state, deterministic=True)

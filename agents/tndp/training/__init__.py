@@ -1,0 +1,1 @@
+"""One update: the rollout, the losses and the optimiser's step."""

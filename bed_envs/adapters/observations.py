@@ -1,0 +1,114 @@
+"""Between `State` and Gymnasium: the spaces, the observation dictionaries and the checks on actions."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from bed_envs.core.layout import MAX_MAGNITUDE, Layout
+from bed_envs.core.state import State
+from bed_envs.support.errors import BedError
+
+Observation = dict[str, np.ndarray]
+
+
+class ObservationSpace(spaces.Dict):
+    """A `Dict` space that carries its task's `Layout`, because SB3 hands a policy nothing but spaces."""
+
+    layout: Layout
+
+
+def observation_space(layout: Layout) -> ObservationSpace:
+    """The space of a task's observations."""
+
+    def numbers(*shape: int) -> spaces.Box:
+        return spaces.Box(-MAX_MAGNITUDE, MAX_MAGNITUDE, shape, np.float32)
+
+    parts: dict[str, spaces.Space[Any]] = {
+        "history_x": numbers(layout.capacity, layout.design_dim),
+        "history_y": numbers(layout.capacity),
+        "history_mask": spaces.MultiBinary(layout.capacity),
+        "steps_left": spaces.Box(0, layout.horizon, (1,), np.float32),
+    }
+    if not layout.continuous:
+        parts["candidates"] = numbers(layout.n_candidates, layout.design_dim)
+        parts["action_mask"] = spaces.MultiBinary(layout.n_candidates)
+        if layout.ranks:
+            parts["history_row"] = spaces.Box(-1, layout.n_candidates, (layout.capacity,), np.float32)
+    if layout.context_dim:
+        parts["context"] = numbers(layout.context_dim)
+    space = ObservationSpace(parts)
+    space.layout = layout
+    return space
+
+
+def action_space(layout: Layout) -> spaces.Space[Any]:
+    """A row of the pool, or a point of [-1, 1]^D."""
+    if layout.continuous:
+        return spaces.Box(-1.0, 1.0, (layout.design_dim,), np.float32)
+    return spaces.Discrete(layout.n_candidates)
+
+
+def to_observation(state: State, space: ObservationSpace) -> Observation:
+    """Fresh arrays with a leading batch axis. Results fill the history from its start, with zeros after them."""
+    arrays = {name: getattr(state, name).cpu().numpy() for name in space.spaces}
+    arrays["steps_left"] = arrays["steps_left"][:, None]
+    order = np.arange(len(state))[:, None], np.argsort(~arrays["history_mask"], axis=1, kind="stable")
+    observation = {}
+    for name, part in space.spaces.items():
+        if name.startswith("history_"):
+            assert part.shape is not None
+            observation[name] = np.full((len(state), *part.shape), -1 if name == "history_row" else 0, part.dtype)
+            observation[name][:, : order[1].shape[1]] = arrays[name][order]
+        else:
+            observation[name] = arrays[name].astype(part.dtype)
+    return observation
+
+
+def is_batched(observation: Mapping[str, Any]) -> bool:
+    """Whether an observation has a leading batch axis."""
+    if not isinstance(observation, Mapping) or "history_y" not in observation:
+        raise BedError("Expected the Dict observation of a bed-envs environment, as in `obs, info = env.reset()`.")
+    return np.ndim(observation["history_y"]) == 2
+
+
+def to_state(observation: Mapping[str, Any], device: torch.device | str = "cpu", action_masks: Any = None) -> State:
+    """The state behind one observation or a batch. `action_masks` rules out further rows."""
+    batched = is_batched(observation)
+    parts = {name: torch.as_tensor(value, device=device).float() for name, value in observation.items()}
+    if not batched:
+        parts = {name: value[None] for name, value in parts.items()}
+    x, mask = parts["history_x"], parts["history_mask"] > 0
+    used = mask.any(0)
+    available = parts.get("action_mask", x[:, :0, 0]) > 0
+    if action_masks is not None:
+        available = available & (torch.as_tensor(action_masks, device=device).reshape(available.shape) > 0)
+    return State(
+        history_x=x[:, used],
+        history_y=parts["history_y"][:, used],
+        history_mask=mask[:, used],
+        history_row=parts.get("history_row", torch.full_like(x[..., 0], -1)).long()[:, used],
+        candidates=parts.get("candidates", x[:, :0]),
+        action_mask=available,
+        context=parts.get("context", x[:, 0, :0]),
+        steps_left=parts["steps_left"][:, 0].long(),
+    )
+
+
+def to_action(actions: Any, layout: Layout, size: int, device: torch.device | str = "cpu") -> Tensor:
+    """Check the actions of `size` problems, and return them as `(B,)` rows or `(B, D)` points."""
+    array = np.asarray(actions.cpu() if isinstance(actions, Tensor) else actions)
+    if layout.continuous:
+        if (
+            array.dtype.kind not in "iuf"
+            or array.size != size * layout.design_dim
+            or not (abs(array) <= 1 + 1e-6).all()
+        ):
+            raise BedError(f"An action must be {layout.design_dim} numbers from -1 to 1, not {actions!r}.")
+        return torch.tensor(array, dtype=torch.float32, device=device).reshape(size, -1).clamp(-1, 1)
+    if array.dtype.kind not in "iu" or array.size != size or array.min() < 0 or array.max() >= layout.n_candidates:
+        raise BedError(f"An action must be one row of the pool, from 0 to {layout.n_candidates - 1}, not {actions!r}.")
+    return torch.tensor(array.astype(np.int64), device=device).reshape(size)

@@ -1,0 +1,28 @@
+"""Pictures of an episode."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from bed_envs.core.state import State, Truth
+from bed_envs.core.task import Task
+from bed_envs.support.figures import COLOURS
+
+
+def picture(task: Task, state: State, truth: Truth, trace: Mapping[str, Sequence[float]]) -> np.ndarray:
+    """The task's own drawing beside the utility so far, as `(320, 800, 3)` bytes."""
+    figure = Figure((10, 4), dpi=80, layout="constrained")
+    left, right = figure.subplots(1, 2, width_ratios=(3, 2))
+    task.draw(left, state, truth)
+    left.set_title(task.env_id)
+    right.plot(trace["expected_utility"], "o-", color=COLOURS[0], label="expected")
+    right.plot(trace["utility"], "s--", color=COLOURS[1], markersize=4, label="realised")
+    right.set(xlabel="step", ylabel="utility", xlim=(-0.3, task.layout.horizon + 0.3))
+    right.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
+    right.legend()
+    canvas = FigureCanvasAgg(figure)
+    canvas.draw()
+    return np.asarray(canvas.buffer_rgba())[..., :3].copy()

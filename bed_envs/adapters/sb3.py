@@ -1,0 +1,94 @@
+"""Stable-Baselines3's `VecEnv` over the batched simulator."""
+
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.vec_env import VecEnv, VecMonitor
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
+
+from bed_envs.adapters.episodes import Episodes, info_of
+from bed_envs.adapters.observations import Observation
+from bed_envs.adapters.registry import make_task
+from bed_envs.core.protocols import Predictor
+from bed_envs.support.errors import BedError
+
+
+class BEDVecEnv(VecEnv):
+    """Episodes that end together, and reset on that same step. One seed drives them all."""
+
+    def __init__(
+        self,
+        env_id: str,
+        n_envs: int,
+        predictor: Predictor | None = None,
+        render_mode: str | None = None,
+        device: str = "cpu",
+        **options: Any,
+    ) -> None:
+        self.task = make_task(env_id, **options)
+        self.episodes = Episodes(self.task, n_envs, predictor, render_mode, device)
+        self.render_mode = render_mode
+        self._rng = np.random.default_rng()
+        super().__init__(n_envs, self.episodes.observation_space, self.episodes.action_space)
+
+    def reset(self) -> Observation:
+        """Draw a batch of problems."""
+        if self._seeds[0] is not None:
+            self._rng = np.random.default_rng(self._seeds[0])
+            self._reset_seeds()
+        observation, info = self.episodes.reset(self._rng)
+        self.reset_infos = [info_of(info, index) for index in range(self.num_envs)]
+        return observation
+
+    def step_async(self, actions: np.ndarray) -> None:
+        """Keep the actions for `step_wait`."""
+        self._actions = actions
+
+    def step_wait(self) -> tuple[Observation, np.ndarray, np.ndarray, list[dict[str, Any]]]:
+        """Run the actions. At the end, `terminal_observation` in each info holds the last observation."""
+        observation, reward, done, info = self.episodes.step(self._actions)
+        infos = [info_of(info, index) | {"TimeLimit.truncated": False} for index in range(self.num_envs)]
+        if done:
+            for index, each in enumerate(infos):
+                each["terminal_observation"] = {name: value[index] for name, value in observation.items()}
+            observation = self.reset()
+        return observation, reward.astype(np.float32), np.full(self.num_envs, done), infos
+
+    def action_masks(self) -> np.ndarray:
+        """Which rows can still be queried, `(B, N)`."""
+        return self.episodes.action_masks()
+
+    def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
+        """Each episode's `action_masks` or `render`."""
+        if method_name == "action_masks":
+            return list(self.action_masks()[list(self._get_indices(indices))])
+        if method_name == "render":
+            return [self.episodes.render(index) for index in self._get_indices(indices)]
+        raise BedError(f"The batched env has no single envs to call {method_name!r} on. Use SB3's DummyVecEnv.")
+
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        """An attribute, which all episodes share."""
+        return [getattr(self, attr_name) for _ in self._get_indices(indices)]
+
+    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+        """Set an attribute for all episodes."""
+        setattr(self, attr_name, value)
+
+    def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
+        """False: there are no single envs to wrap."""
+        return [False for _ in self._get_indices(indices)]
+
+    def get_images(self) -> list[np.ndarray]:
+        """One picture for each episode."""
+        return self.env_method("render")
+
+    def close(self) -> None:
+        """Nothing is held open."""
+
+
+def make_vec_env(env_id: str, n_envs: int, seed: int | None = None, **options: Any) -> VecEnv:
+    """A batched, monitored SB3 `VecEnv`. The options are those of `gym.make`, and `device`."""
+    env = BEDVecEnv(env_id, n_envs, **options)
+    if seed is not None:
+        env.seed(seed)
+    return VecMonitor(env)

@@ -1,0 +1,1 @@
+"""State, truth and belief; what a task, a predictor and a utility are; and the simulator."""

@@ -1,0 +1,77 @@
+"""What a task says of itself: its sizes and conventions, within the size limits."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from bed_envs.support.errors import BedError, check_int
+
+MAX_POOL = 200_000
+MAX_COLUMNS = 1_000
+MAX_CELLS = 50_000_000
+MAX_HISTORY = 5_000
+MAX_HORIZON = 1_000
+MAX_MAGNITUDE = 1e15  # of an observed number; its square still fits float32
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """The sizes and conventions of a task's observations. Making one checks the size limits.
+
+    Attributes:
+        design_dim: D, the one-hot treatment included.
+        n_candidates: N, or 0 when the action is a point of the box [-1, 1]^D.
+        horizon: T, the number of experiments.
+        n_initial: results known at the start.
+        n_arms: K, the one-hot treatment columns at the end of a design.
+        context_dim: G.
+        context_is_design: the context is the point x* that the decision is about.
+        k: how many best rows or points the decision names; 0 when it is not a ranking.
+        unknown_scale: outcomes come in arbitrary units, so models scale them by what has been observed.
+    """
+
+    design_dim: int
+    n_candidates: int
+    horizon: int
+    n_initial: int = 0
+    n_arms: int = 0
+    context_dim: int = 0
+    context_is_design: bool = False
+    k: int = 0
+    unknown_scale: bool = False
+
+    def __post_init__(self) -> None:
+        check_int("the number of design columns", self.design_dim, 1, MAX_COLUMNS)
+        check_int("n_candidates", self.n_candidates, 0, MAX_POOL)
+        check_int("horizon", self.horizon, 1, MAX_HORIZON)
+        check_int("n_initial", self.n_initial, 0, MAX_HISTORY)
+        check_int("candidates x design columns", self.n_candidates * self.design_dim, 0, MAX_CELLS)
+        free = self.n_candidates - (self.n_initial if self.ranks else 0)  # a ranking's initial rows are pool rows
+        if not self.continuous and self.horizon > free:
+            raise BedError(
+                f"horizon={self.horizon} is above the pool, which has {max(free, 0)} rows to query. "
+                "Lower the horizon or use more candidates."
+            )
+        if not self.continuous and self.k > self.n_candidates:
+            raise BedError(f"k={self.k} is above the pool's {self.n_candidates} rows. Lower k.")
+
+    @property
+    def continuous(self) -> bool:
+        """Whether actions are points of a box."""
+        return self.n_candidates == 0
+
+    @property
+    def ranks(self) -> bool:
+        """Whether the decision names the best rows or points."""
+        return self.k > 0
+
+    @property
+    def capacity(self) -> int:
+        """C at the end of an episode."""
+        return self.n_initial + self.horizon
+
+    @property
+    def largest_batch(self) -> int:
+        """The most problems whose pools and kernel matrices fit in a few gigabytes."""
+        cells = (self.n_candidates + self.capacity) * self.design_dim + 16 * self.capacity**2
+        return max(4 * MAX_CELLS // cells, 1)

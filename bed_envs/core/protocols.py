@@ -1,0 +1,81 @@
+"""What a predictor or a utility can do. Shared code asks for these, and never for a concrete class."""
+
+from typing import NamedTuple, Protocol, Self, runtime_checkable
+
+import torch
+from torch import Tensor
+
+from bed_envs.core.state import Belief, State
+
+
+class Predictor(Protocol):
+    """A predictive model. The GP and a TNDP's prediction head both are one."""
+
+    def __call__(self, state: State, targets: Tensor) -> Belief:
+        """The belief about the designs `targets (B, M, D)`, given the state's history."""
+
+
+class Results(NamedTuple):
+    """Z results that each of P designs may give, `(B, P, Z)` each. The weights sum to 1 over Z."""
+
+    outcomes: Tensor
+    weights: Tensor
+
+
+@runtime_checkable
+class Imagines(Predictor, Protocol):
+    """A predictor whose results are not Gaussian, and which lists them for the agents that look ahead."""
+
+    def imagine(self, state: State, designs: Tensor) -> Results:
+        """What `designs (B, P, D)` may give."""
+
+
+@runtime_checkable
+class Follows(Protocol):
+    """A predictor that is faster when it follows one batch of episodes from step to step."""
+
+    def follower(self) -> Predictor:
+        """A new predictor with the same answers, which may keep its work."""
+
+
+def following(predictor: Predictor) -> Predictor:
+    """The fastest form of `predictor` for one batch of episodes."""
+    return predictor.follower() if isinstance(predictor, Follows) else predictor
+
+
+@runtime_checkable
+class Enumerates(Predictor, Protocol):
+    """An exact posterior over H hidden states, given N yes/no tests, with the payoffs of K treatments."""
+
+    prior: Tensor  # (H,)
+    p_positive: Tensor  # (N, H)
+    utility: Tensor  # (H, K)
+
+    def to(self, device: torch.device) -> Self:
+        """The same on `device`."""
+
+    def results(self, state: State) -> tuple[Tensor, Tensor]:
+        """Which tests came out positive `(B, N)`, and which negative."""
+
+    def posterior(self, state: State) -> Tensor:
+        """P(hidden state | results), `(B, H)`."""
+
+
+@runtime_checkable
+class Ranks(Protocol):
+    """A utility that names the k best rows. If `exact`, a measured row stands at its result."""
+
+    k: int
+    exact: bool
+    needs_belief: bool
+
+    def settle(self, state: State, belief: Belief) -> Belief:
+        """The belief about the pool as the decision sees it."""
+
+
+@runtime_checkable
+class ComparesArms(Protocol):
+    """A utility that names the treatment most likely to be best."""
+
+    def chances(self, belief: Belief) -> Tensor:
+        """Each treatment's probability of being best, `(B, K)`."""

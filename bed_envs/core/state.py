@@ -1,0 +1,170 @@
+"""What an agent may know (`State`), what it may not (`Truth`), and what it concludes (`Belief`)."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+
+class Batch:
+    """A frozen dataclass of tensors that share their first axis."""
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> Self:
+        """Apply `function` to every field."""
+        return type(self)(**{name: function(value) for name, value in vars(self).items()})
+
+    def __getitem__(self, index: Any) -> Self:
+        return self.map(lambda value: value[index])
+
+    def __len__(self) -> int:
+        return len(next(iter(vars(self).values())))
+
+    def to(self, device: torch.device | str) -> Self:
+        """A copy on `device`."""
+        return self.map(lambda value: value.to(device))
+
+    @classmethod
+    def cat(cls, parts: Sequence[Self]) -> Self:
+        """Join batches of equal shapes along the first axis."""
+        return cls(**{name: torch.cat([getattr(part, name) for part in parts]) for name in vars(parts[0])})
+
+
+def take(values: Tensor, rows: Tensor) -> Tensor:
+    """Rows `(B, P)` of `values (B, N, ...)`, as `(B, P, ...)`."""
+    return values[torch.arange(len(values), device=values.device)[:, None], rows]
+
+
+def mean_and_deviation(values: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """Of the `values (B, P)` in `mask`, as `(B, 1)` each. The deviation is 1 until two differ."""
+    count = mask.sum(1, keepdim=True)
+    mean = (values.double() * mask).sum(1, keepdim=True) / count.clamp_min(1)
+    squares = ((values - mean) * mask).square().sum(1, keepdim=True)
+    deviation = (squares / (count - 1).clamp_min(1)).sqrt()
+    differ = deviation > 1e-7 * mean.abs() + 1e-18
+    return mean.float(), deviation.where(differ, 1.0).float()
+
+
+@dataclass(frozen=True)
+class State(Batch):
+    """All that an agent may know. The history grows by one slot a step; a repeated pick leaves its slot masked."""
+
+    history_x: Tensor  # (B, C, D)
+    history_y: Tensor  # (B, C)
+    history_mask: Tensor  # (B, C), true where the slot holds a result
+    history_row: Tensor  # (B, C), the result's row in the pool, or -1
+    candidates: Tensor  # (B, N, D)
+    action_mask: Tensor  # (B, N), true where the row can still be queried
+    context: Tensor  # (B, G)
+    steps_left: Tensor  # (B,)
+
+    @classmethod
+    def start(
+        cls, candidates: Tensor, horizon: int, *, context: Tensor | None = None, mask: Tensor | None = None
+    ) -> State:
+        """A state with no results, over `candidates (B, N, D)`, of which `mask (B, N)` marks the real rows."""
+        size, n, dim = candidates.shape
+        new = candidates.new_zeros
+        return cls(
+            history_x=new(size, 0, dim),
+            history_y=new(size, 0),
+            history_mask=new(size, 0, dtype=torch.bool),
+            history_row=new(size, 0, dtype=torch.long),
+            candidates=candidates,
+            action_mask=~new(size, n, dtype=torch.bool) if mask is None else mask,
+            context=new(size, 0) if context is None else context,
+            steps_left=new(size, dtype=torch.long) + horizon,
+        )
+
+    def with_results(self, x: Tensor, y: Tensor, mask: Tensor | None = None, rows: Tensor | None = None) -> State:
+        """Append results `x (B, P, D)`, `y (B, P)`; `mask (B, P)` marks those that count."""
+        mask = torch.ones_like(y, dtype=torch.bool) if mask is None else mask
+        rows = torch.full_like(y, -1, dtype=torch.long) if rows is None else rows.masked_fill(~mask, -1)
+        return replace(
+            self,
+            history_x=torch.cat([self.history_x, x * mask[..., None]], 1),
+            history_y=torch.cat([self.history_y, y * mask], 1),
+            history_mask=torch.cat([self.history_mask, mask], 1),
+            history_row=torch.cat([self.history_row, rows], 1),
+        )
+
+    def with_rows(self, rows: Tensor, outcomes: Tensor) -> State:
+        """Reveal distinct pool `rows (B, P)` of `outcomes (B, N)`. A row that is not available tells nothing."""
+        fresh = self.action_mask.gather(1, rows)
+        told = self.with_results(take(self.candidates, rows), outcomes.gather(1, rows), fresh, rows)
+        return replace(told, action_mask=self.action_mask.scatter(1, rows, False))
+
+    def padded(self, capacity: int) -> State:
+        """The same state with masked history slots added up to `capacity`."""
+        extra = max(capacity - self.history_y.shape[1], 0)
+        return replace(
+            self,
+            history_x=pad(self.history_x, (0, 0, 0, extra)),
+            history_y=pad(self.history_y, (0, extra)),
+            history_mask=pad(self.history_mask, (0, extra)),
+            history_row=pad(self.history_row, (0, extra), value=-1),
+        )
+
+    def observed(self) -> tuple[Tensor, Tensor]:
+        """For each pool row, whether it has a result `(B, N)`, and the mean of its results `(B, N)`."""
+        zeros = self.history_y.new_zeros(len(self), self.action_mask.shape[1] + 1)
+        count = zeros.scatter_add(1, self.history_row + 1, self.history_mask.to(zeros.dtype))[:, 1:]
+        total = zeros.scatter_add(1, self.history_row + 1, self.history_y)[:, 1:]
+        return count > 0, total / count.clamp_min(1)
+
+    def outcome_scale(self) -> tuple[Tensor, Tensor]:
+        """Mean and standard deviation `(B, 1)` of the results so far; the deviation is 1 until two differ."""
+        return mean_and_deviation(self.history_y, self.history_mask)
+
+    def kth_best(self, k: int) -> Tensor:
+        """The k-th best result `(B, 1)`: the worst when there are fewer, and 0 when there is none."""
+        results = self.history_y.masked_fill(~self.history_mask, -math.inf)
+        best_first = pad(results.sort(1, descending=True).values, (0, 1))  # the padding serves an empty history
+        count = self.history_mask.sum(1, keepdim=True)
+        return best_first.gather(1, count.clamp(1, k) - 1).where(count > 0, 0.0)
+
+
+@dataclass(frozen=True)
+class Truth(Batch):
+    """The hidden side of a batch of problems. It reaches rewards' labels and scores, never a policy."""
+
+    outcomes: Tensor  # (B, N), what each pool row would return, with its noise already drawn
+    values: Tensor  # (B, M), the true values of the utility's targets
+    group: Tensor  # (B,), the data set that the problem comes from, or -1
+    parameters: Tensor  # (B, P), whatever else the task needs, such as a function's coefficients
+
+    @classmethod
+    def of(
+        cls, outcomes: Tensor, values: Tensor, *, group: Tensor | None = None, parameters: Tensor | None = None
+    ) -> Truth:
+        """A truth with no group and no parameters unless given."""
+        none = values.new_full((len(values),), -1, dtype=torch.long)
+        return cls(
+            outcomes, values, none if group is None else group, values[:, :0] if parameters is None else parameters
+        )
+
+
+class Problem(NamedTuple):
+    """A batch of problems at their first step."""
+
+    state: State
+    truth: Truth
+
+
+@dataclass(frozen=True)
+class Belief(Batch):
+    """Independent Gaussians about M targets. A measurement of one has variance `var + noise`."""
+
+    mean: Tensor  # (B, M)
+    var: Tensor  # (B, M)
+    noise: Tensor  # (B, M)
+
+    def log_density(self, values: Tensor) -> Tensor:
+        """The log density `(B, M)` of measuring `values (B, M)`."""
+        var = self.var + self.noise
+        return -0.5 * ((values - self.mean).square() / var + (2 * math.pi * var).log())

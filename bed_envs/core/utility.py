@@ -1,0 +1,54 @@
+"""What a utility is: from a belief to a decision and its worth, and from the truth to what it really earns."""
+
+from abc import ABC, abstractmethod
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from bed_envs.core.protocols import Predictor
+from bed_envs.core.state import Belief, State, Truth
+
+EXCLUDED = -1e30  # the mean of a row that can't be recommended
+
+
+class Utility(ABC):
+    """A decision problem about M targets. A subclass gives `targets`, `best` and `realised`."""
+
+    is_binary = False  # the realised utility is 1 for a right decision and 0 for a wrong one
+    needs_belief = True
+    label = "utility"  # for the axes of figures
+
+    @abstractmethod
+    def targets(self, state: State) -> Tensor:
+        """The designs `(B, M, D)` whose outcomes the decision depends on."""
+
+    @abstractmethod
+    def best(self, belief: Belief) -> tuple[Tensor, Tensor]:
+        """The best decision and its expected utility `(B,)`. Look-ahead agents call it on imagined beliefs too."""
+
+    @abstractmethod
+    def realised(self, decision: Tensor, state: State, truth: Truth) -> Tensor:
+        """What the decision really earns, `(B,)`."""
+
+    def decide(self, state: State, belief: Belief) -> tuple[Tensor, Tensor]:
+        """`best`, after taking into account what the state shows directly."""
+        return self.best(belief)
+
+    def believe(self, state: State, predictor: Predictor) -> Belief:
+        """The predictor's belief about the targets; an empty one when the decision needs none."""
+        if not self.needs_belief:
+            return Belief(*[state.history_y[:, :0]] * 3)
+        return predictor(state, self.targets(state))
+
+    def log_likelihood(self, belief: Belief, state: State, truth: Truth) -> Tensor:
+        """The mean log density `(B,)` of the targets' true values: a check on the predictor."""
+        return replace(belief, noise=torch.zeros_like(belief.noise)).log_density(truth.values).mean(1)
+
+
+def with_each_arm(x: Tensor, n_arms: int) -> Tensor:
+    """Covariates `(..., G)` under every treatment, `(..., K, G + K)`; with no treatments, `(..., 1, G)`."""
+    if n_arms == 0:
+        return x[..., None, :]
+    arms = torch.eye(n_arms, device=x.device, dtype=x.dtype).expand(*x.shape[:-1], -1, -1)
+    return torch.cat([x[..., None, :].expand(*x.shape[:-1], n_arms, -1), arms], -1)

@@ -1,0 +1,165 @@
+"""The default predictor: a GP that learns its hyperparameters by weighing a fixed set of draws."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, fields
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from bed_envs.core.protocols import Predictor
+from bed_envs.core.state import Belief, State
+from bed_envs.predictors.gp.following import Follower
+from bed_envs.predictors.gp.posterior import CHUNK, Factor, Hyperparameters, Posterior, split_arms
+from bed_envs.support.errors import check_choice, check_int
+from bed_envs.support.seeding import sobol
+
+_PRIOR_COUNT = 2.0  # pseudo-observations behind the prior signal variance of 1, in standardised units
+_EVIDENCE_ROWS = 256  # a longer history is thinned to about this many rows to weigh the draws
+
+
+class Surrogate(ABC):
+    """A predictor with a Gaussian process posterior, which is what the GP baselines need."""
+
+    label = "GP"  # for the tables of a comparison
+
+    @abstractmethod
+    def fit(self, state: State) -> Posterior:
+        """The posterior given the state's history."""
+
+    def __call__(self, state: State, targets: Tensor) -> Belief:
+        """The belief about `targets (B, M, D)`."""
+        return self.fit(state).marginals(targets)
+
+    def plain(self) -> "GP | None":
+        """The stock GP with the same answers, if there is one: a card can store it, and "ard" starts from it."""
+        return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class GP(Surrogate):
+    """Bayesian averaging over fixed Sobol draws of the hyperparameters. It is deterministic and needs no optimiser.
+
+    With `noise=None` it suits data of any scale: outcomes are standardised by the results so far, lengthscales are
+    relative to the pool's spread, and the noise and signal variance are learned. With a noise level it has mean 0,
+    lengthscales sqrt(dim) U(0.25, 1) and variance U(0.1, 1.1): the prior of the synthetic tasks.
+
+    Attributes:
+        kernel: "matern" (5/2) or "rbf", with one lengthscale for each column.
+        n_arms: one-hot treatment columns at the end of a design; each treatment gets an independent GP.
+        noise: the known standard deviation of a measurement, or None.
+        draws: S, the number of hyperparameter sets that are weighed.
+        keep: how many of them, the likeliest, are averaged.
+        lengthscales: the range of lengthscales over the pool's spread, when `noise` is None.
+        nuggets: the range of noise variance over signal variance, when `noise` is None.
+    """
+
+    kernel: str = "matern"
+    n_arms: int = 0
+    noise: float | None = None
+    draws: int = 32
+    keep: int = 4
+    lengthscales: tuple[float, float] = (0.3, 4.0)
+    nuggets: tuple[float, float] = (1e-4, 0.3)
+
+    def __post_init__(self) -> None:
+        check_choice("kernel", self.kernel, ["matern", "rbf"])
+        check_int("keep", self.keep, 1, check_int("draws", self.draws, 1, 4096))
+        for name in ("lengthscales", "nuggets"):  # JSON brings them back as lists, which can't be hashed
+            object.__setattr__(self, name, tuple(getattr(self, name)))
+
+    def fit(self, state: State) -> Posterior:
+        """Weigh the draws by their evidence, separately for each treatment."""
+        hyper, variance = self.hyperparameters(state)
+        shift, scale = state.outcome_scale() if self.noise is None else _identity(state)
+        y = (state.history_y.double() - shift) / scale
+        if self.keep < self.draws or y.shape[1] > 2 * _EVIDENCE_ROWS:
+            hyper, variance = self._likeliest(hyper, variance, state, y)
+        factor = Factor(hyper, self.n_arms, state, y)
+        evidence, variance = self.evidence(factor, variance)
+        return Posterior(factor, variance, evidence.softmax(1), shift, scale)
+
+    def plain(self) -> "GP":
+        """The same GP, without what a subclass adds."""
+        return GP(**{field.name: getattr(self, field.name) for field in fields(GP)})
+
+    def follower(self) -> Predictor:
+        """Rank-one updates, if every draw is kept and the noise is known. A subclass may fit otherwise."""
+        return Follower(self) if type(self) is GP and self.noise is not None and self.keep == self.draws else self
+
+    def hyperparameters(self, state: State) -> tuple[Hyperparameters, Tensor]:
+        """The draws, and their signal variances `(1, S, 1)`."""
+        dim = state.history_x.shape[2] - self.n_arms
+        lengthscale, nugget, variance = _draws(self, dim, state.history_x.device)
+        if self.noise is None:
+            lengthscale = lengthscale * spread(state, self.n_arms)[:, None, None, None]
+        return Hyperparameters(self.kernel, lengthscale, nugget), variance
+
+    def evidence(self, factor: Factor, variance: Tensor) -> tuple[Tensor, Tensor]:
+        """Log marginal likelihoods and signal variances, `(B, S, K)`. An unknown variance is integrated out."""
+        fit, log_det, count = factor.sums()
+        if self.noise is not None:
+            return -0.5 * (fit / variance + count * variance.log()) - log_det, variance
+        fit, count = fit + _PRIOR_COUNT, count + _PRIOR_COUNT
+        return -0.5 * count * fit.log() - log_det, fit / count
+
+    def _likeliest(
+        self, hyper: Hyperparameters, variance: Tensor, state: State, y: Tensor
+    ) -> tuple[Hyperparameters, Tensor]:
+        size, rows = y.shape
+        keep = 1 if rows > 2 * _EVIDENCE_ROWS else self.keep
+        every = slice(None, None, max(rows // _EVIDENCE_ROWS, 1))
+        thin = State.start(state.candidates[:, :0], 0)
+        thin = thin.with_results(state.history_x[:, every], state.history_y[:, every], state.history_mask[:, every])
+        step = max(CHUNK // max(size * thin.history_y.shape[1] ** 2, 1), 1) if y.is_cpu else self.draws
+        parts = [slice(start, start + step) for start in range(0, self.draws, step)]
+        evidence = [
+            self.evidence(Factor(hyper.draws(p), self.n_arms, thin, y[:, every]), variance[:, p])[0] for p in parts
+        ]
+        # Rounding, then a stable sort, makes ties (a treatment with one result or none) fall alike in any batch.
+        best = torch.cat(evidence, 1).round(decimals=8).argsort(dim=1, descending=True, stable=True)[:, :keep]
+        problem = torch.arange(size, device=y.device)[:, None, None]
+
+        def chosen(values: Tensor) -> Tensor:
+            return values.expand(size, *values.shape[1:])[problem, best, 0]
+
+        return Hyperparameters(self.kernel, chosen(hyper.lengthscale), chosen(hyper.nugget)), chosen(variance)
+
+
+def stock_gp(predictor: Predictor) -> GP | None:
+    """The stock GP behind a predictor, if there is one."""
+    return predictor.plain() if isinstance(predictor, Surrogate) else None
+
+
+def spread(state: State, n_arms: int) -> Tensor:
+    """The root mean square distance `(B,)` of the pool's covariates from their centre; for a box, of uniform points."""
+    x, _ = split_arms(state.candidates, n_arms)
+    if x.shape[1] == 0:
+        return x.new_full((len(x),), math.sqrt(x.shape[2] / 3))
+    real = (state.action_mask | state.observed()[0] | (state.candidates != 0).any(2)).double()[:, None]
+    real = real / real.sum(2, keepdim=True).clamp_min(1)
+    square = (real @ x.square() - (real @ x).square()).sum((1, 2))
+    return torch.where(square > 1e-12, square, 1.0).sqrt()
+
+
+def _identity(state: State) -> tuple[Tensor, Tensor]:
+    zero = state.history_y.new_zeros(len(state), 1)
+    return zero, zero + 1
+
+
+@lru_cache(maxsize=64)
+def _draws(gp: GP, dim: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    def between(bounds: tuple[float, float], share: Tensor) -> Tensor:
+        return bounds[0] * (bounds[1] / bounds[0]) ** share
+
+    points = sobol(gp.draws, dim + 2).to(device)[None, :, None]
+    overall, second, columns = points[..., :1], points[..., 1], points[..., 2:]
+    if gp.noise is not None:
+        variance = 0.1 + second
+        return math.sqrt(dim) * (0.25 + 0.75 * columns), max(gp.noise, 1e-3) ** 2 / variance, variance
+    # The draws run from equal lengthscales to very unequal ones. Ties go to the first, of middling length.
+    unequal = torch.linspace(0, 1, gp.draws, dtype=points.dtype, device=device)[None, :, None, None]
+    overall = 0.5 + (overall - 0.5) * (0.25 + 8 * unequal).clamp_max(1)
+    lengthscale = between(gp.lengthscales, overall) * (3 * unequal * (columns - columns.mean(-1, keepdim=True))).exp()
+    return lengthscale, between(gp.nuggets, second), torch.ones_like(second)

@@ -1,0 +1,63 @@
+"""A GP on the logarithm of a positive integrand, and the belief about its integral."""
+
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Protocol, runtime_checkable
+
+import torch
+from torch import Tensor
+
+from bed_envs.core.protocols import Predictor
+from bed_envs.core.state import Belief, State
+from bed_envs.predictors.gp.model import GP
+from bed_envs.predictors.gp.posterior import Posterior
+from bed_envs.support.seeding import sobol
+
+MEAN_NODES, VARIANCE_NODES = 2048, 128
+_LARGEST_LOG_VARIANCE = 8.0  # keeps the moments finite while the GP knows almost nothing
+
+
+def warped_moments(mean: Tensor, cov: Tensor) -> tuple[Tensor, Tensor]:
+    """For log f ~ N(`mean (..., Q)`, `cov (..., Q, Q)`): log E[f], and Cov[f] divided by E[f] E[f]'."""
+    shrink = (_LARGEST_LOG_VARIANCE / cov.diagonal(dim1=-2, dim2=-1).clamp_min(_LARGEST_LOG_VARIANCE)).sqrt()
+    cov = cov * shrink[..., None] * shrink[..., None, :]
+    return mean + cov.diagonal(dim1=-2, dim2=-1) / 2, cov.expm1()
+
+
+@runtime_checkable
+class Integrates(Predictor, Protocol):
+    """A predictor of an integral over a box of this `volume`, through a GP on the integrand's logarithm."""
+
+    volume: float
+
+    def fit(self, state: State) -> Posterior:
+        """The posterior of log f."""
+
+
+@dataclass(frozen=True)
+class WarpedGP:
+    """Matches the moments of exp(GP), and integrates them over fixed Sobol nodes in a box of this `volume`."""
+
+    label = "warped GP"
+    volume: float = 1.0
+    gp: GP = field(default_factory=lambda: GP(lengthscales=(0.3, 8.0), nuggets=(1e-9, 1e-5), keep=2))
+
+    def fit(self, state: State) -> Posterior:
+        """The posterior of log f."""
+        return self.gp.fit(replace(state, history_y=state.history_y.clamp_min(1e-37).log() * state.history_mask))
+
+    def __call__(self, state: State, targets: Tensor) -> Belief:
+        """The mean and variance `(B, 1)` of the integral, in float64."""
+        posterior = self.fit(state)
+        nodes = _nodes(state.history_x.shape[2], targets.device).expand(len(state), -1, -1)
+        log_f = posterior.marginals(nodes)
+        mean = (log_f.mean + log_f.var.clamp_max(_LARGEST_LOG_VARIANCE) / 2).exp().mean(1, keepdim=True)
+        log_mean, relative = warped_moments(*posterior.joint(nodes[:, None, :VARIANCE_NODES]))
+        f = log_mean.exp()
+        var = (f[..., None] * relative * f[..., None, :]).mean((2, 3)).clamp_min(1e-300)
+        return Belief(self.volume * mean, self.volume**2 * var, torch.zeros_like(var))
+
+
+@cache
+def _nodes(dim: int, device: torch.device) -> Tensor:
+    return (2 * sobol(MEAN_NODES, dim) - 1).to(device)

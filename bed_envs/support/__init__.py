@@ -1,0 +1,1 @@
+"""What any room may use: errors, seeding, files, devices and the commands' shared entry."""

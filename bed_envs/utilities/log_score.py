@@ -1,0 +1,33 @@
+"""The decision is a prediction."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from bed_envs.core.state import Belief, State, Truth
+from bed_envs.core.utility import Utility
+
+
+class LogScore(Utility):
+    """Predict the measurement at x*. The decision is (mean, variance), worth minus its entropy."""
+
+    label = "log density at x*"
+
+    def targets(self, state: State) -> Tensor:
+        """The point x*, `(B, 1, D)`."""
+        return state.context[:, None]
+
+    def best(self, belief: Belief) -> tuple[Tensor, Tensor]:
+        """The predictive `(B, 2)` and minus its entropy."""
+        var = belief.var + belief.noise
+        return torch.cat([belief.mean, var], -1), -0.5 * (2 * math.pi * math.e * var[:, 0]).log()
+
+    def realised(self, decision: Tensor, state: State, truth: Truth) -> Tensor:
+        """The log density of y*."""
+        mean, var = decision.split(1, -1)
+        return Belief(mean, var, torch.zeros_like(var)).log_density(truth.values)[:, 0]
+
+    def log_likelihood(self, belief: Belief, state: State, truth: Truth) -> Tensor:
+        """The log density of y*, which is noisy."""
+        return belief.log_density(truth.values)[:, 0]

@@ -1,0 +1,31 @@
+"""The decision is a treatment, which earns its payoff."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from bed_envs.core.state import Belief, State, Truth
+from bed_envs.core.utility import Utility, with_each_arm
+
+
+@dataclass(frozen=True)
+class BestPayoff(Utility):
+    """Choose one of K treatments, and earn its payoff. The targets are the payoffs."""
+
+    n_arms: int
+    is_binary: bool = False
+    label = "payoff of the treatment"
+
+    def targets(self, state: State) -> Tensor:
+        """Designs `(B, K, D)` that hold nothing but the treatment."""
+        blank = state.candidates.new_zeros(len(state), state.candidates.shape[2] - self.n_arms)
+        return with_each_arm(blank, self.n_arms)
+
+    def best(self, belief: Belief) -> tuple[Tensor, Tensor]:
+        """The treatment with the largest expected payoff `(B,)`, and that payoff."""
+        value, arm = belief.mean.max(-1)
+        return arm, value
+
+    def realised(self, decision: Tensor, state: State, truth: Truth) -> Tensor:
+        """The treatment's true payoff."""
+        return truth.values.gather(1, decision[:, None])[:, 0]

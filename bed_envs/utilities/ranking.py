@@ -1,0 +1,89 @@
+"""The decision is the k best rows, or the best point."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from bed_envs.core.state import Belief, State, Truth, take
+from bed_envs.core.utility import EXCLUDED, Utility
+from bed_envs.support.errors import BedError, check_choice
+
+
+@dataclass(frozen=True)
+class TopPredicted(Utility):
+    """Name the k pool rows with the largest predicted values. If `exact`, a measured row stands at its result."""
+
+    k: int
+    exact: bool = True
+    label = "sum of the top k"
+
+    def targets(self, state: State) -> Tensor:
+        """The pool, `(B, N, D)`."""
+        return state.candidates
+
+    def best(self, belief: Belief) -> tuple[Tensor, Tensor]:
+        """The rows `(B, k)`, best first, and the sum of their means."""
+        top = belief.mean.topk(self.k, -1)
+        return top.indices, top.values.sum(-1)
+
+    def settle(self, state: State, belief: Belief) -> Belief:
+        """The belief with padding excluded and, if `exact`, measured rows at their results."""
+        seen, values = state.observed()
+        known = seen & self.exact
+        mean = torch.where(known, values, belief.mean).masked_fill(~(seen | state.action_mask), EXCLUDED)
+        return Belief(mean, belief.var * ~known, belief.noise)
+
+    def decide(self, state: State, belief: Belief) -> tuple[Tensor, Tensor]:
+        """The top k of the settled belief."""
+        return self.best(self.settle(state, belief))
+
+    def realised(self, decision: Tensor, state: State, truth: Truth) -> Tensor:
+        """The sum of the rows' true values."""
+        return truth.values.gather(1, decision).sum(1)
+
+    def log_likelihood(self, belief: Belief, state: State, truth: Truth) -> Tensor:
+        """The mean log density of the outcomes that are still hidden; NaN if there is no belief."""
+        if not self.needs_belief:
+            return torch.full_like(truth.values[:, 0], math.nan)
+        return belief.log_density(truth.outcomes).masked_fill(~state.action_mask, math.nan).nanmean(1)
+
+
+@dataclass(frozen=True)
+class TopObserved(TopPredicted):
+    """Name the k best rows that have been measured. It needs no predictor."""
+
+    needs_belief = False
+
+    def settle(self, state: State, belief: Belief) -> Belief:
+        """Measured rows at their results, and all others excluded."""
+        seen, values = state.observed()
+        return Belief(values.masked_fill(~seen, EXCLUDED), torch.zeros_like(values), torch.zeros_like(values))
+
+
+@dataclass(frozen=True)
+class BestPoint(TopObserved):
+    """Name the best point of a box that has been measured."""
+
+    k: int = 1
+    label = "best value found"
+
+    def decide(self, state: State, belief: Belief) -> tuple[Tensor, Tensor]:
+        """The point `(B, D)` and its value."""
+        value, slot = state.history_y.masked_fill(~state.history_mask, EXCLUDED).max(1, keepdim=True)
+        return take(state.history_x, slot)[:, 0], value[:, 0]
+
+    def realised(self, decision: Tensor, state: State, truth: Truth) -> Tensor:
+        """The best result, which has no noise."""
+        return state.kth_best(1)[:, 0]
+
+
+def top_k(k: int, recommend: str, n_initial: int, exact: bool = True) -> TopPredicted:
+    """The top-k utility for `recommend="predicted"` or `"observed"`."""
+    check_choice("value of recommend", recommend, ["predicted", "observed"])
+    if recommend == "predicted":
+        return TopPredicted(k, exact)
+    if n_initial < k:
+        raise BedError(f'recommend="observed" needs k={k} results from the start. Set n_initial to at least {k}.')
+    return TopObserved(k)

@@ -1,0 +1,3 @@
+from .comparing import compare as compare
+from .comparison import Comparison as Comparison
+from .exact import exact_value as exact_value

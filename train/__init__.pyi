@@ -1,0 +1,2 @@
+from .plan import Plan as Plan
+from .run import train as train
