@@ -1,42 +1,67 @@
 """Writing files so that a kill loses nothing, and reading the project's versioned JSON."""
 
+import glob
 import json
 import os
+import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from filelock import FileLock, Timeout
 
 from bed_envs.support.errors import BedError, MissingFile
 
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
 PathLike = str | os.PathLike[str]
+Model = TypeVar("Model", bound="BaseModel")
 LOCK, _PARTIAL = ".lock", ".bed-envs-partial"
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
+_PATIENCE = 120  # seconds to wait for another writer
+
+
+def real_path(path: PathLike) -> Path:
+    """Where `path` leads, with `~` expanded and symlinks followed."""
+    return Path(os.path.realpath(os.path.expanduser(path)))
 
 
 def write_atomically(path: PathLike, content: bytes | str) -> None:
-    """Replace `path` in one step: a reader sees the old file or the new one, never a part."""
-    path = Path(path)
-    partial = path.with_name(f".{path.name}.{os.getpid()}{_PARTIAL}")
+    """Replace `path` in one step: a reader sees the old file or the new one, never a part.
+
+    A symlink stays and its target is replaced. The file keeps its mode and group.
+    """
+    target = real_path(path)
+    partial = target.with_name(f".{target.name}.{os.getpid()}{_PARTIAL}")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        target.parent.mkdir(parents=True, exist_ok=True)
         try:
             with partial.open("wb") as file:
+                if target.exists():  # before the content, which may be private
+                    _copy_permissions(target, partial)
                 file.write(content.encode() if isinstance(content, str) else content)
                 file.flush()
                 os.fsync(file.fileno())
-            partial.replace(path)
+            partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise BedError(f"Can't write {path}: {error.strerror}. Choose a writable place with free space.") from error
 
 
+def _copy_permissions(source: Path, copy: Path) -> None:
+    if source.stat().st_gid != copy.stat().st_gid:
+        with suppress(PermissionError):  # only a member may give a file to a group
+            shutil.chown(copy, group=source.stat().st_gid)
+    shutil.copymode(source, copy)
+
+
 def read_bytes(path: PathLike, advice: str = "") -> bytes:
     """A file's content. `advice` is added to the error when it is missing."""
     try:
-        return Path(path).read_bytes()
+        return real_path(path).read_bytes()
     except FileNotFoundError as error:
         raise MissingFile(f"{path} does not exist. {advice}".strip()) from error
     except OSError as error:
@@ -65,10 +90,61 @@ def from_json(text: bytes | str, kind: str, version: int, source: object) -> dic
     return content
 
 
+def validated(
+    model: type[Model], content: object, source: object, advice: str = "Mend it, or restore a copy."
+) -> Model:
+    """`content` as a pydantic `model`. The error names `source` and the first few faulty entries."""
+    from pydantic import ValidationError
+
+    try:
+        return model.model_validate(content)
+    except ValidationError as error:
+        faults = [
+            f"{'.'.join(map(str, fault['loc']))}: {fault['msg'].removeprefix('Value error, ')}".removeprefix(": ")
+            for fault in error.errors()[:3]
+        ]
+        raise BedError(f"{source} is not valid ({'; '.join(faults)}). {advice}".strip()) from error
+
+
+def read_document(path: PathLike, kind: str, version: int, model: type[Model], advice: str = "") -> Model:
+    """Read a file that `to_json` wrote, as a pydantic `model`. `advice` is added to the error when it is missing."""
+    return validated(model, from_json(read_bytes(path, advice), kind, version, path), path)
+
+
+def guard_text(text: str) -> str:
+    """Text for a CSV cell, behind an apostrophe if a spreadsheet would run it as a formula."""
+    return f"'{text}" if text.startswith(_FORMULA_STARTS) else text
+
+
+def unguard_text(cell: str) -> str:
+    """The inverse of `guard_text`."""
+    return cell[1:] if cell.startswith("'") and cell[1:].startswith(_FORMULA_STARTS) else cell
+
+
+@contextmanager
+def exclusive(path: PathLike) -> Iterator[None]:
+    """Wait until no other process is reading and then replacing `path`. The lock dies with the process."""
+    target = real_path(path)
+    lock = FileLock(target.with_name(f".{target.name}{LOCK}"), timeout=_PATIENCE, mode=0o666)
+    try:
+        lock.acquire(poll_interval=0.01)
+    except Timeout as error:
+        raise BedError(f"Another process has been writing {path} for {_PATIENCE} seconds. Try again.") from error
+    except OSError as error:
+        raise BedError(f"Can't write {path}: {error.strerror}. Choose a writable place.") from error
+    try:
+        for leftover in target.parent.glob(f".{glob.escape(target.name)}.*{_PARTIAL}"):  # from a write that was killed
+            if leftover.name.removeprefix(f".{target.name}.").removesuffix(_PARTIAL).isdigit():
+                leftover.unlink(missing_ok=True)
+        yield
+    finally:
+        lock.release()
+
+
 @contextmanager
 def claim(folder: PathLike) -> Iterator[Path]:
     """Create `folder` and keep other runs out of it. The lock dies with the process."""
-    folder = Path(folder)
+    folder = Path(folder).expanduser()
     lock = FileLock(folder / LOCK, timeout=0)
     try:
         folder.mkdir(parents=True, exist_ok=True)
