@@ -8,6 +8,7 @@ import platform
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import redirect_stderr, redirect_stdout
 from typing import Any
 
 from bed_envs.support.errors import BedError
@@ -46,19 +47,59 @@ def keep_heap() -> None:
         libc.mallopt(trim_threshold, 256 << 20)
 
 
+def share_cores() -> None:
+    """Let idle threads sleep. By default they spin, and beside a busy process they wait a time slice for each other.
+
+    OpenMP and OpenBLAS read these when they load, so call this before torch is imported.
+    """
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")  # tens of microseconds, which bridges one operation to the next
+
+
 def run_command(
     parser: argparse.ArgumentParser, command: Callable[[argparse.Namespace], int], argv: Sequence[str] | None
 ) -> int:
     """Parse, run, and return the exit status: 2 for bad input and 130 for Ctrl-C."""
-    arguments = parser.parse_args(argv)
-    sys.path.append(os.getcwd())  # so that module:name finds the user's own files
+    share_cores()
     keep_heap()
+    sys.path.append(os.getcwd())  # so that module:name finds the user's own files
     warnings.formatwarning = lambda message, *_, **__: f"{parser.prog}: note: {message}\n"
-    try:
-        return command(arguments)
-    except BedError as error:
-        print(f"{parser.prog}: {error}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        print(f"{parser.prog}: interrupted.", file=sys.stderr)
-        return 130
+    with redirect_stdout(_Console(sys.stdout)) as out, redirect_stderr(_Console(sys.stderr)):
+        try:
+            return command(parser.parse_args(argv))
+        except BedError as error:
+            print(f"{parser.prog}: {error}", file=sys.stderr)
+            return 2
+        except KeyboardInterrupt:
+            print(f"{parser.prog}: interrupted.", file=sys.stderr)
+            return 130
+        finally:
+            out.flush()
+
+
+class _Console:
+    """A stream that never stops a command: what it can't encode is escaped, and once its reader has gone, as after
+    `| head`, the rest is dropped while the work goes on."""
+
+    def __init__(self, stream: Any) -> None:
+        self.stream = stream
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+    def write(self, text: str) -> int:
+        self._attempt(self.stream.write, text)
+        return len(text)
+
+    def flush(self) -> None:
+        self._attempt(self.stream.flush)
+
+    def _attempt(self, action: Callable[..., Any], *arguments: str) -> None:
+        try:
+            action(*arguments)
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.stream.fileno())
