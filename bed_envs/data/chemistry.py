@@ -1,4 +1,4 @@
-"""Features and scores of synthesis routes, from RDKit fingerprints and the routes' shape."""
+"""What RDKit gives: descriptors of molecules, and the features and scores of synthesis routes."""
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
@@ -13,10 +13,11 @@ from bed_envs.support.errors import require
 require("rdkit", extra="routes")
 
 from rdkit import Chem, rdBase  # noqa: E402
-from rdkit.Chem import rdFingerprintGenerator  # noqa: E402
+from rdkit.Chem import Descriptors, rdFingerprintGenerator  # noqa: E402
 
 BITS, SKETCH, SHORT_SKETCH = 1024, 32, 12
 SCORE_LENGTH = 4.0  # a route this many edits from the reference scores 1/e
+DESCRIPTORS = "MolWt HeavyAtomCount MolLogP TPSA NumHDonors NumHAcceptors NumRotatableBonds RingCount FractionCSP3"
 
 _morgan = rdFingerprintGenerator.GetMorganGenerator(radius=2, fpSize=BITS)
 # Random signs keep distances between fingerprints. CRC bits, unlike a generator's stream, never change.
@@ -50,6 +51,12 @@ def inchikey(smiles: str) -> str:
     """The name by which molecules are split and matched."""
     with rdBase.BlockLogs():
         return Chem.MolToInchiKey(Chem.MolFromSmiles(molecule(smiles).smiles)) or molecule(smiles).smiles
+
+
+def descriptors(smiles: str) -> list[float]:
+    """A molecule's `DESCRIPTORS`: its size, polarity and shape. Raises ValueError if the SMILES does not parse."""
+    parsed = Chem.MolFromSmiles(molecule(smiles).smiles)
+    return [getattr(Descriptors, name)(parsed) for name in DESCRIPTORS.split()]
 
 
 def molecule_tree(node: Mapping[str, Any]) -> Tree:

@@ -1,23 +1,23 @@
-"""The one encoder from a table's columns to designs."""
+"""Encoding: from a cleaned table's columns to designs."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from bed_envs.core.layout import MAX_CELLS, MAX_COLUMNS
+from bed_envs.data.inputs import doubt, left_out
+from bed_envs.data.numerals import Field, same_unit
+from bed_envs.data.tables import Names as Names
 from bed_envs.data.tables import Table, plain
+from bed_envs.data.workbooks import UNCOMPUTED
 from bed_envs.support.errors import BedError, check_int
 
-_ID_NAME = re.compile(
-    r"(.*[ _.-])?(id|index|entry|row|run|sample|patient|subject|exp|experiment|no\.?|nr\.?|#)|unnamed: \d+|column 1"
-)
 _BOOLEANS = {"true", "false", "yes", "no"}
-Names = str | int | Iterable[str | int]
+_SYNONYMS = ({"true", "yes", "1", "1.0"}, {"false", "no", "0", "0.0"})
 
 
 @dataclass(frozen=True)
@@ -28,22 +28,51 @@ class Column:
     levels: list[str] = field(default_factory=list)
     low: float = 0.0
     high: float = 1.0
+    unit: str = ""
+
+    @classmethod
+    def fit(cls, name: str, cells: Field, categorical: bool) -> "Column":
+        """The range of a mostly numeric column, or else its levels, in the order of their numbers or their text."""
+        finite = cells.values[np.isfinite(cells.values)]
+        if cells.numeric and len(finite) and not categorical:
+            return cls(name, low=float(finite.min()), high=float(finite.max()), unit=cells.unit)
+        levels = sorted(set(_labels(cells)) - {""})
+        numeric = pd.to_numeric(pd.Series(levels, dtype=str), errors="coerce").notna().all()
+        return cls(name, levels=sorted(levels, key=float) if numeric else levels)
 
     def encode(self, table: Table, if_blank: str = "Fill it in, or ignore the column.") -> np.ndarray:
         """The column's share `(n, width)` of the designs."""
         name = table.find(self.name)
-        text = table.cells[name]
-        for row in np.flatnonzero(text == ""):
+        cells = table.fields[name]
+        for row in np.flatnonzero((cells.text == "") | (cells.text == UNCOMPUTED)):
             raise table.fault(row, name, f"the cell is blank. {if_blank}")
         if self.levels:
-            codes = pd.Index(self.levels).get_indexer(_labels(table, name, self.levels))
+            codes = self.codes(cells)
             for row in np.flatnonzero(codes < 0):
-                raise table.fault(row, name, f"{text[row]!r} is not among the known values, {self.levels[:20]}.")
+                raise table.fault(row, name, f"{cells.text[row]!r} is not among the known values, {self.levels[:20]}.")
             return np.eye(len(self.levels), dtype=np.float32)[codes]
-        values = table.numbers(name)
-        for row in np.flatnonzero(np.isnan(values)):
-            raise table.fault(row, name, f"{text[row]!r} is not a number. Mend it, or mark the column as categorical.")
-        return ((values - self.low) / (self.high - self.low or 1.0))[:, None].astype(np.float32)
+        values, advice = table.numbers(name), "Mend it, ignore the column, or mark it as categorical."
+        for row in np.flatnonzero(~np.isfinite(values)):
+            kind = "a number" if np.isnan(values[row]) else "finite"
+            raise table.fault(row, name, f"{cells.text[row]!r} is not {kind}. {advice}")
+        if cells.unit and not same_unit(cells.unit, self.unit):
+            expected = f"a number in {self.unit}" if self.unit else "a number without a unit"
+            raise table.fault(0, name, f"{cells.text[0]!r} is not {expected}, as the column's others are.")
+        span = self.high - self.low or 1.0
+        return ((values - self.low) / span)[:, None].astype(np.float32)
+
+    def codes(self, cells: Field) -> np.ndarray:
+        """Each cell's place `(n,)` among the levels, or -1. The level 0,5 is also found as 0.5, and true as 1."""
+        code_of = {level.replace(",", "."): code for code, level in enumerate(self.levels)}
+        if set(self.levels) <= _BOOLEANS:
+            code_of |= {
+                word: code_of[level]
+                for words in _SYNONYMS
+                for level in sorted(words & code_of.keys())
+                for word in words
+            }
+        code_of |= {level: code for code, level in enumerate(self.levels)}
+        return np.array([code_of.get(label, -1) for label in _labels(cells, self.levels)], int)
 
 
 @dataclass(frozen=True)
@@ -57,26 +86,18 @@ class Encoding:
     def fit(
         cls, table: Table, skip: Iterable[str], keep: Names = (), categorical: Names = (), treatment: str | None = None
     ) -> tuple["Encoding", list[str]]:
-        """Encode every column but those in `skip`. Also returns notes on the columns that it left out by itself."""
-        used, kept, forced = {*skip, treatment}, select(table, keep), select(table, categorical)
-        names, notes = [name for name in table.cells.columns if name not in used], []
-        constant = [name for name in names if table.cells[name].nunique() == 1]
-        ids = [name for name in names if name not in kept + forced + constant and _is_id(table, name)]
-        if len(ids) + len(constant) == len(names):  # the only varying input is not a label
-            ids = [name for name in ids if np.isnan(table.numbers(name)).any() or _has_id_name(name)]
-        notes += [
-            f"Column {name!r} looks like an id, so it is not used. To use it, name it under keep." for name in ids
-        ]
-        notes += [f"Column {name!r} is the same in every row, so it is not used." for name in constant]
-        inputs = [_column(table, name, name in forced) for name in names if name not in ids + constant]
+        """Encode every column but those in `skip`. Also returns the table's notes, and notes on its columns."""
+        used, forced = {*skip, treatment}, table.select(categorical)
+        names, kept = [name for name in table.fields if name not in used], table.select(keep) + forced
+        unused, labelled = left_out(table, names, kept), forced + table.categorical
+        inputs = [Column.fit(name, table.fields[name], name in labelled) for name in names if name not in unused]
+        notes = [*table.notes, *unused.values()]
         if not inputs and treatment is None:
             raise BedError(" ".join(["The table has no input column that varies between rows.", *notes]))
-        notes += [
-            f"Column {column.name!r} {doubt}."
-            for column in inputs
-            if column.name not in kept + forced and (doubt := _doubt(table, column))
-        ]
-        arms = None if treatment is None else _column(table, treatment, True)
+        for column in inputs:
+            if column.name not in kept + labelled and (remark := doubt(table.fields[column.name], column.levels)):
+                notes.append(f"Column {column.name!r} {remark}.")
+        arms = None if treatment is None else Column.fit(treatment, table.fields[treatment], True)
         if arms is not None and not 2 <= len(set(map(plain, arms.levels))) == len(arms.levels) <= 32:
             raise BedError(
                 f"The decision column {arms.name!r} has the values {arms.levels[:33]}. "
@@ -86,12 +107,9 @@ class Encoding:
 
     @staticmethod
     def informative(table: Table, skip: Sequence[str | None]) -> list[str]:
-        """The columns outside `skip` that vary and don't look like ids."""
-        return [
-            name
-            for name, cells in table.cells.items()
-            if name not in skip and cells.nunique() > 1 and not _is_id(table, name)
-        ]
+        """The columns outside `skip` that vary, and don't look like ids or remarks."""
+        unused = left_out(table, list(table.fields), ())
+        return [name for name in table.fields if name not in skip and name not in unused]
 
     @classmethod
     def from_dict(cls, content: Mapping[str, Any]) -> "Encoding":
@@ -102,14 +120,19 @@ class Encoding:
 
     def to_dict(self) -> dict[str, Any]:
         """The encoding as JSON data."""
-        return asdict(self)
+        return asdict(
+            self, dict_factory=lambda items: {key: value for key, value in items if (key, value) != ("unit", "")}
+        )
 
     def with_levels_of(self, table: Table) -> "Encoding":
         """The encoding with any new levels of a table's categorical inputs added."""
 
         def grown(column: Column) -> Column:
-            labels = set(_labels(table, table.find(column.name), column.levels)) - {""} if column.levels else set()
-            return replace(column, levels=column.levels + sorted(labels - set(column.levels)))
+            if not column.levels:
+                return column
+            cells = table.fields[table.find(column.name)]
+            unseen = set(_labels(cells, column.levels)[column.codes(cells) < 0])
+            return replace(column, levels=column.levels + sorted(unseen - {""}))
 
         return replace(self, inputs=[grown(column) for column in self.inputs])
 
@@ -137,56 +160,14 @@ class Encoding:
 
 
 def select(table: Table, names: Names) -> list[str]:
-    """The columns for one name or several. A name may be a pattern, such as "metric_*"."""
-    found = []
-    for name in [names] if isinstance(names, str | int) else names:
-        matches = [
-            column for column in table.cells.columns if "*" in str(name) and fnmatchcase(plain(column), plain(name))
-        ]
-        found += matches or [table.find(name)]
-    return found
+    """The same as `table.select(names)`."""
+    return table.select(names)
 
 
-def _labels(table: Table, name: str, levels: Sequence[str] = ()) -> pd.Series:
-    """Cells as category labels: booleans in lower case, and whole numbers without a ".0"."""
-    text = table.cells[name]
-    lower = text.str.casefold()
-    if set(levels or lower[lower != ""]) <= _BOOLEANS:
-        return lower
-    return text.str.replace(r"^(-?\d+)[.,]0+$", r"\1", regex=True)
-
-
-def _column(table: Table, name: str, categorical: bool) -> Column:
-    filled = table.cells[name] != ""
-    if not categorical and np.isfinite(values := table.numbers(name)).sum() > filled.sum() / 2:
-        return Column(name, low=float(np.nanmin(values)), high=float(np.nanmax(values)))
-    levels = sorted(set(_labels(table, name)[filled]))
-    numeric = pd.to_numeric(pd.Series(levels, dtype=str), errors="coerce").notna().all()
-    return Column(name, levels=sorted(levels, key=float) if numeric else levels)
-
-
-def _has_id_name(name: str) -> bool:
-    return bool(_ID_NAME.fullmatch(plain(name))) or name.endswith(("ID", "Id"))
-
-
-def _is_id(table: Table, name: str) -> bool:
-    """Nearly all cells differ, and they are text, a count of the rows, or whole numbers under a name like "id"."""
-    count = table.cells[name].nunique()
-    if count < 0.9 * len(table):
-        return False
-    values = table.numbers(name)
-    if np.isnan(values).all():
-        return _has_id_name(name) or count >= 5
-    counts_rows = count >= 8 and np.ptp(values) < 1.1 * count and (count == len(table) or (np.diff(values) >= 0).all())
-    return bool((values % 1 == 0).all() and (_has_id_name(name) or counts_rows))
-
-
-def _doubt(table: Table, column: Column) -> str | None:
-    """What the user should check about a column that is used."""
-    if len({plain(level).rstrip(".") for level in column.levels}) < len(column.levels):
-        return "has values that differ only in letter case or a full stop. They count as different"
-    if sum(level[:1].isdigit() and not re.search(r"[A-Za-z]{4}", level) for level in column.levels) > 1:
-        return "is read as labels with no order. If it holds amounts, write them as plain numbers"
-    if not column.levels and len(table) >= 8 and ((values := table.numbers(column.name)) % 1 == 0).all():
-        return "rises with the row, as an id would. Ignore it if it is one" if (np.diff(values) > 0).all() else None
-    return None
+def _labels(cells: Field, levels: Sequence[str] = ()) -> np.ndarray:
+    """Cells `(n,)` as category labels: booleans in lower case, and whole numbers without a ".0"."""
+    codes, distinct = pd.factorize(cells.text)
+    labels = [text.casefold() for text in distinct]
+    if not set(levels or labels) - {""} <= _BOOLEANS:
+        labels = [re.sub(r"^(-?\d+)[.,]0+$", r"\1", text) for text in distinct]
+    return np.array(labels, object)[codes]

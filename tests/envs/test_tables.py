@@ -60,7 +60,7 @@ def test_files_as_people_save_them(form, reactions, tmp_path):
         (b"a,yield\n1,2\n3,4,5\n", "line 3, has more cells"),
         (b"a,a,yield\n1,2,3\n", "Two columns"),
         (b"a,yeild\n1,2\n", "Did you mean 'yeild'"),
-        (b"a,yield\n1,inf\n2,3\n", "Row 0.*limit"),
+        (b"a,yield\n1,inf\n2,3\n", "Row 0.*not finite"),
         (b"a,yield\n", "no data rows"),
         (b"", "empty"),
         ("a,yield\né,1\n".encode("latin-1"), "not UTF-8"),

@@ -1,0 +1,89 @@
+"""Encoding: which columns of a cleaned table are inputs, and what the user should know about them."""
+
+import re
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from bed_envs.core.layout import MAX_MAGNITUDE
+from bed_envs.data.numerals import NO_VALUE, Field
+from bed_envs.data.tables import Table, plain
+from bed_envs.data.workbooks import UNCOMPUTED
+
+_ID_NAME = re.compile(
+    r"(.*[ _.-])?(id|index|entry|row|run|sample|patient|subject|exp|experiment|no\.?|nr\.?|#)|unnamed: \d+|column 1"
+)
+_REMARKS_NAME = re.compile(r"(.*[ _.-])?(notes?|comments?|remarks?)")
+_RECORD_NAME = re.compile(r"(.*[ _.-])?(observations?|description|date|timestamp|operator|status)")
+
+
+def left_out(table: Table, names: Sequence[str], kept: Collection[str]) -> dict[str, str]:
+    """Those of the columns `names` that are no inputs, each with a note. Only a constant can't be `kept`."""
+    fields = {name: table.fields[name] for name in names if UNCOMPUTED not in table.fields[name].text}
+    constant = [name for name, field in fields.items() if field.distinct == 1]
+    free = {name: field for name, field in fields.items() if name not in kept and name not in constant}
+    from_edbo = any(field.says({"pending"}).any() for field in table.fields.values())
+    reasons = {}
+    for name, field in free.items():
+        if name in table.metadata or (from_edbo and name == "priority"):
+            reasons[name] = "is another program's record of the runs"
+        elif field.says({"pending"}).any() and (field.numeric or field.says(NO_VALUE).all()):
+            reasons[name] = "holds results, some of them pending"
+        elif _holds_remarks(name, field):
+            reasons[name] = "looks like remarks"
+    ids = [name for name, field in free.items() if name not in reasons and _is_id(name, field)]
+    if len(ids) + len(reasons) + len(constant) == len(names):  # the only varying input is not a label
+        ids = [name for name in ids if np.isnan(fields[name].values).any() or _has_id_name(name)]
+    reasons = dict.fromkeys(ids, "looks like an id") | reasons
+    notes = {name: f"{reason}, so it is not used. To use it, name it under keep" for name, reason in reasons.items()}
+    notes |= dict.fromkeys(constant, "is the same in every row, so it is not used")
+    return {name: f"Column {name!r} {note}." for name, note in notes.items()}
+
+
+def doubt(field: Field, levels: Sequence[str]) -> str:
+    """What the user should check about an input, which is numeric if it has no `levels`. Often there is nothing."""
+    if len({plain(level).rstrip(".") for level in levels}) < len(levels):
+        return "has values that differ only in letter case or a full stop. They count as different"
+    amounts = [level for level in levels if re.match(r"[(<>~≤≥'=\"-]* ?\d", level)]
+    if sum(not re.search(r"[A-Za-z]{4}", level) or bool(re.match(r"[\d.]+ ", level)) for level in amounts) > 1:
+        return "is read as labels with no order. If it holds amounts, write them as plain numbers"
+    if levels:
+        return ""
+    if len(field.values) >= 8 and _is_whole(field) and not field.unit and (np.diff(field.values) > 0).all():
+        return "rises with the row, as an id would. Ignore it if it is one"
+    return field.note
+
+
+def _holds_remarks(name: str, field: Field) -> bool:
+    """Text under a name like "notes"; or text with gaps, which either keeps a record or is sentences or one-offs."""
+    if field.numeric:
+        return bool(_REMARKS_NAME.fullmatch(plain(name)) and field.says(NO_VALUE).any())
+    written = field.text[~field.says(NO_VALUE)]
+    gaps = (field.text == "").any() or len(written) < len(field.text) / 2
+    if _REMARKS_NAME.fullmatch(plain(name)) or (gaps and _RECORD_NAME.fullmatch(plain(name))):
+        return True
+    sentences = any(len(cell.split()) > 2 for cell in written)
+    one_offs = len(set(written)) == len(written) and any(" " in cell for cell in written)
+    return len(written) <= len(field.text) / 2 and (sentences or one_offs)
+
+
+def _has_id_name(name: str) -> bool:
+    return bool(_ID_NAME.fullmatch(plain(name))) or name.endswith(("ID", "Id"))
+
+
+def _is_whole(field: Field) -> bool:
+    """Whether every cell is a whole number, and not merely too large for a float to have a fraction."""
+    return bool((abs(field.values) < MAX_MAGNITUDE).all() and (field.values % 1 == 0).all())
+
+
+def _is_id(name: str, field: Field) -> bool:
+    """Nearly all cells differ, and they are text, a count of the rows, or whole numbers under a name like "id"."""
+    count, rows, values = field.distinct, len(field.text), field.values
+    if count < 0.9 * rows:
+        return False
+    if np.isnan(values).all() or (field.unit and not field.numeric):
+        return _has_id_name(name) or count >= 5
+    if field.unit or not _is_whole(field):
+        return False
+    in_order = count == rows or (np.diff(values) >= 0).all()
+    return _has_id_name(name) or bool(count >= 8 and np.ptp(values) < 1.1 * count and in_order)

@@ -1,0 +1,229 @@
+"""Cleaning: the numbers in columns of text, whatever their decimal marks, thousands marks and units."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+# Words that say a cell has no value, whatever its column.
+NO_VALUE = frozenset({"", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "pending", "tbd"})
+UNIT = re.compile(
+    r"(?:mol|wt|vol|v/v|w/w|at)?\.? ?%|[°º] ?[CF]?|℃|deg ?[CF]?|[CK]|eq(?:uiv)?s?\.?|x|\N{MULTIPLICATION SIGN}|[$€£¥]"
+    r"|(?:[kcmµμun]?(?:g|[lL]|m|M|mol|s|V|W|Hz)|[kMG]?Pa|m?bar|atm|psi|mA|sec|mins?|h|hrs?|hours?|days?|rpm|pp[mb])"
+    r"(?:/\w+)?"
+)
+_CELL = re.compile(
+    r"(?P<currency>[$€£¥]?) ?(?P<sign>[+\N{MINUS SIGN}\N{EN DASH}-]?)"
+    r"(?P<digits>[.,]?\d(?:[\d.,]|[\s'\N{RIGHT SINGLE QUOTATION MARK}](?=\d{3}))*)"
+    r"(?P<exponent>(?:[eE][+-]?\d+)?)(?P<after>\D.*)?"
+)
+_WELL_FORMED = {  # by decimal mark
+    mark: re.compile(rf"(?:\d*|[1-9]\d{{0,2}}([^\d{mark}])\d{{3}}(?:\1\d{{3}})*)(?:[{mark}]\d*)?") for mark in ".,"
+}
+_TWO_WAYS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
+_NOT_PLAIN = re.compile(r"[^0-9.eE+-]")
+_NOT_DIGIT = re.compile(r"\D")
+_ADVICE = "Save the numbers with one decimal mark, and none for thousands."
+Fault = tuple[int, str]  # a row, and what is wrong there
+
+
+@dataclass(frozen=True, eq=False)
+class Field:
+    """One cleaned column.
+
+    Attributes:
+        text: `(n,)` the cells, "" where blank. In a numeric column, numbers have a point and no thousands mark.
+        values: `(n,)` NaN where a cell is not a number.
+        unit: what the numbers are written with, such as "%" or "equiv".
+        fault: why the values can't be trusted. It matters only if the column is used as numbers.
+        note: what the user should know in that case.
+        as_text: the cells are as they were typed, at the user's wish.
+    """
+
+    text: np.ndarray
+    values: np.ndarray
+    unit: str = ""
+    fault: Fault | None = None
+    note: str = ""
+    as_text: bool = False
+
+    def says(self, words: Collection[str]) -> np.ndarray:
+        """Which cells `(n,)` are one of `words`, which are in lower case and aren't numbers."""
+        found, rows = np.zeros(len(self.text), bool), np.flatnonzero(~np.isfinite(self.values))
+        found[rows] = [" ".join(cell.split()).casefold() in words for cell in self.text[rows]]
+        return found
+
+    def written(self, cells: Iterable[str]) -> list[str]:
+        """New cells for this column, in which a bare number gets the column's unit."""
+        if not self.unit or self.fault or not self.numeric:
+            return list(cells)
+        example = next(each for each in _numerals(self.text.tolist()).values() if each.unit)
+        return [example.currency + cell + example.after if cell and _plain_field([cell]) else cell for cell in cells]
+
+    @cached_property
+    def numeric(self) -> bool:
+        """Whether most cells that have a value are numbers."""
+        return bool((~np.isnan(self.values)).sum() > (~self.says(NO_VALUE)).sum() / 2)
+
+    @cached_property
+    def distinct(self) -> int:
+        """How many different cells there are."""
+        return len(set(self.text))
+
+
+class _Numeral(NamedTuple):
+    """A cell that holds a number, in parts."""
+
+    currency: str
+    sign: str
+    digits: str  # with their marks
+    exponent: str
+    after: str
+
+    @property
+    def unit(self) -> str:
+        return self.currency + self.after.strip()
+
+    def number(self, mark: str) -> str:
+        """As Python writes it, if `mark` is the decimal one."""
+        whole, point, fraction = self.digits.rpartition(mark) if mark in self.digits else (self.digits, "", "")
+        digits = _NOT_DIGIT.sub("", whole) + "." * len(point) + _NOT_DIGIT.sub("", fraction)
+        return ("" if self.sign in ("", "+") else "-") + digits + self.exponent
+
+
+def read_fields(
+    columns: Mapping[str, Sequence[str]], separator: str | None, as_text: Collection[str]
+) -> dict[str, Field]:
+    """Clean each column of a table. Those in `as_text` keep their text, and say nothing about the others' marks."""
+    ready = {name: _plain_field(cells) for name, cells in columns.items()}
+    numerals = {name: _numerals(columns[name]) for name, field in ready.items() if field is None}
+    shown: set[str] = set()
+    for name in columns.keys() - as_text:
+        if (field := ready[name]) is not None:
+            shown |= {"."} if _shows_a_point(field) else set()
+        elif len(numerals[name]) > len(set(columns[name]) - {""}) / 2 and len(marks := _marks(numerals[name])) == 1:
+            shown |= marks
+    fields = {}
+    for name, cells in columns.items():
+        field = ready[name]
+        if field is None or (separator and not _shows_a_point(field)):
+            field = _field(cells, numerals.get(name) or _numerals(cells), separator, shown)
+        if name in as_text or not field.numeric:
+            field = replace(field, text=np.array(cells, object), as_text=name in as_text)
+        fields[name] = field
+    return fields
+
+
+def _plain_field(cells: Sequence[str]) -> Field | None:
+    """The common column, of nothing but blanks and numbers as Python writes them, read quickly."""
+    if not _NOT_PLAIN.search("".join(cells)):
+        with suppress(ValueError):
+            return Field(np.array(cells, object), np.array([float(cell or "nan") for cell in cells]))
+    return None
+
+
+def _shows_a_point(field: Field) -> bool:
+    return any("." in cell and not _TWO_WAYS.fullmatch(cell.lstrip("+-")) for cell in field.text)
+
+
+def _numerals(cells: Sequence[str]) -> dict[str, _Numeral]:
+    """The distinct cells that hold a number. A word after it must be a known unit, or else be the same throughout."""
+    matches = {cell: _CELL.fullmatch(cell) for cell in dict.fromkeys(cells)}
+    found = {cell: _Numeral(*match.groups("")) for cell, match in matches.items() if match}
+    one_word = len({numeral.unit.removesuffix("s") for numeral in found.values()}) == 1 and len(found) > 1
+
+    def is_amount(numeral: _Numeral) -> bool:
+        well_formed = any(pattern.fullmatch(numeral.digits) for pattern in _WELL_FORMED.values())
+        named = one_word and re.fullmatch(r"\s+[^\W\d].*", numeral.after)
+        return well_formed and bool(not numeral.after or named or UNIT.fullmatch(numeral.unit))
+
+    return {cell: numeral for cell, numeral in found.items() if is_amount(numeral)}
+
+
+def _marks(numerals: Mapping[str, _Numeral]) -> set[str]:
+    """The decimal marks under which every number is well formed."""
+    return {mark for mark in ".," if all(_WELL_FORMED[mark].fullmatch(each.digits) for each in numerals.values())}
+
+
+def _field(cells: Sequence[str], numerals: Mapping[str, _Numeral], separator: str | None, shown: set[str]) -> Field:
+    mark, mark_problem, note = _decimal_mark(numerals, separator, shown)
+    numbers = {cell: numeral.number(mark) for cell, numeral in numerals.items()}
+    value_of = {cell: _infinity(cell) for cell in set(cells) - numbers.keys()}
+    value_of |= {cell: float(number) for cell, number in numbers.items()}
+    values = np.array([value_of[cell] for cell in cells], float)
+    unit, unit_problem = _unit(numerals, value_of)
+    if problem := mark_problem or unit_problem:
+        return Field(np.array(cells, object), values, unit, (list(cells).index(problem[0]), problem[1]))
+    written = {cell: each.currency + numbers[cell] + each.after for cell, each in numerals.items()}
+    notes = [note] * bool(note) + [f"is read as amounts in {unit}"] * bool(unit)
+    return Field(np.array([written.get(cell, cell) for cell in cells], object), values, unit, note=", and ".join(notes))
+
+
+def _infinity(cell: str) -> float:
+    """Infinity if the cell spells it, and otherwise NaN."""
+    if cell.casefold().lstrip("+-") not in ("inf", "infinity", "∞"):
+        return np.nan
+    return -np.inf if cell.startswith("-") else np.inf
+
+
+def _decimal_mark(
+    numerals: Mapping[str, _Numeral], separator: str | None, shown: set[str]
+) -> tuple[str, tuple[str, str] | None, str]:
+    """A column's decimal mark; a cell that leaves it in doubt, and why; and a note if other columns had to settle it.
+
+    `shown` has the marks that some column of the table shows to be decimal.
+    """
+    marks = _marks(numerals)
+    if not marks:
+        cell = next(cell for cell, numeral in numerals.items() if "," in numeral.digits)
+        return ".", (cell, f"{cell!r} has a comma where other cells have a point. {_ADVICE}"), ""
+    two_ways = {cell: each.digits[-4] for cell, each in numerals.items() if _TWO_WAYS.fullmatch(each.digits)}
+    if not two_ways:
+        return max(marks), None, ""
+    if len(marks) == 1:
+        (mark,) = marks
+        grouped = [cell for cell, used in two_ways.items() if used != mark]
+        proven = any(len(re.findall("[.,]", each.digits)) > 1 for each in numerals.values())
+        if not grouped or proven:
+            return mark, None, ""
+        two_ways = {cell: two_ways[cell] for cell in grouped}
+    cell, used = next(iter(two_ways.items()))
+    if len(set(two_ways.values())) == 1:
+        if used == "," and separator == "," and shown == {"."}:
+            return ".", None, f"is read with commas for thousands, as in {cell!r}"
+        usual = shown or ({","} if separator == ";" else {"."})
+        if len(marks) == 2 and used == "." and ("." in usual or separator is None):
+            return ".", None, ""
+        beside_whole_numbers = any(each.digits.isdecimal() and int(each.digits) >= 10 for each in numerals.values())
+        if len(marks) == 2 and usual == {used} and not beside_whole_numbers:
+            return ",", None, f"is read with decimal commas, as in {cell!r}"
+    return max(marks), (cell, f"the mark in {cell!r} may be decimal or for thousands. {_ADVICE}"), ""
+
+
+def _unit(numerals: Mapping[str, _Numeral], value_of: Mapping[str, float]) -> tuple[str, tuple[str, str] | None]:
+    """A column's unit, and a cell that disagrees with it. A bare number among many that have the unit takes it too."""
+    with_unit = {cell: numeral.unit for cell, numeral in numerals.items() if numeral.unit}
+    if not with_unit:
+        return "", None
+    first, unit = next(iter(with_unit.items()))
+    advice = "Write the whole column in one unit, or mark it as categorical."
+    for cell, other in with_unit.items():
+        if not same_unit(other, unit):
+            return unit, (cell, f"{cell!r} has another unit than {first!r}. {advice}")
+    bare = [cell for cell in numerals if cell not in with_unit and value_of[cell] != 0]
+    if unit == "%":
+        for cell in bare:
+            if abs(value_of[cell]) <= 1:
+                return unit, (cell, f"{cell!r} may be a share or a percentage, beside {first!r}. Add the % sign.")
+    elif len(bare) > len(with_unit):
+        return unit, (first, f"{first!r} is not a number as the others are, since it has a unit. {advice}")
+    return unit, None
+
+
+def same_unit(first: str, second: str) -> bool:
+    """Whether two units differ at most by spaces, a full stop or a plural. Letter case matters: mM is not mm."""
+    return len({re.sub(r"\s|\.$|(?<=\w\w)s\.?$", "", unit) for unit in (first, second)}) == 1
