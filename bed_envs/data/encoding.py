@@ -13,7 +13,7 @@ from bed_envs.data.inputs import doubt, left_out
 from bed_envs.data.numerals import Field, same_unit
 from bed_envs.data.tables import Names as Names
 from bed_envs.data.tables import Table, plain
-from bed_envs.data.workbooks import UNCOMPUTED
+from bed_envs.data.workbooks import ERRORS
 from bed_envs.support.errors import BedError, check_int
 
 _BOOLEANS = {"true", "false", "yes", "no"}
@@ -44,8 +44,10 @@ class Column:
         """The column's share `(n, width)` of the designs."""
         name = table.find(self.name)
         cells = table.fields[name]
-        for row in np.flatnonzero((cells.text == "") | (cells.text == UNCOMPUTED)):
+        for row in np.flatnonzero(cells.text == ""):
             raise table.fault(row, name, f"the cell is blank. {if_blank}")
+        for row in np.flatnonzero(cells.says(ERRORS)):
+            raise table.fault(row, name, f"{cells.text[row]!r} is a spreadsheet's error. Mend it.")
         if self.levels:
             codes = self.codes(cells)
             for row in np.flatnonzero(codes < 0):
@@ -95,7 +97,9 @@ class Encoding:
         if not inputs and treatment is None:
             raise BedError(" ".join(["The table has no input column that varies between rows.", *notes]))
         for column in inputs:
-            if column.name not in kept + labelled and (remark := doubt(table.fields[column.name], column.levels)):
+            if column.name not in kept + labelled and (
+                remark := doubt(column.name, table.fields[column.name], column.levels)
+            ):
                 notes.append(f"Column {column.name!r} {remark}.")
         arms = None if treatment is None else Column.fit(treatment, table.fields[treatment], True)
         if arms is not None and not 2 <= len(set(map(plain, arms.levels))) == len(arms.levels) <= 32:

@@ -12,6 +12,8 @@ from bed_envs.support.errors import BedError, MissingFile, unknown
 from bed_envs.support.files import read_bytes
 
 SPACES = {"ranger": "7609", "svm": "5891", "rpart": "5859", "xgboost": "5971"}
+# The columns that the official files hold on a linear scale, and our weights on a log scale: cost and gamma, and mtry.
+LINEAR_COLUMNS = {SPACES["svm"]: [0, 1], SPACES["ranger"]: [2]}
 ADVICE = (
     "Download the HPO-B meta-dataset from the link at https://github.com/machinelearningnuremberg/HPO-B, "
     "unzip it, and pass data=FOLDER."
@@ -39,6 +41,30 @@ def read_initial_rows(folder: Path, space: str, pools: list[Pool]) -> np.ndarray
             raise BedError(f"{path} names a row outside the {len(pool.y)} of task {pool.name}. {ADVICE}")
         sets.append(rows)
     return np.array(sets)
+
+
+def is_linear(space: str, pools: list[Pool]) -> bool:
+    """Whether the space's `LINEAR_COLUMNS` are as in the official files, judging by where a task's median lies.
+
+    Cost was drawn log-uniformly, so on a linear scale its median is near the bottom of its range. Mtry was drawn
+    uniformly, so there it is in the middle, and on a log scale near the top.
+    """
+    if space not in LINEAR_COLUMNS or pools[0].x.shape[1] <= max(LINEAR_COLUMNS[space]):
+        return False
+    places = [np.median(_in_unit_range(pool.x[:, LINEAR_COLUMNS[space][0]])) for pool in pools]
+    return bool(np.median(places) < (0.1 if space == SPACES["svm"] else 0.7))
+
+
+def log_scaled(space: str, pool: Pool) -> Pool:
+    """The task with log(x + 1e-6), scaled to 0..1, in each of the space's `LINEAR_COLUMNS`."""
+    x = pool.x.copy()
+    for column in LINEAR_COLUMNS[space]:
+        x[:, column] = _in_unit_range(np.log(x[:, column].clip(0).astype(float) + 1e-6))
+    return replace(pool, x=x)
+
+
+def _in_unit_range(values: np.ndarray) -> np.ndarray:
+    return (values - values.min()) / (np.ptp(values) or 1.0)
 
 
 def _read(path: Path, space: str) -> list[Pool]:

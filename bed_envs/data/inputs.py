@@ -1,6 +1,7 @@
 """Encoding: which columns of a cleaned table are inputs, and what the user should know about them."""
 
 import re
+import unicodedata
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -19,7 +20,7 @@ _RECORD_NAME = re.compile(r"(.*[ _.-])?(observations?|description|date|timestamp
 
 def left_out(table: Table, names: Sequence[str], kept: Collection[str]) -> dict[str, str]:
     """Those of the columns `names` that are no inputs, each with a note. Only a constant can't be `kept`."""
-    fields = {name: table.fields[name] for name in names if UNCOMPUTED not in table.fields[name].text}
+    fields = {name: table.fields[name] for name in names if UNCOMPUTED not in table.fields[name].text}  # to be named
     constant = [name for name, field in fields.items() if field.distinct == 1]
     free = {name: field for name, field in fields.items() if name not in kept and name not in constant}
     from_edbo = any(field.says({"pending"}).any() for field in table.fields.values())
@@ -40,13 +41,16 @@ def left_out(table: Table, names: Sequence[str], kept: Collection[str]) -> dict[
     return {name: f"Column {name!r} {note}." for name, note in notes.items()}
 
 
-def doubt(field: Field, levels: Sequence[str]) -> str:
+def doubt(name: str, field: Field, levels: Sequence[str]) -> str:
     """What the user should check about an input, which is numeric if it has no `levels`. Often there is nothing."""
-    if len({plain(level).rstrip(".") for level in levels}) < len(levels):
-        return "has values that differ only in letter case or a full stop. They count as different"
+    spellings = {"".join(unicodedata.normalize("NFKC", level).casefold().split()).rstrip(".") for level in levels}
+    if len(spellings) < len(levels):
+        return "has values that differ only in letter case, spaces or a full stop. They count as different"
     amounts = [level for level in levels if re.match(r"[(<>~≤≥'=\"-]* ?\d", level)]
     if sum(not re.search(r"[A-Za-z]{4}", level) or bool(re.match(r"[\d.]+ ", level)) for level in amounts) > 1:
         return "is read as labels with no order. If it holds amounts, write them as plain numbers"
+    if _RECORD_NAME.fullmatch(plain(name)):
+        return "is used as an input. Ignore it if it only keeps a record"
     if levels:
         return ""
     if len(field.values) >= 8 and _is_whole(field) and not field.unit and (np.diff(field.values) > 0).all():

@@ -43,9 +43,9 @@ def find_margins(names: list[str], cells: np.ndarray) -> Margins:
 
 
 def _holds_units(cells: np.ndarray) -> bool:
-    """Whether the first row has only units or words in brackets, with one of them above a number."""
-    filled = [place for place, cell in enumerate(cells[0]) if cell not in ("", "-")]
-    units = all(UNIT.fullmatch(cell) or re.fullmatch(r"[(\[]\D.*[)\]]", cell) for cell in cells[0, filled])
+    """Whether the first row has only units, dashes or words in brackets, with one of them above a number."""
+    filled = np.flatnonzero(cells[0] != "")
+    units = all(UNIT.fullmatch(cell) or re.fullmatch(r"-|[(\[]\D.*[)\]]", cell) for cell in cells[0, filled])
     return units and any(map(_DIGITS.fullmatch, cells[1:2, filled].ravel()))
 
 

@@ -98,7 +98,10 @@ class _Numeral(NamedTuple):
 def read_fields(
     columns: Mapping[str, Sequence[str]], separator: str | None, as_text: Collection[str]
 ) -> dict[str, Field]:
-    """Clean each column of a table. Those in `as_text` keep their text, and say nothing about the others' marks."""
+    """Clean each column of a table. Those in `as_text` keep their text, and say nothing about the others' marks.
+
+    `separator` is the file's, "" for a workbook, and None if the cells are Python's own, whose points are decimal.
+    """
     ready = {name: _plain_field(cells) for name, cells in columns.items()}
     numerals = {name: _numerals(columns[name]) for name, field in ready.items() if field is None}
     shown: set[str] = set()
@@ -110,7 +113,7 @@ def read_fields(
     fields = {}
     for name, cells in columns.items():
         field = ready[name]
-        if field is None or (separator and not _shows_a_point(field)):
+        if field is None or (separator is not None and not _shows_a_point(field)):
             field = _field(cells, numerals.get(name) or _numerals(cells), separator, shown)
         if name in as_text or not field.numeric:
             field = replace(field, text=np.array(cells, object), as_text=name in as_text)
@@ -138,7 +141,7 @@ def _numerals(cells: Sequence[str]) -> dict[str, _Numeral]:
 
     def is_amount(numeral: _Numeral) -> bool:
         well_formed = any(pattern.fullmatch(numeral.digits) for pattern in _WELL_FORMED.values())
-        named = one_word and re.fullmatch(r"\s+[^\W\d].*", numeral.after)
+        named = one_word and re.fullmatch(r"\s+[^\W\d]\D*", numeral.after)
         return well_formed and bool(not numeral.after or named or UNIT.fullmatch(numeral.unit))
 
     return {cell: numeral for cell, numeral in found.items() if is_amount(numeral)}

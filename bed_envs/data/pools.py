@@ -17,7 +17,7 @@ from bed_envs.support.errors import BedError, check_choice
 from bed_envs.support.files import write_atomically
 
 SPLITS = ["train", "validation", "test", "train+validation"]
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
 _ARRAYS = ("x", "y", "context", "rank")
 
 
@@ -44,6 +44,15 @@ class Pool:
         if not all((abs(part) <= MAX_MAGNITUDE).all() for part in (designs, outcomes, shared)):
             raise BedError(f"{source}, record {name}: a value is missing, not finite or above 1e15. Remove that row.")
         return cls(name, designs, outcomes.ravel(), shared)
+
+
+def large_offset(y: np.ndarray) -> float:
+    """What to subtract from outcomes `y (n,)` so that float32 keeps their differences, or 0 if it keeps them already.
+
+    It is their median, once that is above 10,000 times their interquartile range.
+    """
+    low, middle, high = np.quantile(np.unique(y), [0.25, 0.5, 0.75])
+    return float(middle) if abs(middle) > 1e4 * (high - low) > 0 else 0.0
 
 
 def split_parts(split: str) -> list[str]:

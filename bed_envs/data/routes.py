@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from bed_envs.data.pools import Pool, cached
+from bed_envs.data.pools import Pool, cached, large_offset
 from bed_envs.support.errors import BedError, MissingFile
 from bed_envs.support.files import read_bytes
 
@@ -59,7 +59,7 @@ def _parse(path: Path, references: Path | None) -> Iterator[Pool]:
         name = str(record.get("id") or record.get("smiles") or record.get("target") or f"{path.name}:{number}")
         try:
             if "features" in record:
-                yield Pool.checked(name, path, record["features"], record["scores"], record.get("context", ()))
+                yield _from_features(name, path, record)
             else:
                 known = _references(references) if known is None else known
                 yield _from_trees(name, record, known)
@@ -77,6 +77,15 @@ def _references(path: Path | None) -> dict[str, Any]:
         return {} if path is None else {chemistry.inchikey(tree["smiles"]): tree for tree in _documents(path)}
     except (ValueError, KeyError, TypeError) as error:
         raise BedError(f"{path} must be a list of reference trees ({error}).") from error
+
+
+def _from_features(name: str, path: Path, record: dict[str, Any]) -> Pool:
+    pool = Pool.checked(name, path, record["features"], record["scores"], record.get("context", ()))
+    if offset := large_offset(np.array(record["scores"], float)):
+        raise ValueError(f"its scores differ by too little for float32, so subtract {offset:.12g} from them")
+    hashes = [zlib.crc32(row.tobytes()) for row in np.column_stack([pool.x, pool.y])]
+    order = np.argsort(hashes, kind="stable")  # the file's order is a hint
+    return replace(pool, x=pool.x[order], y=pool.y[order])
 
 
 def _from_trees(name: str, record: dict[str, Any], references: dict[str, Any]) -> Pool:

@@ -62,7 +62,8 @@ class Table:
         margins = find_margins(names, cells)
         rows = [row for row in range(len(frame)) if row not in margins.rows]
         columns = dict(zip(names, cells[rows].T.tolist(), strict=True))
-        self.fields = read_fields(columns, separator, _select(names, as_text))
+        saved_with = separator or (None if lines is None else "")
+        self.fields = read_fields(columns, saved_with, _select(names, as_text))
         self.lines = None if lines is None else [lines[row] for row in rows]
         labels = frame.index[rows].tolist()
         self.index = None if lines is not None or labels == list(range(len(rows))) else labels
@@ -182,6 +183,11 @@ class Table:
         return longer
 
 
+def listed(names: Names) -> list[str | int]:
+    """One name or several, as a list."""
+    return [names] if isinstance(names, str | int) else list(names)
+
+
 def _header(columns: pd.Index) -> tuple[list[str], list[str]]:
     """The columns' names, and those that a second level of the header calls METADATA, as Summit's does."""
     levels = [each if isinstance(each, tuple) else (each,) for each in columns]
@@ -217,7 +223,7 @@ def _find(columns: list[str], name: str | int) -> str:
 
 def _select(columns: list[str], names: Names) -> list[str]:
     found = []
-    for name in [names] if isinstance(names, str | int) else names:
+    for name in listed(names):
         matches = [column for column in columns if "*" in str(name) and fnmatchcase(plain(column), plain(name))]
         found += matches or [_find(columns, name)]
     return found

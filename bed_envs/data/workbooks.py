@@ -15,6 +15,7 @@ from bed_envs.support.errors import BedError
 
 SUFFIXES = {".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"}
 UNCOMPUTED = "#FORMULA!"  # stands for a formula whose value was never stored
+ERRORS = frozenset({"#null!", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#n/a", "#spill!", "#formula!"})
 _FORMULA_OR_ERROR = re.compile(rb'<(?:\w+:)?f[ >/]|t="e"')
 _FAR_CELL = re.compile(rb'c r="([A-Z]{3}\d+|[A-Z]+\d{6,})"[^>/]*>')
 

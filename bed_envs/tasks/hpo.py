@@ -1,5 +1,6 @@
 """TopKHPO-v0."""
 
+import warnings
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from bed_envs.core.state import Problem, State
 from bed_envs.data import hpob
-from bed_envs.support.errors import MissingFile
+from bed_envs.support.errors import MissingFile, check_flag
 from bed_envs.support.files import PathLike
 from bed_envs.support.seeding import normal
 from bed_envs.tasks.measured import Measured
@@ -19,6 +20,9 @@ class TopKHPO(Measured):
 
     `data` is the folder of the official files and `space` a name or an id. Test tasks start from the five predefined
     initial sets, and an evaluation visits each task and set once.
+
+    The official files hold svm's cost and gamma and ranger's mtry on a linear scale, and the shipped models learned
+    their logarithms. `log_scale=True` converts such files, False leaves them, and None leaves them with a warning.
     """
 
     def __init__(
@@ -31,11 +35,20 @@ class TopKHPO(Measured):
         horizon: int = 50,
         n_initial: int = 5,
         synthetic: float = 0.2,
+        log_scale: bool | None = None,
     ) -> None:
         if data is None:
             raise MissingFile(f"TopKHPO-v0 needs HPO-B's files. {hpob.ADVICE}")
         folder, number = Path(str(data)).expanduser(), hpob.SPACES.get(str(space).strip().lower(), str(space))
         pools = hpob.read_split(folder, number, split)
+        if log_scale is None and hpob.is_linear(number, pools):
+            warnings.warn(
+                f"The shipped TNDP for space {space} learned log-scaled columns, which are linear in these files. "
+                "Pass log_scale=true to convert them, or log_scale=false to keep them as they are.",
+                stacklevel=2,
+            )
+        elif log_scale is not None and check_flag("log_scale", log_scale) and hpob.is_linear(number, pools):
+            pools = [hpob.log_scaled(number, pool) for pool in pools]
         super().__init__(pools, k, recommend, horizon, n_initial, synthetic)
         self.identity, self.n_cases = {"space": number}, 5 * len(pools)
         predefined = split == "test" and n_initial == 5

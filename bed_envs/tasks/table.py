@@ -7,10 +7,11 @@ from zlib import crc32
 import numpy as np
 import pandas as pd
 
+from bed_envs.core.layout import MAX_MAGNITUDE
 from bed_envs.core.task import Task
-from bed_envs.data.encoding import Encoding, Names, select
-from bed_envs.data.pools import Pool, hold_out, split_parts
-from bed_envs.data.tables import Table
+from bed_envs.data.encoding import Encoding
+from bed_envs.data.pools import Pool, hold_out, large_offset, split_parts
+from bed_envs.data.tables import Names, Table, listed
 from bed_envs.support.errors import BedError, check_choice, check_flag
 from bed_envs.support.files import PathLike
 from bed_envs.tasks.measured import Measured
@@ -34,23 +35,26 @@ def table_task(
     horizon: int = 20,
     n_initial: int = 5,
     synthetic: float = 0.25,
+    failed: str | Sequence[str] = (),
 ) -> Task:
     """A fully measured table as a task: name its k best designs or, with `decision`, a treatment for one case.
 
-    Outcomes are negated under `minimize`. Rows with no result are left out, with a warning, and for a ranking the
-    replicates of a design become one row with their mean. `task_column` divides the rows into campaigns, of which
-    `test_tasks` (by default a third) form the test split; without it, every split of a ranking is the whole table.
+    Outcomes are negated under `minimize`. Rows with no result, or with one of the words in `failed`, are left out with
+    a warning. For a ranking the replicates of a design become one row with their mean. `task_column` divides the rows
+    into campaigns, of which `test_tasks` (by default a third) form the test split; without it, every split of a
+    ranking is the whole table.
     `truth` maps each treatment to the column of its true outcomes, or lists those in the treatments' sorted order.
     """
     split_parts(split)
-    table = Table.read(data, [outcome])
+    table = Table.read(data, [outcome], as_text=[*listed(ignore), *listed(categorical)])
     result, sign = table.find(outcome), -1 if check_flag("minimize", minimize) else 1
-    y = sign * table.outcomes(result, missing=["nan"])
+    results = table.results(result, failed)
+    y = sign * results.values
     campaign, treatment = (None if name is None else table.find(name) for name in (task_column, decision))
-    hidden = select(table, list(truth.values()) if isinstance(truth, Mapping) else truth)
+    hidden = table.select(list(truth.values()) if isinstance(truth, Mapping) else truth)
     if (campaign and treatment) or (hidden and not treatment):
         raise BedError("task_column is for rankings, and truth is for decision=COLUMN. Use one kind of task.")
-    skip = [result, *hidden, *select(table, ignore), *([campaign] if campaign else [])]
+    skip = [result, *hidden, *table.select(ignore), *([campaign] if campaign else [])]
     encoding, notes = Encoding.fit(table, skip, keep, categorical, treatment)
     measured, x = ~np.isnan(y), encoding.designs(table)
     if not measured.any():
@@ -59,7 +63,7 @@ def table_task(
         )
     if not measured.all():
         notes.append(f"Left out {(~measured).sum()} rows with no {result!r}, the first being row {measured.argmin()}.")
-    for note in notes:
+    for note in notes + results.notes:
         warnings.warn(note, stacklevel=2)
     task: Task
     if encoding.treatment:
@@ -69,7 +73,9 @@ def table_task(
                 raise BedError(f"truth must have one column for each of the treatments {levels}.")
             hidden = [column_of[level] for level in levels]
         values = sign * np.column_stack([table.outcomes(name) for name in hidden])[measured] if hidden else None
-        task = Treatments(x[measured], y[measured], encoding.n_arms, values, split, horizon, n_initial)
+        offset = _offset(y[measured], "the table")
+        values = None if values is None else values - offset
+        task = Treatments(x[measured], y[measured] - offset, encoding.n_arms, values, split, horizon, n_initial)
     else:
         labels = table.cells[campaign].to_numpy() if campaign else np.full(len(y), "the table")
         for row in np.flatnonzero(labels == ""):
@@ -82,10 +88,21 @@ def table_task(
     return task
 
 
+def _offset(y: np.ndarray, name: str) -> float:
+    """What to subtract from outcomes `y (n,)` before they become float32. The user is told of it."""
+    if 0 < np.ptp(y) < 1 / MAX_MAGNITUDE:
+        raise BedError(f"The outcomes of {name} differ by less than 1e-15, too little for float32. Use smaller units.")
+    if offset := large_offset(y):
+        message = f"The outcomes of {name} differ by too little for float32, so they are given less {offset:.15g}."
+        warnings.warn(message, stacklevel=2)
+    return offset
+
+
 def _averaged(name: str, x: np.ndarray, y: np.ndarray) -> Pool:
     """One row for each design, in sorted order, since a file's own order may follow the outcome."""
     designs, design = np.unique(x, axis=0, return_inverse=True)
-    return Pool(name, designs, (np.bincount(design.ravel(), y) / np.bincount(design.ravel())).astype(np.float32))
+    means = np.bincount(design.ravel(), y - _offset(y, name)) / np.bincount(design.ravel())
+    return Pool(name, designs, means.astype(np.float32))
 
 
 def _split(pools: list[Pool], split: str, test_tasks: Sequence[str] | None) -> list[Pool]:

@@ -1,6 +1,7 @@
 import gzip
 import json
 import shutil
+from dataclasses import replace
 
 import gymnasium as gym
 import numpy as np
@@ -86,3 +87,31 @@ def test_the_starting_values_are_the_published_ones(real_data, space):
     task = make_task("TopKHPO-v0", data=real_data / "hpob", space=space, split="test", k=1, horizon=1)
     ours = 1 - compare(task, ["random"]).values("random", "regret")[:, 0]
     assert ours == pytest.approx([curves[name][f"test{s}"][0] for s in range(5) for name in task.groups], abs=2e-3)
+
+
+@pytest.mark.parametrize(("space", "columns"), [("svm", [0, 1]), ("ranger", [2])])
+def test_linear_columns_are_pointed_out_or_converted(tmp_path, space, columns):
+    rng = np.random.default_rng(0)
+    x = rng.random((200, 8))
+    x[:, :2], x[:, 2] = 2 ** rng.uniform(-20, 0, (200, 2)), rng.integers(0, 30, 200) / 1775
+    tasks = {"a": {"X": x.tolist(), "y": rng.random((200, 1)).tolist()}}
+    (tmp_path / "meta-train-dataset.json").write_text(json.dumps({hpob.SPACES[space]: tasks}))
+    with pytest.warns(UserWarning, match="log_scale=true"):
+        np.testing.assert_allclose(make_task("TopKHPO-v0", data=tmp_path, space=space).pools[0].x, x, rtol=1e-6)
+    converted = make_task("TopKHPO-v0", data=tmp_path, space=space, log_scale=True).pools
+    logs = np.log(x[:, columns] + 1e-6)
+    x[:, columns] = (logs - logs.min(0)) / np.ptp(logs, axis=0)
+    np.testing.assert_allclose(converted[0].x, x, atol=1e-6)
+    assert not hpob.is_linear(hpob.SPACES[space], converted)
+
+
+def test_the_conversion_gives_the_mtry_that_the_shipped_model_learned(real_data):
+    pools = hpob.read_split(real_data / "hpob", "7609", "test")
+    assert not hpob.is_linear("7609", pools)
+    assert not hpob.is_linear("5891", hpob.read_split(real_data / "hpob", "5891", "test"))
+    pool = next(pool for pool in pools if pool.name == "3903")  # it has every mtry from 1 to 37
+    official = pool.x.copy()
+    official[:, 2] = np.unique(pool.x[:, 2], return_inverse=True)[1] / 1775  # the space's largest mtry is 1,776
+    linear = replace(pool, x=official)
+    assert hpob.is_linear("7609", [linear])
+    np.testing.assert_allclose(hpob.log_scaled("7609", linear).x, pool.x, atol=1e-5)

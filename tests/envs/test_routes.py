@@ -108,6 +108,7 @@ def test_aizynthfinders_own_scores_serve_without_a_reference(tmp_path):
         ),
         ({"id": "r9", "routes": [{"tree": REFERENCE}]}, "r9.*neither scores nor a reference"),
         ({"id": "r9", "features": [[1], [2]], "scores": [1]}, "r9.*one outcome for each row"),
+        ({"id": "r9", "features": [[1], [2]], "scores": [1e9, 1e9 + 1]}, "r9.*float32"),
         ({"id": "r9", "features": [[1], [2]], "scores": [1, 2]}, "fewer than 3 routes: r9"),
     ],
 )
@@ -123,3 +124,14 @@ def test_splits_share_no_molecule_and_small_pools_are_left_out(small_data):
     assert sorted(name for part in parts for name in part) == sorted(f"m{i}" for i in range(40))
     with pytest.warns(UserWarning, match="5 molecules with fewer than 7 routes: m0"):
         assert make_task("TopKRoutes-v0", data=path, split="all", k=7).n_cases == 35
+
+
+def test_the_order_of_precomputed_features_tells_nothing(tmp_path):
+    def pool(order):
+        record = {"id": "m", "features": [[i / 7] for i in order], "scores": [i / 50 for i in order]}
+        (tmp_path / f"{order[0]}.json").write_text(json.dumps(record))
+        return make_task("TopKRoutes-v0", data=tmp_path / f"{order[0]}.json", split="all").pools[0]
+
+    rising, falling = pool(range(50)), pool(range(49, -1, -1))
+    assert (rising.y == falling.y).all() and abs(np.corrcoef(rising.y, range(50))[0, 1]) < 0.4
+    np.testing.assert_allclose(rising.x[:, 0] * 7, rising.y * 50, rtol=1e-5)
