@@ -1,36 +1,107 @@
-"""An agent's exact value on a panel of yes/no tests, with no sampling error."""
+"""An agent's exact value where every result is yes or no, with no sampling error."""
 
+import warnings
 from dataclasses import replace
 from itertools import product
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
-from bed_agents.core.agent import Unsupported
+from bed_agents.core.agent import Agent, Unsupported
+from bed_agents.core.registry import make_agent
 from bed_envs.adapters.registry import task_of
-from bed_envs.core.protocols import Enumerates
+from bed_envs.core.costs import split_stop
+from bed_envs.core.protocols import CountsSuccesses, Enumerates
+from bed_envs.core.simulator import Simulator
+from bed_envs.core.state import State, Truth, take
+from bed_envs.core.task import Task
 from bed_envs.support.errors import check_int
 from bed_envs.support.seeding import stream
 from bed_eval.playing import Outsider, as_agent
 
+MAX_COUNTS = 200_000  # at one step
+
 
 @torch.no_grad()
 def exact_value(env: Any, agent: Any) -> float:
-    """The expected final utility of a deterministic agent, summed over all 2^T sequences of results."""
+    """The expected final utility of a deterministic agent on Diagnosis-v0 or Trial-v0, net of any price.
+
+    With costs or repeats, histories that have the same counts are merged, so the agent must not depend on their order.
+    """
     task = task_of(env)
-    if not isinstance(panel := task.predictor, Enumerates):
-        raise Unsupported(f"An exact value needs a panel of yes/no tests, and {task.env_id} has none.")
-    player, total = as_agent(agent, task), 0.0
+    if not isinstance(task.predictor, Enumerates | CountsSuccesses):
+        raise Unsupported(f"An exact value needs a panel or a trial of yes/no results, and {task.env_id} has none.")
+    player = as_agent(make_agent(agent, env) if isinstance(agent, str) else agent, task)
+    if isinstance(task.predictor, Enumerates) and not task.layout.costed:
+        return _over_sequences(task, task.predictor, player)
+    return _over_counts(task, player)
+
+
+def _over_sequences(task: Task, panel: Enumerates, player: Agent) -> float:
+    """A sum over all 2^T sequences of results, which suits an agent with a memory too."""
+    total = 0.0
     sequences = torch.tensor(list(product([0.0, 1.0], repeat=check_int("horizon", task.layout.horizon, 1, 16))))
     for results in sequences.split(1 if isinstance(player, Outsider) else 256):
         state, joint = task.sample(len(results), stream(0, "exact")).state, panel.prior
         for result in results.T[..., None]:
             test = player.act(state, deterministic=True)[:, None]
-            p = torch.where(
-                state.action_mask.gather(1, test), panel.p_positive[test[:, 0]], 0.5
-            )  # a repeat tells nothing
+            p = panel.p_positive[test[:, 0]].where(state.action_mask.gather(1, test), 0.5)  # a repeat tells nothing
             joint = joint * torch.where(result > 0, p, 1 - p)
             state = replace(state.with_rows(test, result.expand_as(state.action_mask)), steps_left=state.steps_left - 1)
         decision = task.utility.decide(state, task.utility.believe(state, player.predictor or panel))[0]
         total += float((joint * panel.utility.T[decision]).sum())
     return total
+
+
+def _over_counts(task: Task, player: Agent) -> float:
+    """Carry the chance of each set of counts forward through the simulator, branching on both results."""
+    simulator, chance, total = Simulator(task, task.sample(1, stream(0, "exact"))), torch.ones(1).double(), 0.0
+    unsure = 0.0
+    while len(chance):
+        check_int("the number of sets of counts that this agent reaches", len(chance), 1, MAX_COUNTS)
+        state, action = simulator.state, _actions(player, simulator.state)
+        unsure += float(chance @ (action != _actions(player, _reversed(state))).double())
+        design = take(state.candidates, split_stop(action, state)[0][:, None])
+        yes = task.predictor(state, design).mean[:, 0]
+        both, result = torch.arange(len(chance)).repeat(2), torch.arange(2.0).repeat_interleave(len(chance))
+        simulator, chance = simulator[both], torch.cat([chance * (1 - yes), chance * yes])
+        simulator.truth = _always(simulator.truth, result)
+        simulator.step(action[both])
+        ended = simulator.ended
+        if ended.any():
+            total += float(chance[ended] @ _net_value(task, player, simulator[ended]))
+        simulator, chance = _merged(simulator[~ended], chance[~ended])
+    if unsure > 0.01:
+        warnings.warn("This agent depends on the order of its results, so the value is not exact.", stacklevel=3)
+    return total
+
+
+def _actions(player: Agent, state: State) -> Tensor:
+    step = 1 if isinstance(player, Outsider) else 4096
+    return torch.cat([player.act(state[start : start + step]) for start in range(0, len(state), step)])
+
+
+def _reversed(state: State) -> State:
+    return replace(state, **{name: part.flip(1) for name, part in vars(state).items() if name.startswith("history_")})
+
+
+def _always(truth: Truth, result: Tensor) -> Truth:
+    """A truth in which every design gives `result (B,)`."""
+    outcomes = result[:, None].expand_as(truth.outcomes)
+    return replace(truth, outcomes=outcomes, repeats=outcomes[..., None])
+
+
+def _net_value(task: Task, player: Agent, simulator: Simulator) -> Tensor:
+    """The exact worth of the player's own decision, less the price."""
+    state = simulator.state
+    decision = task.utility.decide(state, task.utility.believe(state, player.predictor or task.predictor))[0]
+    return simulator.belief.mean.gather(1, decision[:, None])[:, 0] - (task.layout.price or 0.0) * simulator.spent
+
+
+def _merged(simulator: Simulator, chance: Tensor) -> tuple[Simulator, Tensor]:
+    state = simulator.state
+    counts = torch.stack([state.history_y, state.history_mask.float()], 1) @ state.history_x
+    _, first, which = np.unique(counts.flatten(1).numpy(), axis=0, return_index=True, return_inverse=True)
+    return simulator[torch.from_numpy(first)], torch.from_numpy(which.ravel()).bincount(chance)

@@ -10,6 +10,7 @@ import torch
 
 from bed_agents.core.agent import Agent
 from bed_envs.adapters.observations import observation_space, to_action, to_observation
+from bed_envs.core.costs import check_costs
 from bed_envs.core.layout import Layout
 from bed_envs.core.protocols import Predictor
 from bed_envs.core.simulator import Simulator
@@ -19,6 +20,7 @@ from bed_envs.support.errors import BedError
 
 Curves = dict[str, np.ndarray]  # (episodes, T + 1) each
 _TIMED_STEPS = 5
+_OF_ONE_STEP = ("repeated", "cost")  # these are 0 after the end
 
 
 class Outsider(Agent):
@@ -64,27 +66,36 @@ def as_agent(agent: Any, task: Task) -> Agent:
 def batch_size(layout: Layout) -> int:
     """How many problems to play together: enough to hide Python's overhead, and few enough to stay small."""
     by_pool = 20 if layout.continuous else min(16_000 // layout.n_candidates, 250)
+    if layout.repeats and layout.n_candidates <= 32:  # a few rows, run many times: each problem is tiny
+        return min(2000, layout.largest_batch)
     return max(min(by_pool, 500_000 // layout.capacity**2), 1)
 
 
 @torch.no_grad()
 def play(task: Task, agent: Agent, problem: Problem, predictor: Predictor | None) -> Curves:
-    """Every score at every step, with `predictor` making the decisions."""
+    """Every score at every step, with `predictor` making the decisions. An episode that ends keeps its last scores."""
     state, truth = problem
     if isinstance(agent, Outsider) and len(state) > 1:
         return join(
             [play(task, agent, Problem(state[i : i + 1], truth[i : i + 1]), predictor) for i in range(len(state))]
         )
-    simulator, curves = Simulator(task, problem, predictor), defaultdict(list)
+    check_costs(task, state)
+    simulator, playing = Simulator(task, problem, predictor), np.arange(len(state))
+    curves: Curves = defaultdict(lambda: np.zeros((len(state), task.layout.horizon + 1)))
     while True:
         scores = simulator.scores() | {
-            "log_likelihood": task.utility.log_likelihood(simulator.belief, simulator.state, truth),
+            "log_likelihood": task.utility.log_likelihood(simulator.belief, simulator.state, simulator.truth),
             "repeated": simulator.repeated,
         }
+        step = simulator.steps_taken
         for name, value in scores.items():
-            curves[name].append(value.double().cpu().numpy())
+            steps = slice(step, step + 1 if name in _OF_ONE_STEP else None)
+            curves[name][playing, steps] = value.double().cpu().numpy()[:, None]
         if simulator.done:
-            return {name: np.stack(values, 1) for name, values in curves.items()}
+            return dict(curves)
+        if simulator.ended.any():
+            goes_on = (~simulator.ended).nonzero()[:, 0]
+            simulator, playing = simulator[goes_on], playing[goes_on.cpu().numpy()]
         simulator.step(agent.act(simulator.state, deterministic=True))
 
 

@@ -37,7 +37,7 @@ class Information(ImaginedEDUG):
     def score(self, state: State) -> Tensor:
         """log(1 + variance / noise) / 2, `(B, N)`: the information under the predictor's Gaussian belief."""
         belief = self.predictor(state, state.candidates)
-        return 0.5 * (belief.var / belief.noise.clamp_min(1e-12)).log1p()
+        return 0.5 * (belief.var.double() / belief.noise.clamp_min(1e-12)).log1p()
 
 
 class ImaginedBinoculars(Binoculars):
@@ -61,6 +61,15 @@ class ImaginedBinoculars(Binoculars):
             values = values.masked_fill(~histories.action_mask.gather(1, each), -1e30).view(*weights.shape, -1)
             batch = torch.cat([batch, rows.gather(1, (weights[:, None] @ values).argmax(2))], 1)
         return batch, gains.gather(1, batch).clamp_min(1e-300).log()
+
+    def gains_along(self, state: State, batch: Tensor) -> Tensor:
+        """The expected gain `(B, q)` of the first 1, 2, ... members of `batch (B, q)`."""
+        utility, predictor = self.edug.utility, self.edug.predictor
+        histories, weights, values = state, torch.ones_like(batch[:, :1], dtype=torch.float64), []
+        for row in batch.T:
+            histories, weights = self._extend(histories, weights, row)
+            values.append((weights * worth(utility, predictor, histories).view_as(weights)).sum(1))
+        return torch.stack(values, 1) - worth(utility, predictor, state)[:, None]
 
     def _extend(self, histories: State, weights: Tensor, row: Tensor) -> tuple[State, Tensor]:
         """Branch each problem's S histories, of `weights (B, S)`, on the result of `row (B,)`, then thin them."""

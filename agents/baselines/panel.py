@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from bed_agents.baselines.binoculars import Binoculars
-from bed_agents.core.agent import PoolAgent, Unsupported
+from bed_agents.core.agent import PoolAgent, Unsupported, best_row
 from bed_agents.core.needs import PANEL
+from bed_envs.core.costs import or_stop
 from bed_envs.core.protocols import Enumerates
 from bed_envs.core.state import State
 from bed_envs.core.task import Brief
@@ -83,13 +84,23 @@ class PanelBinoculars(Binoculars):
         batch = batches[values.masked_fill(~state.action_mask[:, batches].all(2), -torch.inf).argmax(1)]
         return batch, self.edug.score(state).gather(1, batch).clamp_min(1e-300).log()
 
+    def gains_along(self, state: State, batch: Tensor) -> Tensor:
+        """The expected gain `(B, q)` of the first 1, 2, ... tests of `batch (B, q)`."""
+        posterior, values = self.edug.panel.posterior(state), []
+        for size in range(batch.shape[1] + 1):
+            starts, which = (
+                batch[:, :size].unique(dim=0, return_inverse=True) if size else (batch[:1, :0], batch[:, 0] * 0)
+            )
+            values.append(batch_values(self.edug.panel, posterior, starts).gather(1, which[:, None]))
+        return torch.cat(values[1:], 1) - values[0]
+
 
 class Bellman(PanelAgent):
     """The optimal policy, by recursion over sets of results."""
 
     def __init__(self, task: Brief) -> None:
         super().__init__(task)
-        tests, horizon = len(self.panel.p_positive), task.layout.horizon
+        tests, horizon, self.price = len(self.panel.p_positive), task.layout.horizon, task.layout.price
         nodes = sum(math.comb(tests, done) * 2**done for done in range(horizon))
         if nodes > MAX_NODES or nodes * tests * self.panel.utility.numel() > MAX_WORK:
             raise Unsupported(
@@ -99,11 +110,23 @@ class Bellman(PanelAgent):
         self._likelihood = np.stack([1 - self.panel.p_positive.numpy(), self.panel.p_positive.numpy()], 1)  # (N, 2, H)
         self._known: dict[tuple[frozenset[tuple[int, int]], int], np.ndarray] = {}
 
+    def act(self, state: State, deterministic: bool = True) -> Tensor:
+        """The best test or, with a price, stop if that is as good, `(B,)`."""
+        values = self._scores(state)
+        test = best_row(values[:, :-1], state)
+        return (
+            test if self.price is None else or_stop(test, values.gather(1, test[:, None])[:, 0] > values[:, -1], state)
+        )
+
     def score(self, state: State) -> Tensor:
         """The final expected utility `(B, N)` of each test followed by optimal play; for a used test, of stopping."""
-        positive, negative = self.panel.results(state)
-        rows = []
-        for outcomes, steps in zip(torch.stack([negative, positive], 2).cpu(), state.steps_left.tolist(), strict=True):
+        return self._scores(state)[:, :-1]
+
+    def _scores(self, state: State) -> Tensor:
+        """Those scores net of the price, and then the score of stopping."""
+        (positive, negative), rows = self.panel.results(state), []
+        left = state.steps_left.minimum(state.budget_left[:, 0].long()) if state.costs.shape[1] else state.steps_left
+        for outcomes, steps in zip(torch.stack([negative, positive], 2).cpu(), left.tolist(), strict=True):
             results = frozenset((test, outcome) for test, outcome in outcomes.nonzero().tolist())
             rows.append(self._values(results, max(steps, 1)) / max(self._joint(results).sum(), 1e-300))
         return torch.from_numpy(np.array(rows).round(_DIGITS)).to(state.context.device)
@@ -119,6 +142,7 @@ class Bellman(PanelAgent):
             for test in range(len(values) if steps > 1 else 0):
                 if test not in used:
                     values[test] = sum(self._values(results | {(test, y)}, steps - 1).max() for y in (0, 1))
-            values[used] = payoff.sum(0).max()
+            values = np.append(values - (self.price or 0) * self._joint(results).sum(), payoff.sum(0).max())
+            values[used] = values[-1]
             self._known[results, steps] = values
         return self._known[results, steps]

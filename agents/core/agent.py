@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from bed_envs.adapters.observations import is_batched, to_state
 from bed_envs.core.protocols import Predictor
@@ -25,6 +26,7 @@ class Agent(ABC):
     """Chooses experiments. In a comparison it decides with its `predictor`, or with the task's if that is None."""
 
     predictor: Predictor | None = None
+    stop_coordinate = False  # the env's box has one, which `predict` adds for an agent that never stops
 
     @cached_property
     def rng(self) -> torch.Generator:
@@ -47,7 +49,7 @@ class Agent(ABC):
 
     @abstractmethod
     def act(self, state: State, deterministic: bool = True) -> Tensor:
-        """The next rows `(B,)` or points `(B, D)`, on the state's device."""
+        """The next rows `(B,)` or points `(B, D)`, on the state's device. `core.costs.or_stop` adds stop."""
 
     def predict(
         self,
@@ -59,8 +61,11 @@ class Agent(ABC):
     ) -> tuple[np.ndarray, Any]:
         """The action for one observation, or the actions for a batch. The pool may have any size."""
         with torch.no_grad():
-            action = self.act(to_state(observation, action_masks=action_masks), deterministic).numpy()
-        return (action if is_batched(observation) else action.squeeze(0)), state
+            seen = to_state(observation, action_masks=action_masks)
+            action = self.act(seen, deterministic)
+        if self.stop_coordinate and action.shape[1] == seen.history_x.shape[2]:
+            action = pad(action, (0, 1), value=-1.0)
+        return (action.numpy() if is_batched(observation) else action.numpy().squeeze(0)), state
 
 
 class PoolAgent(Agent):

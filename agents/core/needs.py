@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from bed_envs.core.protocols import ComparesArms, Enumerates
+from bed_envs.core.protocols import ComparesArms, CountsSuccesses, Enumerates, LinksAssays
 from bed_envs.core.task import Brief
 from bed_envs.predictors.gp.model import Surrogate
 from bed_envs.predictors.gp.warped import Integrates
@@ -24,3 +24,7 @@ INTEGRAL = Need("an integral to estimate", lambda task: isinstance(task.predicto
 TARGET = Need("a decision about one point x*", lambda task: task.layout.context_is_design)
 BEST_ARM = Need("a choice of the best treatment", lambda task: isinstance(task.utility, ComparesArms))
 RANKING = Need("a ranking of the candidates", lambda task: task.layout.ranks)
+COSTS = Need("costs, a budget or a price", lambda task: task.layout.costed)
+PRICE = Need("a price, so that it can stop", lambda task: task.layout.can_stop)
+TRIAL = Need("a trial with yes/no outcomes", lambda task: isinstance(task.predictor, CountsSuccesses))
+TWO_ASSAYS = Need("a cheap assay beside a dear one", lambda task: isinstance(task.predictor, LinksAssays))

@@ -29,25 +29,36 @@ _AGENTS: dict[str, list[Builder]] = {
     "gp-teig": ["baselines.gp:TargetedInformation"],
     "gp-deig": ["baselines.gp:DecisionInformation"],
     "edug": [
+        "baselines.trial:TrialEDUG",
+        "baselines.costs:NetEDUG",
+        "baselines.assays:DearOnly",
         "baselines.gp:EDUG",
         "baselines.panel:PanelEDUG",
         "baselines.box:BoxEI",
         "baselines.imagining:ImaginedEDUG",
     ],
+    "edug-per-cost": ["baselines.costs:EDUGPerCost"],
+    "ei-per-cost": ["baselines.assays:AssayEIPerCost", "baselines.costs:EIPerCost"],
+    "kg-star": ["baselines.trial:KGStar"],
+    "fixed-size": ["baselines.trial:ArmsInTurn", "baselines.costs:FixedSize"],
+    "funnel": ["baselines.assays:Funnel"],
     "eig": ["baselines.panel:InformationGain", "baselines.imagining:Information"],
     "ucb": ["baselines.gp:UCB", "baselines.box:BoxUCB"],
-    "ei": ["baselines.gp:EI", "baselines.box:BoxEI"],
+    "ei": ["baselines.gp:EI", "baselines.assays:DearOnly", "baselines.box:BoxEI"],
     "pi": ["baselines.gp:PI", "baselines.box:BoxPI"],
     "pfns4bo": ["baselines.pfns4bo:PFNs4BO"],
     "pfn-pi": ["tndp.agents:OwnPFN"],
     "binoculars": [
+        "baselines.trial:TrialBinoculars",
+        "baselines.assays:DearBinoculars",
+        "baselines.costs:NetBinoculars",
         "baselines.binoculars:PoolBinoculars",
         "baselines.panel:PanelBinoculars",
         "baselines.box_binoculars:BatchEI",
         "baselines.quadrature:BatchDeterminant",
         "baselines.imagining:ImaginedBinoculars",
     ],
-    "bellman": ["baselines.panel:Bellman"],
+    "bellman": ["baselines.panel:Bellman", "baselines.trial:TrialBellman"],
 }
 
 
@@ -88,6 +99,7 @@ def make_agent(name: PathLike, env: Any, seed: int = 0, device: str = "cpu", **o
             check_options(base, build, options, skip=1)
             agent = build(task, **options)
             if isinstance(agent, Agent):
+                agent.stop_coordinate = task.layout.continuous and task.layout.can_stop
                 agent.place(device)
                 agent.reseed(stream(seed, "agent"))
             return agent

@@ -36,7 +36,7 @@ class BEDEnv(gym.Env[Any, Any]):
         return _first(observation), info_of(info, 0)
 
     def step(self, action: Any) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
-        """Run one experiment. A used row spends the step, pays 0 and sets `info["repeated"]`."""
+        """Run one experiment, or stop. A used or unaffordable row spends the step, pays 0 and sets `repeated`."""
         observation, reward, done, info = self.episodes.step(action)
         return _first(observation), float(reward[0]), done, False, info_of(info, 0)
 

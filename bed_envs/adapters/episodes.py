@@ -1,5 +1,6 @@
 """The NumPy face of the simulator, which the three env adapters share."""
 
+from collections import deque
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 from gymnasium.error import ResetNeeded
 
 from bed_envs.adapters.observations import Observation, action_space, observation_space, to_action, to_observation
+from bed_envs.core.costs import check_costs, open_actions
 from bed_envs.core.protocols import Predictor
 from bed_envs.core.simulator import Simulator
 from bed_envs.core.task import Task
@@ -14,9 +16,15 @@ from bed_envs.support.devices import resolve_device
 from bed_envs.support.errors import BedError, check_choice, check_int
 from bed_envs.support.seeding import stream
 
+_TRACED = ("expected_utility", "utility", "net_utility")
+
 
 class Episodes:
-    """`size` episodes of a task that start and end together. Every array has a leading axis of that size."""
+    """`size` episodes of a task. Every array has a leading axis of that size.
+
+    Attributes:
+        ended: which episodes have ended. Without costs they all do so together.
+    """
 
     def __init__(
         self, task: Task, size: int, predictor: Predictor | None, render_mode: str | None, device: str = "cpu"
@@ -29,7 +37,9 @@ class Episodes:
         self.task, self.predictor, self.device = task, predictor, resolve_device(device)
         self.observation_space, self.action_space = observation_space(layout), action_space(layout)
         self._simulator: Simulator | None = None
-        self._trace: list[dict[str, np.ndarray]] = []
+        self._reserve: Simulator | None = None  # fresh episodes, drawn a batch at a time, for `restart`
+        self._trace: deque[dict[str, np.ndarray]] = deque(maxlen=layout.horizon + 1)
+        self._age, self.ended = np.zeros(size, int), np.zeros(size, bool)
 
     @property
     def simulator(self) -> Simulator:
@@ -40,39 +50,67 @@ class Episodes:
 
     def reset(self, rng: np.random.Generator) -> tuple[Observation, dict[str, np.ndarray]]:
         """Draw new problems, and return their observation and info."""
-        self._simulator = None  # if the draw fails, the last episode must not pass for the new one
-        problem = self.task.sample(self.size, stream(int(rng.integers(2**63)), "env", device=self.device))
-        self._simulator, self._trace = Simulator(self.task, problem, self.predictor), []
+        self._simulator = self._reserve = None  # if the draw fails, the last episode must not pass for the new one
+        self._simulator, self._age[:] = self._draw(rng), 0
         return self._look()
 
-    def step(self, actions: Any) -> tuple[Observation, np.ndarray, bool, dict[str, np.ndarray]]:
-        """Run one action for each episode, and return the observation, the DUG, whether all ended, and the info."""
-        simulator = self.simulator
-        if simulator.done:
-            raise ResetNeeded("The budget of experiments is spent. Call reset() to start another episode.")
+    def restart(self, rows: np.ndarray, rng: np.random.Generator) -> tuple[Observation, dict[str, np.ndarray]]:
+        """Replace the episodes `rows (R,)` by new ones, and return the observation and info of all."""
+        self._replace(rows, rng)
+        self._trace.pop()
+        return self._look()
+
+    def step(
+        self, actions: Any, rng: np.random.Generator | None = None
+    ) -> tuple[Observation, np.ndarray, bool, dict[str, np.ndarray]]:
+        """Run one action for each episode, and return the observation, the reward, whether all ended, and the info.
+
+        An episode that had ended already stands still or, given `rng`, is replaced by a new one.
+        """
+        simulator, waiting = self.simulator, np.flatnonzero(self.ended)
+        if len(waiting) == self.size:
+            raise ResetNeeded(
+                "The episode has ended: it stopped, or its budget is spent. Call reset() to start another."
+            )
         reward = simulator.step(to_action(actions, self.task.layout, self.size, self.device))
+        self._age += 1
+        if rng is not None and len(waiting):
+            self._replace(waiting, rng)
         observation, info = self._look()
         info["repeated"] = _copy(simulator.repeated)
-        if simulator.done and self.task.utility.is_binary:
-            info["is_success"] = info["utility"] > 0.5
-        return observation, _copy(reward).astype(np.float64), simulator.done, info
+        if self.task.utility.is_binary and self.ended.any():
+            info["is_success"] = (info["utility"] > 0.5) & self.ended
+        return observation, _copy(reward).astype(np.float64), bool(self.ended.all()), info
 
     def action_masks(self) -> np.ndarray:
-        """Which rows can still be queried, `(B, N)`."""
-        return _copy(self.simulator.state.action_mask)
+        """Which rows can still be queried, `(B, N)`; with a price, stop is one more."""
+        return _copy(open_actions(self.simulator.state, self.task.layout.can_stop))
 
     def render(self, index: int) -> np.ndarray:
         """A picture `(height, width, 3)` of one episode."""
         from bed_envs.adapters.render import picture
 
-        trace = {name: [info[name][index] for info in self._trace] for name in ("expected_utility", "utility")}
+        steps = list(self._trace)[-1 - self._age[index] :]
+        trace = {name: [info[name][index] for info in steps] for name in _TRACED if name in steps[0]}
         one = slice(index, index + 1)
         return picture(self.task, self.simulator.state[one].to("cpu"), self.simulator.truth[one].to("cpu"), trace)
+
+    def _draw(self, rng: np.random.Generator) -> Simulator:
+        problem = self.task.sample(self.size, stream(int(rng.integers(2**63)), "env", device=self.device))
+        check_costs(self.task, problem[0])
+        return Simulator(self.task, problem, self.predictor)
+
+    def _replace(self, rows: np.ndarray, rng: np.random.Generator) -> None:
+        if self._reserve is None or len(self._reserve.state) < len(rows):
+            self._reserve = self._draw(rng)
+        self.simulator.put(torch.as_tensor(rows, device=self.device), self._reserve[: len(rows)])
+        self._reserve, self._age[rows] = self._reserve[len(rows) :], 0
 
     def _look(self) -> tuple[Observation, dict[str, np.ndarray]]:
         simulator = self.simulator
         info = {name: _copy(value) for name, value in simulator.scores().items()}
-        self._trace.append({name: value.copy() for name, value in info.items()})
+        self._trace.append({name: info[name].copy() for name in _TRACED if name in info})
+        self.ended = _copy(simulator.ended)
         info["decision"] = _copy(self.task.report(simulator.decision))
         return to_observation(simulator.state, self.observation_space), info
 

@@ -8,6 +8,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from bed_envs.core.costs import open_actions
 from bed_envs.core.layout import MAX_MAGNITUDE, Layout
 from bed_envs.core.state import State
 from bed_envs.support.errors import BedError
@@ -35,9 +36,13 @@ def observation_space(layout: Layout) -> ObservationSpace:
     }
     if not layout.continuous:
         parts["candidates"] = numbers(layout.n_candidates, layout.design_dim)
-        parts["action_mask"] = spaces.MultiBinary(layout.n_candidates)
-        if layout.ranks:
+        parts["action_mask"] = spaces.MultiBinary(layout.n_candidates + layout.can_stop)
+        if layout.costed:
+            parts["costs"] = spaces.Box(0, MAX_MAGNITUDE, (layout.n_candidates,), np.float32)
+        if layout.ranks or layout.repeats or layout.costed:
             parts["history_row"] = spaces.Box(-1, layout.n_candidates, (layout.capacity,), np.float32)
+    if layout.costed:
+        parts["budget_left"] = spaces.Box(0, MAX_MAGNITUDE, (1,), np.float32)
     if layout.context_dim:
         parts["context"] = numbers(layout.context_dim)
     space = ObservationSpace(parts)
@@ -46,23 +51,31 @@ def observation_space(layout: Layout) -> ObservationSpace:
 
 
 def action_space(layout: Layout) -> spaces.Space[Any]:
-    """A row of the pool, or a point of [-1, 1]^D."""
+    """A row of the pool, or a point of [-1, 1]^D; with a price, also stop."""
     if layout.continuous:
-        return spaces.Box(-1.0, 1.0, (layout.design_dim,), np.float32)
-    return spaces.Discrete(layout.n_candidates)
+        return spaces.Box(-1.0, 1.0, (layout.design_dim + layout.can_stop,), np.float32)
+    return spaces.Discrete(layout.n_candidates + layout.can_stop)
 
 
 def to_observation(state: State, space: ObservationSpace) -> Observation:
     """Fresh arrays with a leading batch axis. Results fill the history from its start, with zeros after them."""
-    arrays = {name: getattr(state, name).cpu().numpy() for name in space.spaces}
-    arrays["steps_left"] = arrays["steps_left"][:, None]
-    order = np.arange(len(state))[:, None], np.argsort(~arrays["history_mask"], axis=1, kind="stable")
+    layout = space.layout
+    tensors = vars(state) | {
+        "steps_left": state.steps_left[:, None],
+        "action_mask": open_actions(state, layout.can_stop),
+    }
+    arrays = {name: tensors[name].cpu().numpy() for name in space.spaces}
+    mask = arrays["history_mask"]
+    width, has_gaps = min(mask.shape[1], layout.capacity), (mask[:, 1:] > mask[:, :-1]).any()
+    order: Any = np.s_[:, :width]
+    if has_gaps:
+        order = np.arange(len(state))[:, None], np.argsort(~mask, axis=1, kind="stable")[:, :width]
     observation = {}
     for name, part in space.spaces.items():
         if name.startswith("history_"):
             assert part.shape is not None
             observation[name] = np.full((len(state), *part.shape), -1 if name == "history_row" else 0, part.dtype)
-            observation[name][:, : order[1].shape[1]] = arrays[name][order]
+            observation[name][:, :width] = arrays[name][order]
         else:
             observation[name] = arrays[name].astype(part.dtype)
     return observation
@@ -86,29 +99,32 @@ def to_state(observation: Mapping[str, Any], device: torch.device | str = "cpu",
     available = parts.get("action_mask", x[:, :0, 0]) > 0
     if action_masks is not None:
         available = available & (torch.as_tensor(action_masks, device=device).reshape(available.shape) > 0)
+    candidates = parts.get("candidates", x[:, :0])
     return State(
         history_x=x[:, used],
         history_y=parts["history_y"][:, used],
         history_mask=mask[:, used],
         history_row=parts.get("history_row", torch.full_like(x[..., 0], -1)).long()[:, used],
-        candidates=parts.get("candidates", x[:, :0]),
-        action_mask=available,
+        candidates=candidates,
+        action_mask=available[:, : candidates.shape[1]],  # without stop, which is always open
         context=parts.get("context", x[:, 0, :0]),
         steps_left=parts["steps_left"][:, 0].long(),
+        costs=parts.get("costs", x[:, 0, :0]),
+        budget_left=parts.get("budget_left", x[:, 0, :0]),
     )
 
 
 def to_action(actions: Any, layout: Layout, size: int, device: torch.device | str = "cpu") -> Tensor:
-    """Check the actions of `size` problems, and return them as `(B,)` rows or `(B, D)` points."""
+    """Check the actions of `size` problems, and return them as `(B,)` rows or `(B, D)` points, with any stop."""
     array = np.asarray(actions.cpu() if isinstance(actions, Tensor) else actions)
     if layout.continuous:
-        if (
-            array.dtype.kind not in "iuf"
-            or array.size != size * layout.design_dim
-            or not (abs(array) <= 1 + 1e-6).all()
-        ):
-            raise BedError(f"An action must be {layout.design_dim} numbers from -1 to 1, not {actions!r}.")
+        width = layout.design_dim + layout.can_stop
+        if array.dtype.kind not in "iuf" or array.size != size * width or not (abs(array) <= 1 + 1e-6).all():
+            stop = " (the last means stop if above 0)" * layout.can_stop
+            raise BedError(f"An action must be {width} numbers from -1 to 1{stop}, not {actions!r}.")
         return torch.tensor(array, dtype=torch.float32, device=device).reshape(size, -1).clamp(-1, 1)
-    if array.dtype.kind not in "iu" or array.size != size or array.min() < 0 or array.max() >= layout.n_candidates:
-        raise BedError(f"An action must be one row of the pool, from 0 to {layout.n_candidates - 1}, not {actions!r}.")
+    count = layout.n_candidates
+    if array.dtype.kind not in "iu" or array.size != size or array.min() < 0 or array.max() >= count + layout.can_stop:
+        stop = f", or {count} to stop" * layout.can_stop
+        raise BedError(f"An action must be one row of the pool, from 0 to {count - 1}{stop}, not {actions!r}.")
     return torch.tensor(array.astype(np.int64), device=device).reshape(size)

@@ -43,13 +43,27 @@ def task_factory(env_id: str) -> Callable[..., Task]:
 
 
 def make_task(env_id: str, factory: str | Callable[..., Task] | None = None, **options: Any) -> Task:
-    """Build the task of an id, without the Gymnasium adapter."""
+    """Build the task of an id, without the Gymnasium adapter. Every task takes `price` and `budget`."""
+    from bed_envs.core.costs import with_terms
+
     build = task_factory(env_id) if factory is None else _resolve(factory)
-    check_options(env_id, build, options)
-    task = build(**options)
+    own, terms = _sorted_options(env_id, build, options)
+    task = build(**own)
     task.env_id, task.options = env_id.rpartition(":")[2], options
     task.remake = partial(make_task, env_id, **options)
+    with_terms(task, **terms)
     return task
+
+
+def _sorted_options(
+    env_id: str, build: Callable[..., Task], options: dict[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The options that `build` takes, and the price and budget where it has none of its own."""
+    named = inspect.signature(build).parameters
+    terms = {name: options[name] for name in ("price", "budget") if name in options and name not in named}
+    own = {name: value for name, value in options.items() if name not in terms}
+    check_options(env_id, build, own)
+    return own, terms
 
 
 def make_env(env_id: str, default_split: str | None = None, **options: Any) -> gym.Env[Any, Any]:
@@ -57,7 +71,7 @@ def make_env(env_id: str, default_split: str | None = None, **options: Any) -> g
     build = task_factory(env_id)
     if default_split and "split" in inspect.signature(build).parameters:
         options = {"split": default_split, **options}
-    check_options(env_id, build, options.keys() - {"predictor", "render_mode"})
+    _sorted_options(env_id, build, {name: options[name] for name in options.keys() - {"predictor", "render_mode"}})
     return gym.make(env_id, **options)
 
 

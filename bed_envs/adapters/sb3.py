@@ -14,7 +14,7 @@ from bed_envs.support.errors import BedError
 
 
 class BEDVecEnv(VecEnv):
-    """Episodes that end together, and reset on that same step. One seed drives them all."""
+    """Episodes that are each reset on the step that ends them. One seed drives them all."""
 
     def __init__(
         self,
@@ -45,14 +45,22 @@ class BEDVecEnv(VecEnv):
         self._actions = actions
 
     def step_wait(self) -> tuple[Observation, np.ndarray, np.ndarray, list[dict[str, Any]]]:
-        """Run the actions. At the end, `terminal_observation` in each info holds the last observation."""
-        observation, reward, done, info = self.episodes.step(self._actions)
+        """Run the actions. At an episode's end, `terminal_observation` in its info holds the last observation."""
+        observation, reward, _, info = self.episodes.step(self._actions)
         infos = [info_of(info, index) | {"TimeLimit.truncated": False} for index in range(self.num_envs)]
-        if done:
-            for index, each in enumerate(infos):
+        ended = self.episodes.ended
+        for index, each in enumerate(infos):
+            if ended[index]:
                 each["terminal_observation"] = {name: value[index] for name, value in observation.items()}
+            else:
+                each.pop("is_success", None)
+        if ended.all():
             observation = self.reset()
-        return observation, reward.astype(np.float32), np.full(self.num_envs, done), infos
+        elif ended.any():
+            observation, fresh = self.episodes.restart(np.flatnonzero(ended), self._rng)
+            for index in np.flatnonzero(ended).tolist():
+                self.reset_infos[index] = info_of(fresh, index)
+        return observation, reward.astype(np.float32), ended.copy(), infos
 
     def action_masks(self) -> np.ndarray:
         """Which rows can still be queried, `(B, N)`."""

@@ -14,7 +14,7 @@ from bed_envs.support.errors import BedError
 
 
 class BEDVectorEnv(VectorEnv[Observation, Any, np.ndarray]):
-    """What `gym.make_vec` returns. All episodes end together, and the step after that resets them."""
+    """What `gym.make_vec` returns. The step after an episode's end resets it."""
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 2, "autoreset_mode": AutoresetMode.NEXT_STEP}  # noqa: RUF012
 
@@ -46,12 +46,12 @@ class BEDVectorEnv(VectorEnv[Observation, Any, np.ndarray]):
         return observation, self._marked(info)
 
     def step(self, actions: Any) -> tuple[Observation, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
-        """Run one action in each episode; after the last step, ignore the actions and reset."""
-        if self.episodes.simulator.done:
-            (observation, info), reward, done = self.episodes.reset(self.np_random), np.zeros(self.num_envs), False
+        """Run one action in each episode. One that ended on the last step ignores its action, and is reset."""
+        if self.episodes.ended.all():
+            (observation, info), reward = self.episodes.reset(self.np_random), np.zeros(self.num_envs)
         else:
-            observation, reward, done, info = self.episodes.step(actions)
-        return observation, reward, np.full(self.num_envs, done), np.full(self.num_envs, False), self._marked(info)
+            observation, reward, _, info = self.episodes.step(actions, self.np_random)
+        return observation, reward, self.episodes.ended.copy(), np.full(self.num_envs, False), self._marked(info)
 
     def action_masks(self) -> np.ndarray:
         """Which rows can still be queried, `(B, N)`."""
@@ -62,4 +62,7 @@ class BEDVectorEnv(VectorEnv[Observation, Any, np.ndarray]):
         return tuple(map(self.episodes.render, range(self.num_envs))) if self.render_mode else None
 
     def _marked(self, info: dict[str, np.ndarray]) -> dict[str, Any]:
-        return info | {f"_{name}": np.full(self.num_envs, True) for name in info}
+        everywhere = np.full(self.num_envs, True)
+        return info | {
+            f"_{name}": (self.episodes.ended if name == "is_success" else everywhere).copy() for name in info
+        }

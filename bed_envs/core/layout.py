@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from bed_envs.support.errors import BedError, check_int
+from bed_envs.support.errors import BedError, check_int, check_number
 
 MAX_POOL = 200_000
 MAX_COLUMNS = 1_000
@@ -28,6 +28,10 @@ class Layout:
         context_is_design: the context is the point x* that the decision is about.
         k: how many best rows or points the decision names; 0 when it is not a ranking.
         unknown_scale: outcomes come in arbitrary units, so models scale them by what has been observed.
+        repeats: a row can be run again and again, with fresh noise.
+        has_costs: designs differ in cost; otherwise each costs 1.
+        budget: the most that an episode may spend, or None.
+        price: the utility that one unit of cost is worth, or None. With a price, the agent may stop.
     """
 
     design_dim: int
@@ -39,6 +43,10 @@ class Layout:
     context_is_design: bool = False
     k: int = 0
     unknown_scale: bool = False
+    repeats: bool = False
+    has_costs: bool = False
+    budget: float | None = None
+    price: float | None = None
 
     def __post_init__(self) -> None:
         check_int("the number of design columns", self.design_dim, 1, MAX_COLUMNS)
@@ -46,8 +54,11 @@ class Layout:
         check_int("horizon", self.horizon, 1, MAX_HORIZON)
         check_int("n_initial", self.n_initial, 0, MAX_HISTORY)
         check_int("candidates x design columns", self.n_candidates * self.design_dim, 0, MAX_CELLS)
+        for name in ("budget", "price"):
+            if getattr(self, name) is not None:
+                check_number(name, getattr(self, name), 0, MAX_MAGNITUDE)
         free = self.n_candidates - (self.n_initial if self.ranks else 0)  # a ranking's initial rows are pool rows
-        if not self.continuous and self.horizon > free:
+        if not (self.continuous or self.repeats) and self.horizon > free:
             raise BedError(
                 f"horizon={self.horizon} is above the pool, which has {max(free, 0)} rows to query. "
                 "Lower the horizon or use more candidates."
@@ -64,6 +75,16 @@ class Layout:
     def ranks(self) -> bool:
         """Whether the decision names the best rows or points."""
         return self.k > 0
+
+    @property
+    def can_stop(self) -> bool:
+        """Whether there is a stop action: row N of a pool, or in a box a last coordinate above 0."""
+        return self.price is not None
+
+    @property
+    def costed(self) -> bool:
+        """Whether costs play a part, so that the episodes of a batch may end at different steps."""
+        return self.has_costs or self.can_stop or self.budget is not None
 
     @property
     def capacity(self) -> int:

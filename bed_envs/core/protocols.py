@@ -62,6 +62,31 @@ class Enumerates(Predictor, Protocol):
 
 
 @runtime_checkable
+class CountsSuccesses(Predictor, Protocol):
+    """An exact posterior of each arm's success rate, under a uniform prior. Row k of the pool is arm k."""
+
+    def counts(self, state: State) -> tuple[Tensor, Tensor]:
+        """Each arm's successes `(B, K)` and failures `(B, K)`, in float64."""
+
+
+class Assays(NamedTuple):
+    """A belief about both assays' results for M candidates."""
+
+    dear: Belief
+    cheap: Belief
+    reach: Tensor  # (B, M), the deviation of the move that a candidate's cheap result gives its dear mean
+    correlation: Tensor  # (B, 1), of the two assays
+
+
+@runtime_checkable
+class LinksAssays(Predictor, Protocol):
+    """A model of two assays. The pool has each candidate's dear design and then, in that order, its cheap one."""
+
+    def assays(self, state: State) -> Assays:
+        """The belief about every candidate."""
+
+
+@runtime_checkable
 class Ranks(Protocol):
     """A utility that names the k best rows. If `exact`, a measured row stands at its result."""
 

@@ -16,7 +16,7 @@ def draw_outcomes(axes: Any, layout: Layout, state: State, truth: Truth) -> None
         arms = x[:, -layout.n_arms :].argmax(1).tolist() if layout.n_arms else [0] * len(x)
         axes.scatter(x[:, 0], y, c=[COLOURS[arm % len(COLOURS)] for arm in arms], **look)
 
-    pool, hidden = state.candidates[state.action_mask], truth.outcomes[state.action_mask]
+    pool, hidden = state.candidates[state.untried()], truth.outcomes[state.untried()]
     x, y = state.history_x[state.history_mask], state.history_y[state.history_mask]
     scatter(pool[:5000], hidden[:5000], s=8, alpha=0.25, linewidths=0, label="hidden")
     scatter(x[: layout.n_initial], y[: layout.n_initial], s=30, marker="s", label="initial")

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+_EMPTY: Any = None  # the default of a field that most tasks don't use; it becomes a tensor with no columns
+
 
 class Batch:
     """A frozen dataclass of tensors that share their first axis."""
@@ -28,6 +30,10 @@ class Batch:
     def to(self, device: torch.device | str) -> Self:
         """A copy on `device`."""
         return self.map(lambda value: value.to(device))
+
+    def put(self, rows: Tensor, other: Self) -> Self:
+        """A copy whose `rows (R,)` are the R of `other`."""
+        return type(self)(**{name: value.index_put((rows,), vars(other)[name]) for name, value in vars(self).items()})
 
     @classmethod
     def cat(cls, parts: Sequence[Self]) -> Self:
@@ -61,11 +67,24 @@ class State(Batch):
     candidates: Tensor  # (B, N, D)
     action_mask: Tensor  # (B, N), true where the row can still be queried
     context: Tensor  # (B, G)
-    steps_left: Tensor  # (B,)
+    steps_left: Tensor  # (B,), and 0 once the episode has ended
+    costs: Tensor = _EMPTY  # (B, N) if the task has costs
+    budget_left: Tensor = _EMPTY  # (B, 1) if the task has costs
+
+    def __post_init__(self) -> None:
+        for name in ("costs", "budget_left"):
+            if vars(self)[name] is None:
+                vars(self)[name] = self.history_y[:, :0]
 
     @classmethod
     def start(
-        cls, candidates: Tensor, horizon: int, *, context: Tensor | None = None, mask: Tensor | None = None
+        cls,
+        candidates: Tensor,
+        horizon: int,
+        *,
+        context: Tensor | None = None,
+        mask: Tensor | None = None,
+        costs: Tensor = _EMPTY,
     ) -> State:
         """A state with no results, over `candidates (B, N, D)`, of which `mask (B, N)` marks the real rows."""
         size, n, dim = candidates.shape
@@ -79,6 +98,7 @@ class State(Batch):
             action_mask=~new(size, n, dtype=torch.bool) if mask is None else mask,
             context=new(size, 0) if context is None else context,
             steps_left=new(size, dtype=torch.long) + horizon,
+            costs=costs,
         )
 
     def with_results(self, x: Tensor, y: Tensor, mask: Tensor | None = None, rows: Tensor | None = None) -> State:
@@ -93,11 +113,14 @@ class State(Batch):
             history_row=torch.cat([self.history_row, rows], 1),
         )
 
-    def with_rows(self, rows: Tensor, outcomes: Tensor) -> State:
-        """Reveal distinct pool `rows (B, P)` of `outcomes (B, N)`. A row that is not available tells nothing."""
+    def with_rows(self, rows: Tensor, outcomes: Tensor, again: bool = False) -> State:
+        """Reveal distinct pool `rows (B, P)` of `outcomes (B, N)`. A row that is not available tells nothing.
+
+        The rows are used up, unless they may be run `again`.
+        """
         fresh = self.action_mask.gather(1, rows)
         told = self.with_results(take(self.candidates, rows), outcomes.gather(1, rows), fresh, rows)
-        return replace(told, action_mask=self.action_mask.scatter(1, rows, False))
+        return told if again else replace(told, action_mask=self.action_mask.scatter(1, rows, False))
 
     def padded(self, capacity: int) -> State:
         """The same state with masked history slots added up to `capacity`."""
@@ -109,6 +132,18 @@ class State(Batch):
             history_mask=pad(self.history_mask, (0, extra)),
             history_row=pad(self.history_row, (0, extra), value=-1),
         )
+
+    def packed(self, width: int) -> State:
+        """The same state with its results at the start of a history of `width` slots, which must hold them."""
+        order = self.history_mask.byte().argsort(dim=1, descending=True, stable=True)[:, :width]
+        history = {name: take(value, order) for name, value in vars(self).items() if name.startswith("history_")}
+        return replace(self, **history).padded(width)
+
+    def untried(self) -> Tensor:
+        """The rows `(B, N)` that are neither padding nor used, whether or not the budget still covers them."""
+        if not self.costs.shape[1]:
+            return self.action_mask
+        return self.action_mask | ((self.costs > self.budget_left) & ~self.observed()[0])
 
     def observed(self) -> tuple[Tensor, Tensor]:
         """For each pool row, whether it has a result `(B, N)`, and the mean of its results `(B, N)`."""
@@ -137,16 +172,26 @@ class Truth(Batch):
     values: Tensor  # (B, M), the true values of the utility's targets
     group: Tensor  # (B,), the data set that the problem comes from, or -1
     parameters: Tensor  # (B, P), whatever else the task needs, such as a function's coefficients
+    repeats: Tensor = _EMPTY  # (B, N, R), what the first R runs of each row would return, if rows can be repeated
+
+    def __post_init__(self) -> None:
+        if self.repeats is None:
+            vars(self)["repeats"] = self.outcomes[:, :0]
 
     @classmethod
     def of(
-        cls, outcomes: Tensor, values: Tensor, *, group: Tensor | None = None, parameters: Tensor | None = None
+        cls,
+        outcomes: Tensor,
+        values: Tensor,
+        *,
+        group: Tensor | None = None,
+        parameters: Tensor | None = None,
+        repeats: Tensor = _EMPTY,
     ) -> Truth:
         """A truth with no group and no parameters unless given."""
         none = values.new_full((len(values),), -1, dtype=torch.long)
-        return cls(
-            outcomes, values, none if group is None else group, values[:, :0] if parameters is None else parameters
-        )
+        parameters = values[:, :0] if parameters is None else parameters
+        return cls(outcomes, values, none if group is None else group, parameters, repeats)
 
 
 class Problem(NamedTuple):

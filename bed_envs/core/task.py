@@ -12,7 +12,7 @@ from torch import Tensor
 from bed_envs.core.layout import Layout
 from bed_envs.core.protocols import Predictor
 from bed_envs.core.sketch import draw_outcomes
-from bed_envs.core.state import Problem, State, Truth
+from bed_envs.core.state import Problem, State, Truth, take
 from bed_envs.core.utility import Utility
 
 if TYPE_CHECKING:
@@ -28,6 +28,12 @@ class Brief:
     env_id = "unregistered"
     options: Mapping[str, Any] = {}  # the keywords that built the task
     identity: Mapping[str, Any] = {}  # JSON that trained weights must match, such as an HPO space
+    can_stop = True  # a decision can be made at any step, so the task takes a price
+    cheapest = 1.0  # the least budget with which every problem can afford a design
+
+    def cost_of(self, designs: Tensor) -> Tensor:
+        """The costs `(B, P)` of `designs (B, P, D)`. A pool whose costs are not a function of it sets `State.costs`."""
+        return torch.ones_like(designs[..., 0])
 
 
 class Task(Brief, ABC):
@@ -55,7 +61,12 @@ class Task(Brief, ABC):
 
     def observe(self, state: State, truth: Truth, action: Tensor) -> State:
         """Run the experiments `action (B,)`, and return the state with their results."""
-        return state.with_rows(action[:, None], truth.outcomes)
+        row = action[:, None]
+        if not self.layout.repeats:
+            return state.with_rows(row, truth.outcomes)
+        earlier = (state.history_row == row).sum(1, keepdim=True).clamp_max(truth.repeats.shape[2] - 1)
+        result = take(truth.repeats, row)[:, 0].gather(1, earlier)
+        return state.with_rows(row, result.expand_as(state.action_mask), again=True)
 
     def metrics(self, decision: Tensor, state: State, truth: Truth) -> dict[str, Tensor]:
         """Further scores `(B,)` for `info` and comparisons."""

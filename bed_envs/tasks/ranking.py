@@ -24,8 +24,12 @@ class Ranking(Task):
 
     def metrics(self, decision: Tensor, state: State, truth: Truth) -> dict[str, Tensor]:
         """`regret`: the shortfall from the best k rows, over k times the range of the pool's values."""
-        real = state.action_mask | state.observed()[0]
-        best = truth.values.masked_fill(~real, EXCLUDED).topk(self.layout.k).values
-        span = best[:, 0] - truth.values.masked_fill(~real, -EXCLUDED).amin(1)
-        shortfall = (best - truth.values.gather(1, decision).sort(1, descending=True).values).mean(1)
-        return {"regret": shortfall / span.clamp_min(1e-30)}
+        return {"regret": regret(decision, truth.values, state.untried() | state.observed()[0])}
+
+
+def regret(rows: Tensor, values: Tensor, real: Tensor) -> Tensor:
+    """The mean shortfall `(B,)` of `rows (B, k)` from the k best of the `real` `values (B, N)`, over their range."""
+    best = values.masked_fill(~real, EXCLUDED).topk(rows.shape[1]).values
+    span = best[:, 0] - values.masked_fill(~real, -EXCLUDED).amin(1)
+    shortfall = (best - values.gather(1, rows).sort(1, descending=True).values).mean(1)
+    return shortfall / span.clamp_min(1e-30)

@@ -5,4 +5,4 @@ from bed_envs.utilities.best_arm import BestArm, normal_cdf, probability_best
 from bed_envs.utilities.estimate import SquaredError
 from bed_envs.utilities.log_score import LogScore
 from bed_envs.utilities.payoff import BestPayoff
-from bed_envs.utilities.ranking import BestPoint, TopObserved, TopPredicted, top_k
+from bed_envs.utilities.ranking import BestPoint, TopConfirmed, TopObserved, TopPredicted, top_k

@@ -32,7 +32,7 @@ class TopPredicted(Utility):
         """The belief with padding excluded and, if `exact`, measured rows at their results."""
         seen, values = state.observed()
         known = seen & self.exact
-        mean = torch.where(known, values, belief.mean).masked_fill(~(seen | state.action_mask), EXCLUDED)
+        mean = torch.where(known, values, belief.mean).masked_fill(~(seen | state.untried()), EXCLUDED)
         return Belief(mean, belief.var * ~known, belief.noise)
 
     def decide(self, state: State, belief: Belief) -> tuple[Tensor, Tensor]:
@@ -47,7 +47,7 @@ class TopPredicted(Utility):
         """The mean log density of the outcomes that are still hidden; NaN if there is no belief."""
         if not self.needs_belief:
             return torch.full_like(truth.values[:, 0], math.nan)
-        return belief.log_density(truth.outcomes).masked_fill(~state.action_mask, math.nan).nanmean(1)
+        return belief.log_density(truth.outcomes).masked_fill(~state.untried(), math.nan).nanmean(1)
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,17 @@ class TopObserved(TopPredicted):
         """Measured rows at their results, and all others excluded."""
         seen, values = state.observed()
         return Belief(values.masked_fill(~seen, EXCLUDED), torch.zeros_like(values), torch.zeros_like(values))
+
+
+@dataclass(frozen=True)
+class TopConfirmed(TopObserved):
+    """Name the k best candidates among those with a dear result, which are the first half of the pool."""
+
+    label = "sum of the top k confirmed"
+
+    def settle(self, state: State, belief: Belief) -> Belief:
+        """The candidates' dear results, with all others excluded."""
+        return super().settle(state, belief).map(lambda part: part[:, : part.shape[1] // 2])
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,8 @@ def test_rewards_sum_to_the_change_in_expected_utility(env):
         rewards.append(reward)
         endings.append(terminated)
     assert endings == [False, False, True]
-    assert sum(rewards) == pytest.approx(info["expected_utility"] - first["expected_utility"], abs=1e-5)
+    paid = (env.unwrapped.task.layout.price or 0) * info.get("spent", 0)
+    assert sum(rewards) == pytest.approx(info["expected_utility"] - first["expected_utility"] - paid, abs=1e-5)
     assert ("is_success" in info) == env.unwrapped.task.utility.is_binary
     with pytest.raises(gym.error.ResetNeeded, match="spent"):
         env.step(env.action_space.sample())
@@ -51,7 +52,7 @@ def test_a_used_row_pays_nothing_and_bad_actions_raise(env):
     for action in [[2.0, 0.0], [np.nan, 0.0], [0.0]] if box else [-1, env.action_space.n, 0.5, "a", [0, 1]]:
         with pytest.raises(BedError, match="action"):
             env.step(action)
-    if not box:
+    if not (box or env.unwrapped.task.layout.repeats):
         row = obs["action_mask"].argmax()
         once, (twice, reward, _, _, info) = env.step(row)[0], env.step(row)
         assert reward == 0 and info["repeated"] and twice["steps_left"] == once["steps_left"] - 1
