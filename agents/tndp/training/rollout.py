@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -40,6 +41,14 @@ class Rollout:
     figures: dict[str, Tensor]
 
 
+class Transition(NamedTuple):
+    """The step that a batch has just taken. An episode has ended once its state has no steps left."""
+
+    action: Tensor  # (B,)
+    reward: Tensor  # (B,)
+    simulator: Simulator
+
+
 class Collector:
     """Runs the network's own policy, rewarded by DUG under its own prediction head (Algorithm 1 of the paper)."""
 
@@ -47,6 +56,7 @@ class Collector:
         self.task, self.featuriser, self.network, self.settings = task, featuriser, network, featuriser.settings
         self.horizon = min(task.layout.horizon, self.settings.horizon or task.layout.horizon)
         self._look = LastCall(self._forward)
+        self.latest: Transition | None = None  # for whoever `on_step` calls
 
     def __call__(self, state: State, targets: Tensor) -> Belief:
         """Serve as the simulator's predictor. The same pass gives the logits for the next action."""
@@ -72,6 +82,7 @@ class Collector:
                 )
                 values.append(outputs.value)
                 rewards.append(simulator.step(action))
+                self.latest = Transition(action, rewards[-1], simulator)
                 if not on_step():
                     return None
         reward, value = torch.stack(rewards) / self._reward_unit(problem), torch.stack(values) * settings.baseline
