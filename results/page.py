@@ -73,8 +73,8 @@ def publish(figure: Figure, name: str, legend: bool = True) -> None:
 
 def score_card(model: str, score: str) -> None:
     """Put a held-out score on a shipped model's card."""
-    card = {key: value for key, value in storage.read_card(FOLDER / model).items() if key not in ("format", "version")}
-    write_atomically(FOLDER / model / storage.CARD, to_json(storage.KIND, storage.VERSION, card | {"held_out": score}))
+    card = storage.read_card(FOLDER / model)
+    write_atomically(FOLDER / model / storage.CARD, to_json(storage.KIND, card["version"], card | {"held_out": score}))
 
 
 def final(comparison: Comparison, agent: str, metric: str = "utility") -> str:

@@ -9,7 +9,8 @@ import torch
 from stable_baselines3.common.logger import Logger, TensorBoardOutputFormat
 from tqdm.auto import tqdm
 
-from bed_agents.tndp.sb3.algorithm import BAR, TNDP
+from bed_agents.tndp.sb3.algorithm import TNDP
+from bed_agents.tndp.sb3.learning import BAR
 from bed_envs.adapters.registry import make_env, task_of
 from bed_envs.core.layout import Layout
 from bed_envs.core.task import Task
@@ -37,7 +38,7 @@ def train(
     After Ctrl-C it writes a checkpoint and raises KeyboardInterrupt. With `resume`, a run of `steps` ends with the
     weights of an unbroken run, given the same device, threads and ranks.
     """
-    folder = Path(out)
+    folder = Path(out).expanduser()
     check_number("checkpoint_seconds", checkpoint_seconds, 0)
     with joined(device) as (chosen, writer):
         plan = plan.resumed(folder) if resume and (folder / RECORD).exists() else plan
@@ -76,6 +77,7 @@ def train(
 def _learn(agent: TNDP, plan: Plan, supervisor: Supervisor) -> None:
     steps = None if plan.steps is None else plan.steps - agent.num_timesteps
     minutes = None if plan.minutes is None else plan.minutes - agent.seconds / 60
+    agent.completed = 0, 0.0  # a run has one schedule, however often it is resumed
     supervisor.init_callback(agent)
     with supervisor.catching_signals():
         if (steps or minutes or 0) > 1e-9:

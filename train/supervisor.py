@@ -11,7 +11,8 @@ import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 from tqdm.auto import tqdm
 
-from bed_agents.tndp.sb3.algorithm import TNDP, agree
+from bed_agents.tndp.sb3.algorithm import TNDP
+from bed_agents.tndp.sb3.learning import agree
 from bed_envs.core.task import Task
 from bed_envs.support.seeding import stream
 from bed_eval.playing import batch_size, join, play
@@ -34,6 +35,7 @@ class Supervisor(BaseCallback):
     """Acts only between updates, so a checkpoint never holds half of one. Ranks that don't write pass no `folder`."""
 
     model: TNDP
+    reads_locals = False  # so no step is copied to the host for it
 
     def __init__(self, folder: Path | None, task: Task, episodes: int, every: float, bar: tqdm) -> None:
         super().__init__()

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from bed_agents import TNDP
 from bed_agents.tndp.training.trainer import Trainer
-from bed_envs import BedError, Simulator
+from bed_envs import Simulator
 from bed_envs.support.seeding import stream
 from bed_eval import compare
 
@@ -82,12 +82,11 @@ def test_compiled_equals_eager():
     )
 
 
-def test_without_a_compiler_only_compile_is_refused(monkeypatch):
+def test_without_a_compiler_training_goes_on(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     env = gym.make("DecisionAL-v0", horizon=2)
-    assert gradient(trainer(env)).isfinite().all()
-    with pytest.raises(BedError, match="compile=False"):
-        trainer(env, compile=True)
+    with pytest.warns(UserWarning, match="compile=False"):
+        torch.testing.assert_close(gradient(trainer(env, compile=True)), gradient(trainer(env)), atol=1e-5, rtol=1e-3)
 
 
 @cuda

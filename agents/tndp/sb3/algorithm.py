@@ -1,28 +1,31 @@
 """`TNDP`, the Stable-Baselines3 algorithm."""
 
 import secrets
-import time
-from collections import defaultdict
-from dataclasses import asdict, replace
+import warnings
+from collections import deque
+from collections.abc import Iterable
+from copy import copy, deepcopy
+from dataclasses import asdict, fields, replace
 from typing import Any, ClassVar, Self
 
 import torch
-import torch.distributed as dist
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
+from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.utils import get_system_info
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from bed_agents.core.agent import Agent, Unsupported
 from bed_agents.tndp import pretrained, storage
-from bed_agents.tndp.compatibility import check_trainable, mismatch
+from bed_agents.tndp.compatibility import mismatch
 from bed_agents.tndp.model.network import NeuralPredictor
-from bed_agents.tndp.options import Settings
+from bed_agents.tndp.options import Architecture, Settings
 from bed_agents.tndp.recipes import make_settings
+from bed_agents.tndp.sb3 import saving
+from bed_agents.tndp.sb3.learning import Learner
 from bed_agents.tndp.sb3.policies import TNDPPolicy
-from bed_agents.tndp.training.trainer import Trainer, make_optimizer
+from bed_agents.tndp.training.memory import fitting_batch
+from bed_agents.tndp.training.trainer import make_optimizer
 from bed_envs.adapters.observations import action_space, observation_space
 from bed_envs.adapters.registry import task_of
 from bed_envs.core.layout import Layout
@@ -34,23 +37,25 @@ from bed_envs.support.errors import BedError, check_choice, check_int, check_num
 from bed_envs.support.files import PathLike
 from bed_envs.support.seeding import stream
 
-BAR = "{l_bar}{bar}| {elapsed}<{remaining}"
+_SETTINGS = [field.name for field in fields(Settings)]
+_FIXED = [field.name for field in fields(Architecture)]
+_SAVED = ["verbose", "tensorboard_log", "completed", "ep_info_buffer", "ep_success_buffer", "_stats_window_size"]
+_SAVED += ["_episode_num", "_total_timesteps"]  # beside the card's own entries, and any attribute that a user adds
 
 
-class TNDP(Agent, BaseAlgorithm):
+class TNDP(Agent, Learner):
     """The Transformer Neural Decision Process: one network that proposes designs and predicts outcomes.
 
     It learns by maximum likelihood plus actor-critic or PPO on the DUG of its own predictions. Keywords other than
-    those named here are fields of `Settings`, such as `algo`, `gamma` and `learning_rate`.
+    those named here are fields of `Settings`, such as `algo` and `gamma`; each is also an attribute that may be set.
+    `learning_rate` is a peak, or a function of the share of training that is left.
 
     Attributes:
         predictor: the prediction head, for `gym.make(..., predictor=agent.predictor)`.
         card: what the weights were made for; it is saved with them.
-        seconds: the time spent in `learn`.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {"TNDPPolicy": TNDPPolicy}
-    policy: TNDPPolicy
 
     def __init__(
         self,
@@ -62,37 +67,85 @@ class TNDP(Agent, BaseAlgorithm):
         seed: int | None = None,
         device: torch.device | str = "auto",
         _init_setup_model: bool = True,
+        policy_kwargs: dict[str, Any] | None = None,
+        stats_window_size: int = 100,
         **settings: Any,
     ) -> None:
         if isinstance(policy, str):
             check_choice("policy", policy, self.policy_aliases)
+        elif not (isinstance(policy, type) and issubclass(policy, TNDPPolicy)):
+            raise BedError(f"TNDP needs TNDPPolicy or a subclass of it, not {policy!r}.")
         task = task_of(env) if _init_setup_model else None
         seed = secrets.randbits(31) if seed is None else check_int("seed", seed, 0, 2**63 - 1)
-        options: dict[str, Any] = {"tensorboard_log": tensorboard_log, "verbose": verbose, "seed": seed}
-        BaseAlgorithm.__init__(self, policy, env, 0.0, device=resolve_device(device), support_multi_env=True, **options)
-        self.seconds = 0.0
-        if task is not None:
-            chosen = make_settings(task, preset, **settings)
-            self.card: dict[str, Any] = {
-                "env_id": task.env_id,
-                "identity": dict(task.identity),
-                "layout": asdict(task.layout),
-                "settings": asdict(chosen),
-                "gp": asdict(gp) if chosen.gp_features and (gp := stock_gp(task.predictor)) else None,
-            }
-            self._setup_model()
+        keywords = dict(policy_kwargs or {})
+        settings = {name: keywords.pop(name) for name in _SETTINGS if name in keywords} | settings
+        options: dict[str, Any] = {"verbose": verbose, "seed": seed, "device": resolve_device(device)}
+        window = check_int("stats_window_size", stats_window_size, 1)
+        BaseAlgorithm.__init__(
+            self, policy, env, 0.0, keywords, window, tensorboard_log, support_multi_env=True, **options
+        )
+        if task is None:
+            return
+        schedule = settings.pop("learning_rate") if callable(settings.get("learning_rate")) else None
+        chosen = make_settings(task, preset, **settings)
+        if preset == "gpu" and "batch_size" not in settings:
+            chosen = replace(chosen, batch_size=fitting_batch(task.layout, chosen, self.device))
+        self.card: dict[str, Any] = {
+            "env_id": task.env_id,
+            "identity": dict(task.identity),
+            "layout": asdict(task.layout),
+            "settings": asdict(chosen),
+            "gp": asdict(gp) if chosen.gp_features and (gp := stock_gp(task.predictor)) else None,
+        }
+        self._setup_model()
+        self.learning_rate = schedule or self.learning_rate
 
     def _setup_model(self) -> None:
         layout, gp = Layout(**self.card["layout"]), self.card["gp"] and GP(**self.card["gp"])
-        self.settings = Settings(**self.card["settings"])
-        self.gamma, self.learning_rate = self.settings.gamma, self.settings.learning_rate
         self.observation_space, self.action_space = observation_space(layout), action_space(layout)
+        keywords = {"gp": gp, **self.card["settings"], **self.policy_kwargs}
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self.seed or 0)
-            policy = TNDPPolicy(self.observation_space, self.action_space, gp=gp, **self.card["settings"])
+            policy: Any = self.policy_class(self.observation_space, self.action_space, **keywords)
         self.policy = policy.to(self.device)
-        self.policy.optimizer = make_optimizer(self.policy.network)
+        chosen = self.policy_kwargs.get("optimizer_class")
+        self.policy.optimizer = make_optimizer(policy.network, policy.parameters(), chosen, policy.optimizer_kwargs)
         self.predictor = NeuralPredictor(self.policy.network)
+        self.learning_rate = self.settings.learning_rate
+        self._seed_own_streams()
+
+    @property
+    def settings(self) -> Settings:
+        """What shapes the network and its training."""
+        return self.policy.network.featuriser.settings
+
+    @settings.setter
+    def settings(self, settings: Settings) -> None:
+        for name in _FIXED:
+            if getattr(settings, name) != getattr(self.settings, name):
+                raise BedError(f"{name} shapes the network, so it can't change now. Make a new TNDP with it.")
+        longest = self.card["layout"]["horizon"]
+        if len({min(each.horizon or longest, longest) for each in (settings, self.settings)}) > 1:
+            raise BedError("horizon sizes the network's table of steps, so it can't change now. Make a new TNDP.")
+        if settings.learning_rate != self.settings.learning_rate:
+            self.learning_rate = settings.learning_rate
+        self.policy.network.featuriser = replace(self.policy.network.featuriser, settings=settings)
+        self.card["settings"] = asdict(settings)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _SETTINGS and "policy" in vars(self):
+            return getattr(self.settings, name)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "learning_rate":
+            super().__setattr__(name, value if callable(value) else check_number(name, value, 0))
+            self._setup_lr_schedule()
+        elif name in _SETTINGS and "policy" in vars(self):
+            if value != getattr(self.settings, name):
+                self.settings = replace(self.settings, **{name: value})
+        else:
+            super().__setattr__(name, value)
 
     def act(self, state: State, deterministic: bool = True) -> Tensor:
         """The next rows `(B,)` or points `(B, D)`."""
@@ -102,85 +155,39 @@ class TNDP(Agent, BaseAlgorithm):
         """Replace the stream from which designs are sampled when `deterministic` is off."""
         self.policy.reseed(rng)
 
+    def set_random_seed(self, seed: int | None = None) -> None:
+        """Seed sampled actions, the training problems and the env; and, as in any algorithm, the global generators."""
+        if seed is not None:
+            self.seed = check_int("seed", seed, 0, 2**32 - 1)
+            super().set_random_seed(self.seed)
+            self._seed_own_streams()
+
+    def _seed_own_streams(self) -> None:
+        self.reseed(stream(self.seed or 0, "agent"))
+        self.action_space.seed(self.seed)
+        if self.env is not None:
+            self.env.seed(self.seed)
+
     def place(self, device: torch.device | str) -> None:
         """Move the network and the optimiser's state."""
         self.device = resolve_device(device)
         self.policy.to(self.device)
         self.policy.optimizer.load_state_dict(self.policy.optimizer.state_dict())
 
-    def learn(
-        self,
-        total_timesteps: int | None = None,
-        callback: MaybeCallback = None,
-        log_interval: int = 20,
-        tb_log_name: str = "TNDP",
-        reset_num_timesteps: bool = True,
-        progress_bar: bool = False,
-        minutes: float | None = None,
-    ) -> Self:
-        """Train for `total_timesteps` (states trained on, over all problems) or for `minutes`.
-
-        The schedules span that budget; with `reset_num_timesteps=False`, the budget so far plus this one. Callbacks
-        get `on_step` once for each step of the whole batch, and `on_rollout_end` after each update.
-        """
-        if (total_timesteps is None) == (minutes is None):
-            raise BedError("Give learn() either total_timesteps or minutes.")
-        if self.env is None:
-            raise BedError("This TNDP has no environment to learn from. Call set_env(env), or load it with env=.")
-        check_trainable(self.env)
-        self.seconds *= not reset_num_timesteps
-        limit = None if minutes is None else self.seconds + 60 * check_number("minutes", minutes, 1e-9)
-        steps = 0 if total_timesteps is None else check_int("total_timesteps", int(total_timesteps), 1)
-        total_timesteps, hooks = self._setup_learn(steps, callback, reset_num_timesteps, tb_log_name)
-        trainer = Trainer(task_of(self.env), self.policy.network, self.policy.optimizer)
-        hooks.on_training_start(locals(), globals())
-        with tqdm(total=1.0, disable=not progress_bar, bar_format=BAR) as bar:
-            self._run(trainer, hooks, limit, log_interval, bar)
-        hooks.on_training_end()
-        return self
-
-    def _run(self, trainer: Trainer, hooks: BaseCallback, limit: float | None, log_interval: int, bar: Any) -> None:
-        rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        started, recent = time.monotonic() - self.seconds, defaultdict(list)
-
-        def on_step() -> bool:
-            self.num_timesteps += self.settings.batch_size * ranks
-            return hooks.on_step()
-
-        while True:
-            self.seconds = agree(time.monotonic() - started, self.device)
-            progress = min(self.num_timesteps / self._total_timesteps if limit is None else self.seconds / limit, 1.0)
-            self._current_progress_remaining = 1 - progress
-            bar.update(progress - bar.n)
-            if progress == 1:
-                return
-            hooks.on_rollout_start()
-            # Each update has its own stream, so a resumed run needs no generator state and ranks never share a problem.
-            rng = stream(self.seed or 0, "training", rank, self._n_updates, device=self.device)
-            figures = trainer.update(rng, progress, on_step)
-            if figures is None:
-                return
-            self._n_updates += 1
-            for name, value in figures.items():
-                recent[name].append(value)
-            if self._n_updates % (log_interval or 1000) == 0:
-                for name, values in recent.items():
-                    self.logger.record(name, torch.stack(values).mean().item())
-                recent.clear()
-                self.dump_logs()
-            hooks.on_rollout_end()
-
-    def dump_logs(self) -> None:
-        """Write the recorded figures to the logger's outputs."""
-        self.logger.record("time/fps", int(self.num_timesteps / max(self.seconds, 1e-9)))
-        self.logger.record("time/total_timesteps", self.num_timesteps)
-        self.logger.dump(self.num_timesteps)
+    def twin(self) -> Self:
+        """A copy with weights of its own, which may be moved, reseeded or aimed at another task."""
+        twin = copy(self)
+        twin.policy, twin.predictor, twin.card = deepcopy((self.policy, self.predictor, self.card))
+        return twin
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         """Go on with another env of a task that these weights suit. Its pool and horizon may differ."""
-        self.adopt(task_of(env))
-        self.env, self._last_obs = self._wrap_env(env, self.verbose), None
-        self.n_envs = self.env.num_envs
+        task = task_of(env)
+        self.adopt(task)
+        self.env = self._wrap_env(env, self.verbose)
+        self.n_envs, self._last_obs = self.env.num_envs, None if force_reset else self._last_obs
+        for owner in (self, self.policy):
+            owner.observation_space, owner.action_space = observation_space(task.layout), action_space(task.layout)
 
     def adopt(self, task: Brief) -> Self:
         """Check that the weights suit `task`, and aim at its k."""
@@ -190,36 +197,98 @@ class TNDP(Agent, BaseAlgorithm):
         network.featuriser = replace(network.featuriser, layout=replace(network.featuriser.layout, k=task.layout.k))
         return self
 
-    def save(self, path: PathLike) -> None:  # type: ignore[override]
-        """Write the weights, their card and the optimiser's state to `path` (.zip), atomically."""
-        weights, optimizer = self.policy.network.state_dict(), storage.flatten(self.policy.optimizer)
-        storage.write_archive(storage.archive_path(path), self._full_card(), weights, optimizer)
+    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
+        return ["policy.optimizer", "policy"], []
+
+    def set_parameters(
+        self, load_path_or_dict: Any, exact_match: bool = True, device: torch.device | str = "auto"
+    ) -> None:
+        """Take weights, and any optimiser's state, from `get_parameters` or from what `load` reads."""
+        if isinstance(load_path_or_dict, dict):
+            own_optimizer = {"policy.optimizer": self.policy.optimizer.state_dict()}
+            return super().set_parameters(own_optimizer | load_path_or_dict, exact_match, device)
+        card, weights, optimizer = storage.read(load_path_or_dict)
+        different = [name for name in _FIXED if card["settings"].get(name) not in (None, getattr(self, name))]
+        if different and exact_match:
+            raise BedError(f"{load_path_or_dict} holds a network with another {different[0]}. Use TNDP.load.")
+        self.policy.load_state_dict(saving.policy_state(weights), strict=exact_match)
+        optimizer.pop("schedule", None)
+        storage.restore(self.policy.optimizer, {} if different else optimizer)
+
+    def save(  # type: ignore[override]
+        self, path: storage.Place, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
+    ) -> None:
+        """Write the weights, their card and the optimiser's state to `path` (.zip), atomically, or to an open file.
+
+        Attributes are saved as JSON, except for those in `exclude` and not in `include`; a schedule, as a table.
+        """
+        dropped = {*(exclude or ()), *self._excluded_save_params()} - {*(include or ())}
+        attributes = {}
+        for name in sorted({*_SAVED, *vars(self).keys() - _built_in()} - dropped):
+            value = getattr(self, name)
+            value = list(value) if isinstance(value, deque) else value
+            value = str(value) if name == "tensorboard_log" and value else value
+            if saving.is_plain(value):
+                attributes[name] = value
+            else:
+                warnings.warn(f"TNDP saves JSON and no pickles, so it leaves out the attribute {name!r}.", stacklevel=2)
+        optimizer = storage.flatten(self.policy.optimizer)
+        if getattr(self.lr_schedule, "__func__", None) is not Learner._cosine:
+            optimizer["schedule"] = saving.tabulate(self.lr_schedule)
+        place: Any = path if hasattr(path, "write") else storage.archive_path(path)
+        card = self._full_card() | {"attributes": attributes}
+        storage.write_archive(place, card, saving.weights_of(self.policy), optimizer)
 
     def export(self, folder: PathLike) -> None:
         """Write only the weights and their card, as model.safetensors and model.json."""
-        storage.write_folder(folder, self._full_card(), self.policy.network.state_dict())
+        storage.write_folder(folder, self._full_card(), saving.weights_of(self.policy))
 
     @classmethod
     def load(  # type: ignore[override]
-        cls, path: PathLike, env: GymEnv | None = None, device: torch.device | str = "auto", **options: Any
+        cls,
+        path: storage.Place,
+        env: GymEnv | None = None,
+        device: torch.device | str = "auto",
+        custom_objects: dict[str, Any] | None = None,
+        print_system_info: bool = False,
+        force_reset: bool = True,
+        **options: Any,
     ) -> Self:
-        """Read what `save`, `export` or `bed-train` wrote, onto any device. `options` may override settings."""
+        """Read what `save`, `export` or `bed-train` wrote, onto any device.
+
+        `options` and `custom_objects` override settings and saved attributes, `policy_class` and `policy_kwargs`.
+        """
+        if print_system_info:
+            print("== CURRENT SYSTEM INFO ==")
+            get_system_info()
         card, weights, optimizer = storage.read(path)
-        named = {name: options.pop(name) for name in ("verbose", "tensorboard_log") if name in options}
+        attributes, described = card.pop("attributes", {}), card.pop("policy", {})
+        known = [*_SETTINGS, *_SAVED, *attributes, "seed", "lr_schedule", "policy_class", "policy_kwargs"]
         for name in options:
-            check_choice("option of TNDP.load", name, Settings.__dataclass_fields__)
-        agent = cls(TNDPPolicy, None, device=device, _init_setup_model=False, **named)
+            check_choice("option of TNDP.load", name, known)
+        options = {name: value for name, value in (custom_objects or {}).items() if name in known} | options
+        policy = options.pop("policy_class", None)
+        policy = policy or saving.subclass(TNDPPolicy, described.get("class", "TNDPPolicy"), "policy_class")
+        keywords = options.pop("policy_kwargs") if "policy_kwargs" in options else saving.policy_keywords(described)
+        agent = cls(policy, None, device=device, _init_setup_model=False, policy_kwargs=keywords)
+        if "schedule" in optimizer:
+            attributes["learning_rate"] = saving.Tabulated(optimizer.pop("schedule").numpy())
+        agent.seed, trained = options.pop("seed", card["seed"]), card["trained"]
+        agent.num_timesteps, agent._n_updates, agent.seconds = trained["steps"], trained["updates"], trained["seconds"]
+        agent.card, agent.completed = card, (agent.num_timesteps, agent.seconds)
         try:
-            agent.seed, trained = card["seed"], card["trained"]
-            agent.num_timesteps, agent._n_updates, agent.seconds = (trained[n] for n in ("steps", "updates", "seconds"))
-            agent.card = card | {"settings": card["settings"] | options}
             agent._setup_model()
-            agent.policy.network.load_state_dict(weights)
-        except (KeyError, TypeError, RuntimeError) as error:
-            raise BedError(f"The card and the weights in {path} don't agree ({error!r:.200}). Restore them.") from error
-        storage.restore(agent.policy.optimizer, optimizer)
+            agent.policy.load_state_dict(saving.policy_state(weights))
+            storage.restore(agent.policy.optimizer, optimizer)
+        except (KeyError, TypeError, RuntimeError, ValueError) as error:
+            raise BedError(
+                f"The {storage.CARD} and the weights in {path} don't agree ({error!s:.200}). Restore them."
+            ) from error
+        for name, value in (attributes | options).items():
+            is_buffer = name in ("ep_info_buffer", "ep_success_buffer") and value is not None
+            setattr(agent, name, deque(value, agent._stats_window_size) if is_buffer else value)
         if env is not None:
-            agent.set_env(env)
+            agent.set_env(env, force_reset)
         return agent
 
     @classmethod
@@ -228,14 +297,19 @@ class TNDP(Agent, BaseAlgorithm):
         return cls.load(pretrained.find_variant(env_id, **variant), device=device)
 
     def _full_card(self) -> dict[str, Any]:
-        trained = {"steps": self.num_timesteps, "updates": self._n_updates, "seconds": self.seconds}
-        return self.card | {"seed": self.seed, "trained": trained}
+        rate = self.learning_rate(1.0) if callable(self.learning_rate) else self.learning_rate
+        card = self.card | {
+            "layout": self.card["layout"] | {"k": self.policy.network.featuriser.layout.k},
+            "settings": self.card["settings"] | {"learning_rate": float(rate)},
+            "seed": self.seed,
+            "trained": {"steps": self.num_timesteps, "updates": self._n_updates, "seconds": self.seconds},
+        }
+        if self.policy_class is not TNDPPolicy or self.policy_kwargs:
+            card["policy"] = saving.describe_policy(self.policy_class, self.policy_kwargs)
+        return card
 
 
-def agree(value: float, device: torch.device) -> float:
-    """The largest of the ranks' values, so that all take the same branch. In one process, the value itself."""
-    if not dist.is_initialized():
-        return value
-    shared = torch.tensor(value, dtype=torch.float64, device=device)
-    dist.all_reduce(shared, dist.ReduceOp.MAX)
-    return shared.item()
+def _built_in() -> set[str]:
+    """The names of the attributes that every TNDP may have, as against a user's own."""
+    later = "action_space card completed lr_schedule n_envs observation_space policy predictor rng seconds _restart"
+    return {*vars(TNDP(TNDPPolicy, None, device="cpu", _init_setup_model=False)), *later.split()}

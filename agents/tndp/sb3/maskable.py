@@ -5,8 +5,11 @@ from bed_envs.support.errors import require
 
 require("sb3_contrib", extra="maskable")
 
+from sb3_contrib.common.maskable.distributions import MaskableCategoricalDistribution  # noqa: E402
 from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy  # noqa: E402
 
 
 class MaskableTNDPPolicy(TNDPPolicy, MaskableActorCriticPolicy):  # type: ignore[misc]
     """`TNDPPolicy` takes action masks already; MaskablePPO also insists on this base class."""
+
+    _distribution_class = MaskableCategoricalDistribution

@@ -1,9 +1,11 @@
 """The TNDP network as a Stable-Baselines3 policy: for `TNDP` itself, for stock PPO and A2C, and for DQN."""
 
+from dataclasses import asdict
 from typing import Any
 
 import torch
 from gymnasium import spaces
+from stable_baselines3.common.distributions import CategoricalDistribution
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.dqn.policies import DQNPolicy
@@ -15,10 +17,12 @@ from bed_agents.core.agent import Agent, Unsupported
 from bed_agents.tndp.model.network import Network, masked
 from bed_agents.tndp.options import Settings
 from bed_envs.adapters.observations import ObservationSpace, to_state
+from bed_envs.adapters.observations import observation_space as space_of
 from bed_envs.core.state import State, take
 from bed_envs.predictors.gp.model import GP
-from bed_envs.support.errors import BedError
-from bed_envs.support.seeding import categorical, sobol, stream
+from bed_envs.support.devices import resolve_device
+from bed_envs.support.errors import BedError, check_options
+from bed_envs.support.seeding import categorical, sobol
 
 BOX_CANDIDATES, BOX_STARTS, BOX_STEPS = 512, 4, 15
 
@@ -28,6 +32,8 @@ class TNDPPolicy(Agent, BasePolicy):
 
     `policy_kwargs` takes the network's fields of `Settings`, such as `width`, and `gp` for GP features.
     """
+
+    _distribution_class: Any = CategoricalDistribution
 
     def __init__(
         self,
@@ -45,10 +51,35 @@ class TNDPPolicy(Agent, BasePolicy):
         BasePolicy.__init__(
             self, observation_space, action_space, optimizer_class=optimizer_class, optimizer_kwargs=optimizer_kwargs
         )
+        check_options(type(self).__name__, Settings, settings)
         self.network = Network(observation_space.layout, Settings(**settings), gp)
-        self.reseed(stream(torch.initial_seed(), "agent"))
+        self._rng: torch.Generator | None = None
         if lr_schedule is not None:
             self.optimizer = optimizer_class(self.parameters(), lr=lr_schedule(1), **self.optimizer_kwargs)  # type: ignore[call-arg]
+
+    @property
+    def rng(self) -> torch.Generator:  # type: ignore[override]
+        """Torch's global generator, which a stock algorithm's `set_random_seed` seeds, until `reseed` gives another."""
+        return self._rng or torch.default_generator
+
+    def reseed(self, rng: torch.Generator) -> None:
+        """Replace the stream from which designs are sampled."""
+        self._rng = rng
+
+    def place(self, device: torch.device | str) -> None:
+        """Move the network."""
+        self.to(resolve_device(device))
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        features = self.network.featuriser
+        return asdict(features.settings) | {
+            "observation_space": space_of(features.layout),
+            "action_space": self.action_space,
+            "lr_schedule": self._dummy_schedule,
+            "optimizer_class": self.optimizer_class,
+            "optimizer_kwargs": self.optimizer_kwargs,
+            "gp": features.gp,
+        }
 
     def act(self, state: State, deterministic: bool = True) -> Tensor:
         """A row of the pool. In a box, the best of many candidates, refined by gradient ascent on its logit."""
@@ -79,6 +110,11 @@ class TNDPPolicy(Agent, BasePolicy):
     def predict_values(self, obs: Any) -> Tensor:
         """Values `(B, 1)`."""
         return self._distribution(obs)[1]
+
+    def get_distribution(self, obs: Any, action_masks: Any = None) -> Any:
+        """The distribution over the pool, in which used rows have no weight."""
+        logits = self._distribution(obs, action_masks)[0].logits
+        return self._distribution_class(logits.shape[1]).proba_distribution(logits)
 
     def _predict(self, observation: Any, deterministic: bool = False) -> Tensor:
         return self.act(to_state(observation, self.device), deterministic)
@@ -114,10 +150,25 @@ class TNDPQPolicy(Agent, DQNPolicy):
     """The same network for DQN: a row's logit plus the state's value is its Q-value."""
 
     def __init__(
-        self, observation_space: spaces.Dict, action_space: spaces.Discrete, lr_schedule: Schedule, **settings: Any
+        self,
+        observation_space: spaces.Dict,
+        action_space: spaces.Discrete,
+        lr_schedule: Schedule,
+        optimizer_class: type[torch.optim.Optimizer] = torch.optim.Adam,
+        optimizer_kwargs: dict[str, Any] | None = None,
+        **settings: Any,
     ) -> None:
         self._settings = settings
-        DQNPolicy.__init__(self, observation_space, action_space, lr_schedule)
+        optimizer: dict[str, Any] = {"optimizer_class": optimizer_class, "optimizer_kwargs": optimizer_kwargs}
+        DQNPolicy.__init__(self, observation_space, action_space, lr_schedule, **optimizer)
+
+    def place(self, device: torch.device | str) -> None:
+        """Move the networks."""
+        self.to(resolve_device(device))
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        optimizer = {"optimizer_class": self.optimizer_class, "optimizer_kwargs": self.optimizer_kwargs}
+        return self.q_net._get_constructor_parameters() | optimizer
 
     def make_q_net(self) -> Any:
         """A network from observations to Q-values `(B, N)`."""

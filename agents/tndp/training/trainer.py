@@ -3,30 +3,55 @@
 import math
 import os
 import shutil
+import warnings
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from stable_baselines3.common.utils import update_learning_rate
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from bed_agents.tndp.model.inputs import Inputs
 from bed_agents.tndp.model.network import TOKENS, Network
 from bed_agents.tndp.training.losses import losses
+from bed_agents.tndp.training.memory import fitting_tokens
 from bed_agents.tndp.training.rollout import Collector, Labels, Rollout
 from bed_envs.core.task import Task
 from bed_envs.support.errors import BedError
+from bed_envs.support.seeding import stream
 
 
-def make_optimizer(network: Network) -> torch.optim.Optimizer:
-    """AdamW; without weight decay it is the paper's Adam."""
+def make_optimizer(
+    network: Network,
+    parameters: Iterable[Tensor] | None = None,
+    kind: Callable[..., torch.optim.Optimizer] | None = None,
+    keywords: Mapping[str, Any] | None = None,
+) -> torch.optim.Optimizer:
+    """An optimiser of `parameters`, by default the network's. AdamW without weight decay is the paper's Adam."""
     settings = network.featuriser.settings
-    return torch.optim.AdamW(
-        network.parameters(), settings.learning_rate, weight_decay=settings.weight_decay, fused=True
-    )
+    own = {} if kind else {"weight_decay": settings.weight_decay, "fused": True}
+    options = {"lr": settings.learning_rate, **own, **(keywords or {})}
+    return (kind or torch.optim.AdamW)(parameters or network.parameters(), **options)
+
+
+def cosine_rate(peak: float, ramp: float, progress: float, start: float = 0.0) -> float:
+    """A rate that rises until `progress` is `ramp`, times a cosine that falls from 1 at `start` to 0 at 1."""
+    rise = min(0.1 + 0.9 * progress / ramp, 1.0) if ramp else 1.0
+    along = max(progress - start, 0.0) / (1 - start) if start < 1 else 0.0
+    return peak * rise * (1 + math.cos(math.pi * along)) / 2
+
+
+def has_compiler(device: torch.device) -> bool:
+    """Whether `torch.compile` can build for a device: Triton needs a C compiler, and the CPU's backend a C++ one."""
+    if device.type == "cuda":
+        names = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+        return find_spec("triton") is not None and any(map(shutil.which, names))
+    return shutil.which(os.environ.get("CXX", "g++")) is not None
 
 
 class Trainer:
@@ -37,15 +62,28 @@ class Trainer:
         self.shared = DistributedDataParallel(network) if dist.is_initialized() else None
         self.forward: Any = network if self.shared is None else self.shared
         acting: Any = network
-        if self.settings.compile:
-            on_gpu = network.trust.is_cuda
-            if not on_gpu and shutil.which(os.environ.get("CXX", "g++")) is None:
-                raise BedError("compile=True needs a C++ compiler, and none was found. Set compile=False.")
-            acting = torch.compile(network, dynamic=False, mode="reduce-overhead" if on_gpu else None)
+        self.device, self._tokens = next(network.parameters()).device, 0
+        self.compiled = self.settings.compile and has_compiler(self.device)
+        if self.settings.compile and not self.compiled:
+            warnings.warn("No compiler was found, so training runs as with compile=False.", stacklevel=2)
+        if self.compiled:
+            mode = "reduce-overhead" if self.device.type == "cuda" else None
+            acting = torch.compile(network, dynamic=False, mode=mode)
             self.forward = torch.compile(self.forward, dynamic=False)
         self.collector = Collector(task, network.featuriser, acting)
 
-    def update(self, rng: torch.Generator, progress: float, on_step: Callable[[], bool]) -> dict[str, Tensor] | None:
+    def compile_now(self) -> None:
+        """Run each kind of pass once and learn nothing, so that compiling is over before a budget's clock starts."""
+        if self.compiled:
+            rng, size = stream(0, "compiling", device=self.device), self.settings.batch_size
+            warm_up = self.collector.random_histories(rng) if self.settings.warmup else None
+            for rollout in filter(None, (warm_up, self.collector.episodes(rng, False, lambda: True))):
+                reuse = self.settings.algo == "ppo" and len(rollout.inputs) > 1
+                self._gradient(rollout, slice(math.ceil(size / (self.settings.n_minibatches if reuse else 1))), 1.0)
+
+    def update(
+        self, rng: torch.Generator, progress: float, on_step: Callable[[], bool], rate: float | None = None
+    ) -> dict[str, Tensor] | None:
         """Train on one new batch at `progress` from 0 to 1. Returns figures for the log, or None if stopped."""
         settings = self.settings
         if progress < settings.warmup:
@@ -54,24 +92,26 @@ class Trainer:
             rollout = self.collector.episodes(rng, progress < settings.myopic, on_step)
         if rollout is None:
             return None
-        rise = min(0.1 + 0.9 * progress / settings.ramp, 1.0) if settings.ramp else 1.0
-        rate = settings.learning_rate * rise * (1 + math.cos(math.pi * progress)) / 2
-        self.optimizer.param_groups[0]["lr"] = rate
+        rate = cosine_rate(settings.learning_rate, settings.ramp, progress) if rate is None else rate
+        update_learning_rate(self.optimizer, rate)
         reuse = settings.algo == "ppo" and len(rollout.inputs) > 1
         size = math.ceil(settings.batch_size / (settings.n_minibatches if reuse else 1))
         for _ in range(settings.n_epochs if reuse else 1):
             for start in range(0, settings.batch_size, size):
-                figures = self._descend(rollout, slice(start, start + size), progress)
-        figures["learning_rate"] = torch.tensor(rate, device="cpu")
+                figures = self._gradient(rollout, slice(start, start + size), progress)
+                self.optimizer.step()
+        figures["learning_rate"] = torch.tensor(rate, dtype=torch.float64, device="cpu")
         logged = {f"train/{name}": value for name, value in figures.items()}
         return logged | {f"rollout/{name}": value for name, value in rollout.figures.items()}
 
-    def _descend(self, rollout: Rollout, problems: slice, progress: float) -> dict[str, Tensor]:
-        """One optimiser step. A pass takes as many time steps as fit the cache, so memory is flat in the horizon."""
+    def _gradient(self, rollout: Rollout, problems: slice, progress: float) -> dict[str, Tensor]:
+        """The clipped gradient. A pass takes as many time steps as fit the cache, so memory is flat in the horizon."""
         inputs, labels = [each[problems] for each in rollout.inputs], [each[problems] for each in rollout.labels]
         last = inputs[-1]
         tokens = len(last) * (last.queries.shape[1] + last.mask.shape[1])
-        group = max(TOKENS * (1 if last.mask.is_cpu else 200) // tokens, 1)
+        if self.device.type == "cuda" and not self._tokens:  # measured once, so that compiled shapes stay the same
+            self._tokens = fitting_tokens(self.settings, last.mask.shape[1], self.device)
+        group = max((self._tokens or TOKENS) // tokens, 1)
         totals: dict[str, Any] = defaultdict(float)
         self.optimizer.zero_grad()
         for start in range(0, len(inputs), group):
@@ -90,5 +130,4 @@ class Trainer:
                 "The loss is not finite, so this update was not applied. "
                 "Lower learning_rate, or check the task for outcomes that are huge or NaN."
             )
-        self.optimizer.step()
         return totals

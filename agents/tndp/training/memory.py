@@ -1,0 +1,31 @@
+"""How much of a batch goes through the network at once: what fits a CPU's cache, or a card's free memory."""
+
+import torch
+
+from bed_agents.tndp.options import Settings
+from bed_envs.core.layout import Layout
+
+_SHARE = 0.5  # of the free memory; the rest is for the rollout, CUDA graphs and fragmentation
+
+
+def token_bytes(settings: Settings, memory: int) -> int:
+    """An upper estimate of what one token keeps for the backward pass, when it attends to `memory` others."""
+    layer = 12 * settings.width + 2 * settings.feedforward + 3 * settings.heads * (memory + 3)
+    return 4 * (settings.layers * layer + 4 * (settings.embedder_depth + 2) * settings.width)
+
+
+def fitting_tokens(settings: Settings, memory: int, device: torch.device) -> int:
+    """The tokens of one training pass that fit a CUDA device now."""
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return int(_SHARE * (torch.cuda.mem_get_info(device)[0] + cached)) // token_bytes(settings, memory)
+
+
+def fitting_batch(layout: Layout, settings: Settings, device: torch.device) -> int:
+    """`settings.batch_size`, halved until one step of the batch fits a card's free memory. A CPU takes any."""
+    size, memory = settings.batch_size, layout.n_initial + min(layout.horizon, settings.horizon or layout.horizon)
+    if device.type == "cuda":
+        pool = min(layout.n_candidates, settings.pool or layout.n_candidates) or settings.pool or 512
+        tokens, room = 1 + memory + pool + layout.n_arms, fitting_tokens(settings, memory, device)
+        while size > 1 and size * tokens > room:
+            size //= 2
+    return size
