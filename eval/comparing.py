@@ -3,9 +3,13 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from copy import copy, deepcopy
 from typing import Any
 
 import numpy as np
+import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
+from torch import nn
 from tqdm.auto import tqdm
 
 from bed_agents.core.agent import Agent
@@ -21,6 +25,7 @@ from bed_envs.support.errors import BedError, check_int
 from bed_envs.support.files import PathLike, claim
 from bed_envs.support.seeding import stream
 from bed_eval.comparison import AgentResult, Comparison
+from bed_eval.identity import facts
 from bed_eval.journal import Journal, fingerprint
 from bed_eval.playing import Curves, as_agent, batch_size, join, play, time_design
 
@@ -49,8 +54,8 @@ def compare(
         predictor: one predictor to decide for all agents: "env", an agent's name, or a `Predictor`. By default each
             agent decides with its own, or with the env's if it has none.
         out: a folder for the results. Each finished batch is saved there at once.
-        resume: keep the batches that `out` already holds.
-        overwrite: allow `out` to hold other files, and replace earlier results.
+        resume: keep the batches that `out` holds, unless their agent's options, weights or code have changed.
+        overwrite: allow `out` to hold other files, and replace an earlier comparison's results.
         batch: problems played together. Another value draws other problems.
         device: where the simulator and the networks run.
         progress: show a progress bar.
@@ -66,6 +71,7 @@ def compare(
     common = fallback if predictor == "env" else predictor
     if isinstance(common, str):
         common = getattr(make_agent(common, env, device=device), "predictor", None) or fallback
+    common, fallback = _on_device(common, draws.device), _on_device(fallback, draws.device)
     settings = {
         "env_id": task.env_id,
         "env_kwargs": {name: _describe(value) for name, value in task.options.items()},
@@ -82,9 +88,8 @@ def compare(
     ready: dict[str, Agent] = {}
     for name, agent in named.items():
         try:
-            ready[name] = as_agent(
-                make_agent(agent, env, seed, device) if isinstance(agent, str | os.PathLike) else agent, task
-            )
+            built = make_agent(agent, env, seed, device) if isinstance(agent, str | os.PathLike) else agent
+            ready[name] = as_agent(_on_device(built, draws.device), task)
         except Exception as error:
             comparison.failures[name] = _explain(error)
     if not ready:
@@ -96,9 +101,9 @@ def compare(
                 bar.set_description(name)
                 decider = common or agent.predictor or fallback
                 try:
-                    curves = join([draws.play(name, agent, decider, start, journal, bar) for start in draws.starts])
-                except Exception as error:
-                    comparison.failures[name] = _explain(error)
+                    curves = draws.play(name, agent, decider, journal, bar)
+                except _AgentFailed as failure:
+                    comparison.failures[name] = str(failure)
                     continue
                 seconds, groups = float(np.median(curves.pop("design_seconds"))), curves.pop("group")
                 comparison.data_sets = [task.groups[group] if group >= 0 else "" for group in groups]
@@ -121,17 +126,53 @@ class _Draws:
         rng = stream(self.seed, "evaluation", start, device=self.device)
         return self.task.cases(start, min(self.size, self.count - start), rng)
 
-    def play(self, name: str, agent: Agent, predictor: Predictor, start: int, journal: Journal, bar: Any) -> Curves:
-        problem = self.problem(start)
-        key = f"{fingerprint(name, agent, predictor, problem)}-{start}"  # a problem may recur, with other luck
-        if (curves := journal.read(key)) is None:
-            agent.reseed(stream(self.seed, "agent", start))
+    def play(self, name: str, agent: Agent, predictor: Predictor, journal: Journal, bar: Any) -> Curves:
+        """All the batches of one agent, from the journal where it has them."""
+        subjects = {"agent": agent, "predictor": predictor, "task": self.task} if journal.folder else {}
+        player, batches = facts(**subjects), []
+        for start in self.starts:
+            problem = self.problem(start)
+            key = f"{fingerprint(name, agent, predictor, problem)}-{start}"  # a problem may recur, with other luck
+            if (curves := journal.read(key, player)) is None:
+                curves = self._play_batch(agent, predictor, problem, start)
+                journal.write(key, curves, player, facts(**subjects))
+            bar.update(len(curves["group"]))
+            batches.append(curves)
+        return join(batches)
+
+    def _play_batch(self, agent: Agent, predictor: Predictor, problem: Problem, start: int) -> Curves:
+        own_stream = agent.rng
+        agent.reseed(stream(self.seed, "agent", start))
+        try:
             curves = play(self.task, agent, problem, predictor)
             timed = [time_design(self.task, agent, problem)] if start < 3 * self.size else []
-            curves |= {"group": problem.truth.group.cpu().numpy(), "design_seconds": np.array(timed)}
-            journal.write(key, curves)
-        bar.update(len(curves["group"]))
-        return curves
+        except Exception as error:
+            raise _AgentFailed(_explain(error)) from error
+        finally:
+            agent.reseed(own_stream)
+        return curves | {"group": problem.truth.group.cpu().numpy(), "design_seconds": np.array(timed)}
+
+
+class _AgentFailed(Exception):
+    """An error in playing, as against one in drawing problems or saving results, which ends the comparison."""
+
+
+def _on_device(player: Any, device: torch.device) -> Any:
+    """An agent or predictor whose networks are on `device`. The one that was given is neither moved nor changed."""
+    if hasattr(player, "twin"):
+        player = player.twin()
+        player.place(device)
+        return player
+    if isinstance(player, BaseAlgorithm) and player.device != device:
+        player = copy(player)
+        player.policy, player.device = deepcopy(player.policy).to(device), device
+    networks = [player, getattr(player, "network", None), getattr(getattr(player, "predictor", None), "network", None)]
+    if any(weight.device != device for each in networks if isinstance(each, nn.Module) for weight in each.parameters()):
+        player, *networks = deepcopy([player, *networks])
+        for network in networks:
+            if isinstance(network, nn.Module):
+                network.to(device)
+    return player
 
 
 def _named(agents: Sequence[Any] | Mapping[str, Any]) -> dict[str, Any]:

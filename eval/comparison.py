@@ -10,14 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from bed_envs.support.errors import BedError, check_choice
-from bed_envs.support.files import PathLike, from_json, read_bytes, to_json, write_atomically
+from bed_envs.support.errors import check_choice
+from bed_envs.support.files import PathLike, guard_text, to_json, write_atomically
 from bed_eval.playing import Curves
 from bed_eval.statistics import Estimate, estimate
-
-KIND, VERSION = "bed-envs results", 1
-SUMMARY, EPISODES = "results.json", "episodes.csv"
-_KEYS = ["agent", "episode", "data_set", "step"]
+from bed_eval.stored import EPISODES, KEYS, KIND, SUMMARY, VERSION, check_replaceable, own_figures, read_results
 
 
 @dataclass
@@ -95,39 +92,28 @@ class Comparison:
         return {"settings": self.settings, "agents": agents, "differences": differences, "failures": self.failures}
 
     def save(self, folder: PathLike) -> None:
-        """Write results.json, episodes.csv and the figures, replacing any that are there."""
+        """Write results.json, episodes.csv and the figures. They replace an earlier comparison's, and nothing else."""
         from bed_eval.figures import write_figures
+        from bed_eval.tables import task_metrics
 
-        text = io.StringIO()
+        folder, text = Path(folder).expanduser(), io.StringIO()
+        check_replaceable(folder, ["utility", "calibration", *task_metrics(self)])
         csv.writer(text, lineterminator="\n").writerows(self._rows())
-        write_atomically(Path(folder, EPISODES), text.getvalue())
-        write_atomically(Path(folder, SUMMARY), to_json(KIND, VERSION, self.summary()))
-        write_figures(self, Path(folder))
+        write_atomically(folder / EPISODES, text.getvalue())
+        for stale in own_figures(folder):
+            stale.unlink()
+        write_atomically(folder / SUMMARY, to_json(KIND, VERSION, self.summary()))
+        write_figures(self, folder)
 
     @classmethod
     def load(cls, folder: PathLike) -> "Comparison":
-        """Read what `save` wrote."""
-        import pandas as pd
-
-        summary = from_json(read_bytes(Path(folder, SUMMARY)), KIND, VERSION, Path(folder, SUMMARY))
-        content, comparison = (
-            read_bytes(Path(folder, EPISODES)),
-            cls(summary["settings"], [], failures=summary["failures"]),
-        )
-        try:
-            table = pd.read_csv(io.BytesIO(content), dtype=str, keep_default_na=False)
-            table[["agent", "data_set"]] = table[["agent", "data_set"]].map(_unguard)
-            for name, entry in summary["agents"].items():
-                rows, shape = table[table["agent"] == name], (summary["settings"]["episodes"], -1)
-                curves = {
-                    metric: rows[metric].replace("", "nan").to_numpy(float).reshape(shape)
-                    for metric in table.columns[len(_KEYS) :]
-                }
-                comparison.agents[name] = AgentResult(curves, entry["predictor"], entry["design_seconds"])
-                comparison.data_sets = list(rows["data_set"][rows["step"] == "0"])
-        except (ValueError, KeyError) as error:
-            raise BedError(f"{Path(folder, EPISODES)} is damaged ({error}). Run the comparison again.") from error
-        return comparison
+        """Read what `save` wrote. The rows of episodes.csv may have been sorted; a changed number is refused."""
+        summary, data_sets, curves = read_results(Path(folder).expanduser())
+        agents = {
+            name: AgentResult(curves[name], entry.predictor, entry.design_seconds)
+            for name, entry in summary.agents.items()
+        }
+        return cls(summary.settings.model_dump(), data_sets, agents, summary.failures)
 
     def __str__(self) -> str:
         from bed_eval.tables import as_text
@@ -136,18 +122,9 @@ class Comparison:
 
     def _rows(self) -> Iterator[list[Any]]:
         metrics = next((list(result.curves) for result in self.agents.values()), [])
-        yield _KEYS + metrics
+        yield KEYS + metrics
         for name, result in self.agents.items():
             for episode, steps in enumerate(np.stack([result.curves[metric] for metric in metrics], 2).tolist()):
                 for step, scores in enumerate(steps):
                     numbers = ["" if score != score else f"{score:.9g}" for score in scores]
-                    yield [_guard(name), episode, _guard(self.data_sets[episode]), step, *numbers]
-
-
-def _guard(text: str) -> str:
-    """Keep a spreadsheet from running a name as a formula."""
-    return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r", "'")) else text
-
-
-def _unguard(text: str) -> str:
-    return text.removeprefix("'")
+                    yield [guard_text(name), episode, guard_text(self.data_sets[episode]), step, *numbers]

@@ -8,8 +8,10 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel, ConfigDict
+
 from bed_envs.support.errors import BedError, check_int, check_number
-from bed_envs.support.files import from_json, read_bytes, to_json, write_atomically
+from bed_envs.support.files import read_document, to_json, write_atomically
 
 KIND, VERSION, RECORD = "bed-envs run", 1, "run.json"
 _PACKAGES = ["bed-envs", "torch", "gymnasium", "stable-baselines3", "numpy"]
@@ -18,6 +20,8 @@ _PACKAGES = ["bed-envs", "torch", "gymnasium", "stable-baselines3", "numpy"]
 @dataclass(frozen=True)
 class Plan:
     """A task, a budget and TNDP's settings. None means the default or, when resuming, what the run had."""
+
+    __pydantic_config__ = ConfigDict(extra="forbid")  # in run.json, a misspelt budget must not pass for none
 
     env_id: str
     env_kwargs: dict[str, Any] = field(default_factory=dict)
@@ -56,9 +60,9 @@ class Plan:
 
     def resumed(self, folder: Path) -> "Plan":
         """The plan stored in `folder`, after checking that this one asks for nothing different."""
-        stored = from_json(read_bytes(folder / RECORD), KIND, VERSION, folder / RECORD)
-        before, asked = Plan(**stored["plan"]), json.loads(to_json(KIND, VERSION, asdict(self)))
-        had = asdict(before) | {"settings": stored["settings"]}
+        stored = read_document(folder / RECORD, KIND, VERSION, _Record)
+        before, asked = stored.plan, json.loads(to_json(KIND, VERSION, asdict(self)))
+        had = asdict(before) | {"settings": stored.settings}
         for name in (each.name for each in fields(self) if each.name != "threads"):
             old, new = had[name], asked[name]
             if old | new != old if isinstance(new, dict) else new not in (None, old):
@@ -67,3 +71,10 @@ class Plan:
                     "Resume it with those options or with none, or start a new run in another folder."
                 )
         return replace(before, env_kwargs=before.env_kwargs | self.env_kwargs, threads=self.threads or before.threads)
+
+
+class _Record(BaseModel):
+    """What resuming needs of run.json."""
+
+    plan: Plan
+    settings: dict[str, Any]

@@ -1,0 +1,108 @@
+"""A comparison's files: which of them are ours to replace, and reading them back with checks."""
+
+import io
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, PositiveInt
+
+from bed_envs.support.errors import BedError
+from bed_envs.support.files import from_json, read_bytes, read_document, unguard_text
+
+KIND, VERSION = "bed-envs results", 1
+SUMMARY, EPISODES = "results.json", "episodes.csv"
+KEYS = ["agent", "episode", "data_set", "step"]
+FIGURES = ("png", "pdf")
+
+
+class _Curve(BaseModel):
+    mean: list[float | None]
+
+
+class _Agent(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    predictor: str
+    design_seconds: float
+    utility: _Curve
+
+    def means(self) -> dict[str, np.ndarray]:
+        """Each score's mean at every step."""
+        entries = {name: entry for name, entry in self.model_dump().items() if isinstance(entry, dict)}
+        means = {name: np.array(entry.get("mean"), float) for name, entry in entries.items()}
+        return {name: mean for name, mean in means.items() if mean.ndim}
+
+
+class _Settings(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    env_id: str
+    episodes: PositiveInt
+    seed: int
+    utility: str
+
+
+class Summary(BaseModel):
+    """What loading needs of results.json."""
+
+    settings: _Settings
+    agents: dict[str, _Agent]
+    failures: dict[str, str]
+
+
+def own_figures(folder: Path) -> set[Path]:
+    """The figures that the comparison in `folder` may have drawn."""
+    with suppress(BedError, KeyError, AttributeError, TypeError):
+        agents = from_json(read_bytes(folder / SUMMARY), KIND, VERSION, SUMMARY)["agents"]
+        scores = {name for entry in agents.values() for name, part in entry.items() if isinstance(part, dict)}
+        names = {"calibration", *scores} - {"expected_utility", "log_likelihood", "mean_utility_over_steps"}
+        return {path for path in folder.iterdir() if path.stem in names and path.suffix[1:] in FIGURES and agents}
+    return set()
+
+
+def check_replaceable(folder: Path, figures: Iterable[str]) -> None:
+    """Raise if writing a comparison with these figures would replace a file that no comparison wrote."""
+    marks = {folder / SUMMARY: KIND, folder / EPISODES: ",".join(KEYS)}
+    foreign = [path for path, mark in marks.items() if path.exists() and mark.encode() not in read_bytes(path)]
+    drawn = {folder / f"{name}.{suffix}" for name in figures for suffix in FIGURES}
+    foreign += sorted(path for path in drawn - own_figures(folder) if path.exists())
+    if foreign:
+        raise BedError(f"{foreign[0]} is not from a comparison, and would be lost. Move it, or choose another folder.")
+
+
+def read_results(folder: Path) -> tuple[Summary, list[str], dict[str, dict[str, np.ndarray]]]:
+    """The summary, each episode's data set, and each agent's scores `(episodes, T + 1)`. Rows may be in any order."""
+    import pandas as pd
+
+    summary = read_document(folder / SUMMARY, KIND, VERSION, Summary, "Give the folder of a comparison.")
+    content, data_sets, curves = read_bytes(folder / EPISODES), [], {}
+    try:
+        table = pd.read_csv(io.BytesIO(content), dtype=str, keep_default_na=False)
+        table[["agent", "data_set"]] = table[["agent", "data_set"]].map(unguard_text)
+        table = table.astype({"episode": int, "step": int}).sort_values(["episode", "step"])
+        if strangers := set(table["agent"]) - set(summary.agents):
+            raise ValueError(f"{SUMMARY} has no agent {min(strangers)!r}")
+        for name, entry in summary.agents.items():
+            rows = table[table["agent"] == name]
+            curves[name] = _scores(name, rows, entry.means(), summary.settings.episodes)
+            data_sets = list(rows["data_set"][rows["step"] == 0])
+    except (ValueError, KeyError, TypeError) as error:
+        cause = f"it has no column {error}" if isinstance(error, KeyError) else error
+        raise BedError(f"{folder / EPISODES} is damaged or edited ({cause}). Run the comparison again.") from error
+    return summary, data_sets, curves
+
+
+def _scores(agent: str, rows: Any, means: dict[str, np.ndarray], episodes: int) -> dict[str, np.ndarray]:
+    shape = episodes, len(means["utility"])
+    if len(rows) != shape[0] * shape[1] or (rows[["episode", "step"]].to_numpy() != list(np.ndindex(shape))).any():
+        raise ValueError(f"{agent} needs one row for each of {shape[0]} episodes and {shape[1]} steps")
+    columns = {name: rows[name] for name in [*means, "repeated"]}
+    scores = {name: columns[name].replace("", "nan").to_numpy(float).reshape(shape) for name in rows if name in columns}
+    for name, mean in means.items():
+        found, rounding = scores[name].mean(0), 1e-6 * abs(scores[name]).mean(0) + 1e-8
+        if not np.where(np.isnan(mean), ~np.isfinite(found), abs(found - mean) <= rounding).all():
+            raise ValueError(f"the mean {name} of {agent} is not the one in {SUMMARY}")
+    return scores
