@@ -10,7 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
+from bed_envs.support.errors import BedError
+
 HIDDEN = -1e9  # the logit of what must not be seen; finite, so that no product with it is NaN
+_LOGITS_AT_ONCE = 1 << 26  # more are computed in parts, so that acting takes flat memory
+_MAX_TRAINING_BYTES = 3e9  # of attention weights, on a CPU
 
 
 class Encoder(nn.TransformerEncoder):
@@ -24,9 +28,22 @@ class Encoder(nn.TransformerEncoder):
         self.layers = nn.ModuleList(layer() for _ in range(layers))  # the base class gives all the same first weights
         self.heads = heads
 
+    def check_fits(self, problems: int, memory: int, length: int) -> None:
+        """Refuse a training pass whose attention weights, which each layer keeps for the gradient, would not fit."""
+        copies = len(self.layers) + 2
+        needed = 4 * copies * problems * self.heads * memory * length
+        if needed > _MAX_TRAINING_BYTES:
+            raise BedError(
+                f"Training on {problems} problems with {memory:,} results among {length:,} rows needs "
+                f"{needed / 1e9:.1f} GB, above the limit of {_MAX_TRAINING_BYTES / 1e9:.0f} GB. "
+                "Lower batch_size, n_initial, the horizon or the pool."
+            )
+
     def linear_pass(self, tokens: Tensor, visible: Tensor) -> Tensor:
         """Encode `tokens (B, L, W)`, whose first `visible.shape[1]` are the memory; `visible` marks the real ones."""
         memory = visible.shape[1]
+        if tokens.requires_grad and tokens.is_cpu:
+            self.check_fits(len(tokens), memory, tokens.shape[1])
         key_bias = (~visible) * HIDDEN
         self_bias = (
             torch.arange(tokens.shape[1], device=tokens.device) < memory
@@ -64,6 +81,8 @@ def _attend(attention: nn.MultiheadAttention, tokens: Tensor, key_bias: Tensor, 
     query = torch.cat([query, own.to(query.dtype), torch.ones_like(query[:, :, :1])], 2)
     keys, values = pad(keys, (0, 2, 0, 1)), pad(values, (0, 1, 0, 1))
     keys[:, :, -1, -2], keys[:, :, :-1, -1], values[:, :, -1, -1] = 1, key_bias[:, None], 1
-    mixed, own_weight = (values.mT @ (keys / math.sqrt(depth) @ query).softmax(2)).split([depth, 1], 2)
+    keys, step = keys / math.sqrt(depth), max(_LOGITS_AT_ONCE // (size * heads * (memory + 1)), 1)
+    parts = [values.mT @ (keys @ part).softmax(2) for part in query.split(step, 3)]
+    mixed, own_weight = (parts[0] if len(parts) == 1 else torch.cat(parts, 3)).split([depth, 1], 2)
     mixed = torch.addcmul(mixed, own_weight, value).reshape(size, width, length)
     return torch.baddbmm(attention.out_proj.bias, mixed.mT, attention.out_proj.weight.T.expand(size, -1, -1))
