@@ -151,3 +151,15 @@ def test_truth_columns_meet_their_treatments_and_test_cases_stay_out_of_training
     train, test = (make_task("Table-v0", split=s, **options).cases(0, 16, stream(0, "test")) for s in ("train", "test"))
     assert test.truth.values[0].tolist() == [5, 10] and test.state.candidates[0, 0, 1:].tolist() == [1, 0]
     assert not np.isin(test.state.context, train.state.candidates[..., 0]).any()
+
+
+@pytest.mark.parametrize("options", [{"k": 1}, {"decision": "drug"}])
+def test_a_large_offset_is_taken_off_before_float32(options):
+    frame = pd.DataFrame({"age": np.repeat(np.arange(20) / 7, 2), "drug": ["a", "b"] * 20, "y": np.arange(40) / 4})
+
+    def outcomes(offset):
+        task = make_task("Table-v0", data=frame.assign(y=frame.y + offset), outcome="y", horizon=2, **options)
+        return task.cases(0, 1, stream(0, "test")).truth.outcomes
+
+    with pytest.warns(UserWarning, match="float32.*1000000000004.88"):
+        assert (outcomes(1e12) + 4.875).tolist() == outcomes(0).tolist()
