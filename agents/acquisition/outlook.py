@@ -85,7 +85,7 @@ def _of_two_assays(model: LinksAssays, k: int, state: State) -> Outlook:
         reach=both(spread, belief.reach),
         spread=both(spread, spread),
         gain=both(log_gain.exp(), 0 * gap),
-        kind=both(screened.double(), 0 * gap - 1),
+        kind=both(screened.float(), 0 * gap - 1),
         trust=belief.correlation,
         scale=scale,
         worth=scale,

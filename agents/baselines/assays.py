@@ -30,7 +30,9 @@ class DearOnly(PoolAgent):
     def improvement(self, state: State) -> tuple[Tensor, Assays]:
         """Each candidate's log expected improvement `(B, M)` on the k-th best dear result, and the belief."""
         belief = self.model.assays(state)
-        log_gain = log_expected_improvement(gap_to_confirmed(state, belief, self.layout.k), belief.dear.var.sqrt())
+        log_gain = log_expected_improvement(
+            gap_to_confirmed(state, belief, self.layout.k).double(), belief.dear.var.sqrt()
+        )
         return log_gain.where(belief.dear.var > 0, _USELESS), belief
 
     def score(self, state: State) -> Tensor:
@@ -60,7 +62,7 @@ class AssayEIPerCost(DearOnly):
         """The log of that, `(B, 2M)`. A cheap result is worth nothing once no dear one could follow it."""
         log_gain, belief = self.improvement(state)
         dear_cost, cheap_cost = state.costs.double().chunk(2, 1)
-        agreement = (belief.reach / belief.dear.var.sqrt().clamp_min(1e-150)).clamp_min(1e-150)
+        agreement = (belief.reach / belief.dear.var.sqrt().clamp_min(1e-30)).clamp_min(1e-30)
         can_confirm = dear_cost + cheap_cost <= state.budget_left + 1e-6
         cheap = (log_gain + agreement.log()).where(can_confirm, 2 * _USELESS)
         return torch.cat([log_gain, cheap], 1) - state.costs.clamp_min(1e-30).log()

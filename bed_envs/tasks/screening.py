@@ -15,8 +15,8 @@ from bed_envs.core.task import Task
 from bed_envs.predictors.gp.assays import TwoAssayGP
 from bed_envs.support.errors import BedError, check_int, check_number
 from bed_envs.support.figures import COLOURS
-from bed_envs.support.seeding import uniform
-from bed_envs.tasks.priors import draw_surface, standardised
+from bed_envs.support.seeding import normal, uniform
+from bed_envs.tasks.priors import standardised, sum_waves, waves
 from bed_envs.tasks.ranking import regret
 from bed_envs.utilities import TopConfirmed
 
@@ -106,10 +106,19 @@ class Screening(Task):
             x, cheap, dear = (part.to(rng.device)[rows] for part in self.table)
             return x, cheap, dear
         x = uniform(rng, size, count, self.layout.design_dim - 1)
-        cheap, other = draw_surface(rng, x), draw_surface(rng, x)
+        cheap, other = _draw_property(rng, x), _draw_property(rng, x)
         other = standardised(other - (other * cheap).mean(1, keepdim=True) * cheap)  # now uncorrelated with `cheap`
         r = 0.99 * (1 - uniform(rng, size, 1).square())
         return x, cheap, r * cheap + (1 - r.square()).sqrt() * other
+
+
+def _draw_property(rng: torch.Generator, x: Tensor) -> Tensor:
+    """Standardised values `(B, M)` that the covariates explain in part, and of which few are high, as in a library."""
+    size, count, dim = x.shape
+    lengthscale = math.sqrt(dim / 12) * uniform(rng, size, 1, low=0.7, high=2.5) * (0.5 * normal(rng, size, dim)).exp()
+    smooth, unexplained = standardised(sum_waves(x, waves(rng, lengthscale, 32))), uniform(rng, size, 1, high=0.5)
+    latent = (1 - unexplained).sqrt() * smooth + unexplained.sqrt() * normal(rng, size, count)
+    return standardised((uniform(rng, size, 1, low=0.2, high=0.9) * latent).exp())
 
 
 def _read(data: Any, cheap: str, dear: str, ignore: Any, cheap_cost: float | None) -> list[Tensor]:

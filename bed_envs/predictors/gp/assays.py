@@ -1,12 +1,14 @@
 """One GP over a cheap assay and a dear one (Kennedy and O'Hagan, 2000), fitted in two stages.
 
-The cheap results get the default GP. The dear result of a candidate is then
-    a + sd (r c + sqrt(1 - r^2) d),
-where c is its standardised cheap result, known or not, and d is a second function with its own scatter. A grid over
+The cheap result c is a level, a linear trend, a smooth function and scatter; the likeliest of a few mixtures is taken.
+The dear result is a + sd (r c + sqrt(1 - r^2) d), where d is a second smooth function with its own scatter. A grid over
 the correlation r and the scale sd is weighed by the evidence of the dear results.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cache
+from itertools import product
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,12 +16,19 @@ from torch.linalg import solve_triangular
 
 from bed_envs.core.protocols import Assays
 from bed_envs.core.state import Belief, State, mean_and_deviation, take
-from bed_envs.predictors.gp.model import GP
-from bed_envs.predictors.gp.posterior import Posterior, correlation
 
-_CORRELATIONS = (0.0, 0.5, 0.8, 0.93, 0.985)
-_SCALES = (0.7, 1.3, 2.4, 4.4)  # sd, over the deviation of the dear results so far
-_LEVEL, _SLOPE, _SCATTER = 4.0, 0.09, 0.1  # variances: of a, of the slope between the grid's points, and within d
+# The lengthscale over the pool's spread, and the variances of the trend, the smooth part and the scatter.
+_MIXTURES = (
+    (1.2, 0.3, 0.6, 0.1),
+    (0.7, 0.2, 0.7, 0.1),
+    (1.2, 0.25, 0.35, 0.4),
+    (2.0, 0.4, 0.6, 0.01),
+    (1.2, 0.9, 0.07, 0.03),
+)
+_GRID = tuple(product((0.0, 0.5, 0.8, 0.93, 0.985), (0.7, 1.3, 2.4, 4.4)))  # r, and sd over that of the dear results
+_KEPT = 4  # grid points that predict
+_LEVEL, _SLOPE, _SCATTER = 4.0, 0.09, 0.2  # variances: of a level, of the slope between grid points, and within d
+_MOST_RESULTS = 256  # of one assay, off the CPU
 
 
 @dataclass(frozen=True)
@@ -27,87 +36,125 @@ class TwoAssayGP:
     """The pool is M dear designs and then the same M candidates' cheap ones. The last column is 1 for dear."""
 
     label = "two-assay GP"
-    gp: GP = field(default_factory=lambda: GP(draws=8, keep=2, lengthscales=(0.5, 4.0), nuggets=(3e-3, 0.3)))
 
     def __call__(self, state: State, targets: Tensor) -> Belief:
         """The belief about the results of `targets (B, P, D)`, each of which stands for its nearest row of the pool."""
         both = self.assays(state)
-        pool = Belief(
-            *(torch.cat(pair, 1) for pair in zip(vars(both.dear).values(), vars(both.cheap).values(), strict=True))
-        )
-        if targets is not state.candidates:
-            rows = torch.cdist(targets, state.candidates).argmin(2)
-            pool = pool.map(lambda part: part.gather(1, rows))
-        return pool.map(lambda part: part.to(targets.dtype))
+        pool = Belief(*(torch.cat([part, vars(both.cheap)[name]], 1) for name, part in vars(both.dear).items()))
+        if targets is state.candidates:
+            return pool
+        rows = torch.cdist(targets, state.candidates).argmin(2)
+        return pool.map(lambda part: part.gather(1, rows))
 
     def assays(self, state: State) -> Assays:
         """The belief about every candidate's two results. One that is measured is known."""
-        count = state.candidates.shape[1] // 2
-        x, (seen, results) = state.candidates[:, :count, :-1], state.observed()
-        (confirmed, screened), (dear, cheap) = seen.split(count, 1), results.double().split(count, 1)
-
-        rows, real = _marked(screened)
-        posterior = self.gp.fit(State.start(x, 0).with_results(take(x, rows), cheap.gather(1, rows).float(), real))
-        first = posterior.marginals(x.double())
-        cheap_belief = _settled(first.mean, first.var + first.noise, screened, cheap)
-
-        rows, real = _marked(confirmed)
-        own_row = rows[..., None] == torch.arange(count, device=x.device)
-        unknown = ~screened.gather(1, rows)[..., None] & ~screened[:, None]
-        cheap_cov = (posterior.covariance(take(x, rows), x) + own_row * first.noise[:, None]) * unknown
-        second = (1 - _SCATTER) * _smooth(posterior, x, rows) + _SCATTER * own_row
-        unit = posterior.scale.double()
-        centre = mean_and_deviation(cheap_belief.mean, confirmed)[0]
-        c = Belief((cheap_belief.mean - centre) / unit, cheap_belief.var / unit**2, cheap_belief.noise)
-
-        shift, scale = mean_and_deviation(dear, confirmed)
-        y = (dear.gather(1, rows) - shift) / scale
-        mean, var, slope, r = _regress(y, rows, real, c, cheap_cov / unit[..., None] ** 2, second)
-        dear_belief = _settled(shift + scale * mean, scale.double() ** 2 * var, confirmed, dear)
-        reach = (scale * slope * c.var.sqrt()).minimum(dear_belief.var.sqrt())
-        return Assays(dear_belief, cheap_belief, reach, r)
+        (confirmed, screened), (dear, cheap) = (part.chunk(2, 1) for part in state.observed())
+        x = state.candidates[:, : dear.shape[1], :-1]
+        x = x - x.mean(1, keepdim=True)
+        x = x / x.square().sum(2, keepdim=True).mean(1, keepdim=True).sqrt().clamp_min(1e-12)
+        first, second = _Results.of(x, screened, cheap), _Results.of(x, confirmed, dear)
+        c, c_cov = _cheap_stage(x, first, second)
+        mean, var, slope, r = _dear_stage(second, c, c_cov)
+        dear_belief = second.in_own_units(mean, var, confirmed, dear)
+        reach = (second.scale * slope * c.var.sqrt()).minimum(dear_belief.var.sqrt())
+        return Assays(dear_belief, first.in_own_units(c.mean, c.var, screened, cheap), reach, r)
 
 
-def _marked(mask: Tensor) -> tuple[Tensor, Tensor]:
-    """The rows `(B, P)` where `mask` holds, padded, and which are real. Off the CPU, counting them would be a wait."""
-    width = max(*mask.sum(1).tolist(), 1) if mask.is_cpu else min(mask.shape[1], 256)
-    rows = mask.byte().argsort(dim=1, descending=True, stable=True)[:, :width]
-    return rows, mask.gather(1, rows)
+class _Results(NamedTuple):
+    """The P results of one assay, standardised, and how their candidates lie among all M."""
+
+    rows: Tensor  # (B, P)
+    real: Tensor  # (B, P), false for padding
+    y: Tensor  # (B, P)
+    shift: Tensor  # (B, 1)
+    scale: Tensor  # (B, 1)
+    geometry: Tensor  # (B, 3, P, M): the dot product, the squared distance, and 1 for the candidate itself
+
+    @classmethod
+    def of(cls, x: Tensor, measured: Tensor, results: Tensor) -> "_Results":
+        width = max(*measured.sum(1).tolist(), 1) if x.is_cpu else _MOST_RESULTS  # elsewhere, counting is a wait
+        rows = measured.float().topk(min(width, x.shape[1])).indices
+        real, y = measured.gather(1, rows), results.gather(1, rows)
+        shift, scale = mean_and_deviation(y, real)
+        dot, norm = take(x, rows) @ x.mT, x.square().sum(2)
+        square = (norm.gather(1, rows)[..., None] + norm[:, None]).sub_(dot, alpha=2)
+        itself = torch.zeros_like(dot).scatter_(2, rows[..., None], 1.0)
+        return cls(rows, real, (y - shift) / scale * real, shift, scale, torch.stack([dot, square, itself], 1))
+
+    def among(self, wide: Tensor) -> Tensor:
+        """The columns of `wide (B, S, P, M)` that belong to these results, in float64."""
+        return wide.gather(3, self.rows[:, None, None].expand(*wide.shape[:3], -1)).double()
+
+    def factor(self, cov: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """For `cov (B, S, P, P)`: its Cholesky factor L, L^-1 `y (B, S, P)`, and half its log determinant `(B, S)`."""
+        pairs = (self.real[:, :, None] & self.real[:, None])[:, None]
+        root = torch.linalg.cholesky_ex(cov * pairs + torch.where(self.real, 1e-4, 1.0).diag_embed()[:, None]).L
+        whitened = solve_triangular(root, (y * self.real[:, None]).double()[..., None], upper=False)
+        return root, whitened, root.diagonal(dim1=2, dim2=3).log().sum(2)
+
+    def project(self, root: Tensor, cross: Tensor) -> Tensor:
+        """L^-1 `cross (B, S, P, M)`. A product with the small inverse is faster than M solves."""
+        inverse = solve_triangular(root, self.real.double().diag_embed()[:, None], upper=False)
+        return inverse.float() @ cross
+
+    def in_own_units(self, mean: Tensor, var: Tensor, measured: Tensor, results: Tensor) -> Belief:
+        known_or_not = results.where(measured, self.shift + self.scale * mean)
+        return Belief(known_or_not, self.scale.square() * var * ~measured, torch.zeros_like(var))
 
 
-def _settled(mean: Tensor, var: Tensor, measured: Tensor, results: Tensor) -> Belief:
-    return Belief(results.where(measured, mean), var * ~measured, torch.zeros_like(var))
+@cache
+def _table(values: tuple[tuple[float, ...], ...], device: torch.device) -> Tensor:
+    return torch.tensor(values, device=device)
 
 
-def _smooth(posterior: Posterior, x: Tensor, rows: Tensor) -> Tensor:
-    """The second function's correlations `(B, P, M)`, on the cheap assay's likeliest lengthscales."""
-    scaled = posterior.factor.scaled(x)[0][:, 0]
-    return correlation("matern", take(scaled, rows), scaled)
+def _kernel(geometry: Tensor, mixture: Tensor) -> Tensor:
+    """The cheap assay's prior covariance `(B, S, P, Q)` for `mixture (B, S, 4)`."""
+    dot, square, itself = geometry.split(1, 1)
+    lengthscale, trend, smooth, scatter = mixture[..., None, None].unbind(2)
+    bump = (square * (-0.5 / lengthscale.square())).clamp_min(-60).exp()
+    return (_LEVEL + trend * dot).addcmul(smooth, bump).addcmul(scatter, itself)
 
 
-def _regress(
-    y: Tensor, rows: Tensor, real: Tensor, c: Belief, cheap_cov: Tensor, second: Tensor
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Condition each of the S grid points on the dear results `y (B, P)`, and average them by their evidence.
+def _cheap_stage(x: Tensor, cheap: _Results, dear: _Results) -> tuple[Belief, Tensor]:
+    """The belief about the standardised cheap results, and their covariance `(B, P, M)` at the dear candidates."""
+    mixtures = _table(_MIXTURES, x.device)
+    root, whitened, log_det = cheap.factor(
+        _kernel(cheap.among(cheap.geometry), mixtures[None].double()), cheap.y[:, None]
+    )
+    fit, count = (
+        whitened.square().sum((2, 3)) + 2,
+        cheap.real.sum(1, keepdim=True) + 1,
+    )  # the variance is integrated out
+    best = (-0.5 * count * fit.log() - log_det).argmax(1, keepdim=True)
+    mixture, variance = mixtures[best], (fit.gather(1, best) / count).float()
+    projection = cheap.project(take(root, best), _kernel(cheap.geometry, mixture))[:, 0]
+    mean = (take(whitened, best)[:, 0].float() * projection).sum(1)
+    prior = _LEVEL + mixture[..., 1] * x.square().sum(2) + mixture[..., 2:].sum(2)
+    var = variance * (prior - projection.square().sum(1)).clamp_min(1e-6)
+    explained = take(projection.mT, dear.rows) @ projection
+    cov = variance[..., None] * (_kernel(dear.geometry, mixture)[:, 0] - explained)
+    return Belief(mean, var, torch.zeros_like(var)), cov
 
-    Returns the dear mean and variance `(B, M)`, and the mean slope sd r and mean correlation r, `(B, 1)` each.
-    """
-    r, sd = torch.cartesian_prod(y.new_tensor(_CORRELATIONS), y.new_tensor(_SCALES)).T[..., None]  # (S, 1) each
-    shared, own = r.square(), 1 - r.square()
-    c_rows = c.mean.gather(1, rows)
-    through_cheap = cheap_cov + _SLOPE * c_rows[..., None] * c.mean[:, None]
-    cross = _LEVEL + shared[..., None] * through_cheap[:, None] + own[..., None] * second[:, None]  # (B, S, P, M)
-    cross = cross * real[:, None, :, None]
-    among = cross.gather(3, rows[:, None, None].expand(*cross.shape[:3], -1)) * real[:, None, None]
-    root = torch.linalg.cholesky_ex(among + torch.where(real, 1e-6, 1.0).diag_embed()[:, None]).L
-    residual = solve_triangular(root, ((y[:, None] / sd - r * c_rows[:, None]) * real[:, None])[..., None], upper=False)
-    projection = solve_triangular(root, cross, upper=False)
 
-    log_det = root.diagonal(dim1=2, dim2=3).log().sum(2) + real.sum(1, keepdim=True) * sd.log().T
-    weight = (-0.5 * residual.square().sum((2, 3)) - log_det).softmax(1)[:, None]  # (B, 1, S)
-    means = sd * (r * c.mean[:, None] + (residual.mT @ projection)[:, :, 0])
-    prior = _LEVEL + shared * (c.var + _SLOPE * c.mean.square())[:, None] + own
-    within = sd.square() * (prior - projection.square().sum(2)).clamp_min(1e-12)
+def _dear_stage(dear: _Results, c: Belief, c_cov: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The standardised dear mean and variance `(B, M)`, and the mean slope sd r and correlation r, `(B, 1)` each."""
+    centred = c.mean - mean_and_deviation(c.mean.gather(1, dear.rows), dear.real)[0]
+    at_results = centred.gather(1, dear.rows)
+    through_cheap = c_cov.addcmul(at_results[..., None], centred[:, None], value=_SLOPE)
+    second = torch.lerp((-0.5 * dear.geometry[:, 1]).clamp_min(-60).exp(), dear.geometry[:, 2], _SCATTER)
+    parts = torch.stack([second, through_cheap], 1)
+
+    r, sd = _table(_GRID, centred.device).T[..., None]  # (S, 1) each
+    cov = _LEVEL + torch.lerp(*dear.among(parts).split(1, 1), r[..., None].double().square())
+    root, whitened, log_det = dear.factor(cov, dear.y[:, None] / sd - r * at_results[:, None])
+    evidence = (-0.5 * whitened.square().sum((2, 3)) - log_det - dear.real.sum(1, keepdim=True) * sd.log().T).float()
+    slope, correlation = (evidence.softmax(1) @ each for each in (sd * r, r))
+
+    evidence, kept = evidence.topk(_KEPT)
+    weight, r, sd = evidence.softmax(1)[:, None], r[kept], sd[kept]
+    projection = dear.project(take(root, kept), _LEVEL + torch.lerp(*parts.split(1, 1), r[..., None].square()))
+    means = sd * (r * centred[:, None] + (take(whitened, kept).float().mT @ projection)[:, :, 0])
+    prior = _LEVEL + 1 + r.square() * (c.var + _SLOPE * centred.square() - 1)[:, None]
+    within = sd.square() * (prior - projection.square().sum(2)).clamp_min(1e-6)
     mean = weight @ means
-    var = weight @ (within + (means - mean).square())
-    return mean[:, 0], var[:, 0], (weight @ (sd * r))[:, 0], (weight @ r)[:, 0]
+    return mean[:, 0], (weight @ (within + (means - mean).square()))[:, 0], slope, correlation
