@@ -134,7 +134,7 @@ class Collector:
             values = torch.cat([truth.values, values], 1)
             weight = torch.cat([torch.ones_like(truth.values) / truth.values.shape[1], weight], 1) / 2
         elif self.settings.hindsight_coef:
-            gain = (values - state.kth_best(layout.ranks)).relu() * available
+            gain = (values - state.kth_best(layout.k)).relu() * available
             gain = gain / gain.sum(1, keepdim=True).clamp_min(1e-20)
         if layout.unknown_scale:  # a few nearly equal results make the scale tiny, and one outlier would swamp a batch
             shift, scale = state.outcome_scale()
