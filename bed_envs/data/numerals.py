@@ -125,7 +125,7 @@ def _plain_field(cells: Sequence[str]) -> Field | None:
     """The common column, of nothing but blanks and numbers as Python writes them, read quickly."""
     if not _NOT_PLAIN.search("".join(cells)):
         with suppress(ValueError):
-            return Field(np.array(cells, object), np.array([float(cell or "nan") for cell in cells]))
+            return Field(np.array(cells, object), np.fromiter(map(float, (cell or "nan" for cell in cells)), float))
     return None
 
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from bed_envs.core.layout import MAX_COLUMNS, MAX_POOL
@@ -91,11 +92,13 @@ def _below_header(path: Path, rows: Rows, names: Sequence[str]) -> tuple[pd.Data
     for line, row in body:
         if any(map(str.strip, row[width:])):
             raise BedError(f"{path}, line {line}, has more cells than the header. Name that column, or quote the cell.")
-    padded = [[*row[:width], *[""] * (width - len(row))] for _, row in body]
-    frame = pd.DataFrame(padded, columns=range(width), dtype=object)
-    used = [place for place in range(width) if header[place] or "".join(frame[place]).strip()]
+    cells = np.full((len(body), width), "", object)
+    for padded, (_, row) in zip(cells, body, strict=True):
+        padded[: len(row)] = row[:width]
+    used = [place for place in range(width) if header[place] or "".join(cells[:, place]).strip()]
     columns = [header[place] or f"column {place + 1}" for place in used] if names else used
-    return frame[used].set_axis(columns, axis=1), [line for line, _ in body]
+    kept = cells if len(used) == width else cells[:, used]
+    return pd.DataFrame(kept, columns=columns, dtype=object, copy=False), [line for line, _ in body]
 
 
 def _read_text(path: Path) -> str:
