@@ -23,13 +23,14 @@ _ARRAYS = ("x", "y", "context", "rank")
 
 @dataclass(frozen=True, eq=False)
 class Pool:
-    """A data set: designs `x (n, D)`, outcomes `y (n,)`, a `context (G,)` and, for routes, a planner's `rank (n,)`."""
+    """Designs `x (n, D)`, outcomes `y (n,)`, a `context (G,)`; perhaps a planner's `rank` or a `cost (n,)`."""
 
     name: str
     x: np.ndarray
     y: np.ndarray
     context: np.ndarray = field(default_factory=lambda: np.zeros(0, np.float32))
     rank: np.ndarray = field(default_factory=lambda: np.zeros(0, np.float32))
+    cost: np.ndarray = field(default_factory=lambda: np.zeros(0, np.float32))
 
     @classmethod
     def checked(cls, name: str, source: object, x: object, y: object, context: object = ()) -> "Pool":

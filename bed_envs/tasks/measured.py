@@ -1,7 +1,7 @@
 """Top-k over measured pools: one task behind HPO-B, routes and users' tables."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -29,6 +29,7 @@ class _Store(Batch):
     start: Tensor
     size: Tensor
     context: Tensor
+    cost: Tensor
 
 
 class Measured(Ranking):
@@ -61,10 +62,14 @@ class Measured(Ranking):
             horizon=horizon,
             k=k,
             unknown_scale=True,
+            has_costs=len(pools[0].cost) > 0,
         )
+        if self.layout.has_costs:
+            self.cheapest = max(float(pool.cost.min()) for pool in pools)
         self.utility, self.predictor = top_k(k, recommend, n_initial), GP()
         x, y = np.concatenate([pool.x for pool in pools]), np.concatenate([pool.y for pool in pools])
-        arrays = x, y, sizes.cumsum() - sizes, sizes, np.stack([pool.context for pool in pools])
+        context, cost = np.stack([pool.context for pool in pools]), np.concatenate([pool.cost for pool in pools])
+        arrays = x, y, sizes.cumsum() - sizes, sizes, context, cost
         self._on = LastCall(_Store(*map(torch.from_numpy, arrays)).to)
 
     def sample(self, size: int, rng: torch.Generator) -> Problem:
@@ -110,6 +115,7 @@ class Measured(Ranking):
         mask = rows < store.size[group, None]
         index = store.start[group, None] + rows * mask
         x, y = store.x[index] * mask[..., None], store.y[index] * mask
-        return Problem(
-            State.start(x, self.layout.horizon, context=store.context[group], mask=mask), Truth.of(y, y, group=group)
-        )
+        state = State.start(x, self.layout.horizon, context=store.context[group], mask=mask)
+        if self.layout.has_costs:
+            state = replace(state, costs=store.cost[index] * mask)
+        return Problem(state, Truth.of(y, y, group=group))

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from zlib import crc32
 
 import numpy as np
@@ -36,25 +37,29 @@ def table_task(
     n_initial: int = 5,
     synthetic: float = 0.25,
     failed: str | Sequence[str] = (),
+    cost: str | int | None = None,
 ) -> Task:
     """A fully measured table as a task: name its k best designs or, with `decision`, a treatment for one case.
 
     Outcomes are negated under `minimize`. Rows with no result, or with one of the words in `failed`, are left out with
     a warning. For a ranking the replicates of a design become one row with their mean. `task_column` divides the rows
     into campaigns, of which `test_tasks` (by default a third) form the test split; without it, every split of a
-    ranking is the whole table.
-    `truth` maps each treatment to the column of its true outcomes, or lists those in the treatments' sorted order.
+    ranking is the whole table. `truth` maps each treatment to the column of its true outcomes, or lists those in the
+    treatments' sorted order. `cost` is the column of what each row costs, for `budget=` or `price=`; it is no input.
     """
     split_parts(split)
     table = Table.read(data, [outcome], as_text=[*listed(ignore), *listed(categorical)])
     result, sign = table.find(outcome), -1 if check_flag("minimize", minimize) else 1
     results = table.results(result, failed)
     y = sign * results.values
-    campaign, treatment = (None if name is None else table.find(name) for name in (task_column, decision))
+    campaign, treatment, paid = (None if name is None else table.find(name) for name in (task_column, decision, cost))
+    if paid == result:
+        raise BedError(f"Column {result!r} can't be both the outcome and the cost, which an agent sees beforehand.")
+    costs = None if paid is None else table.costs(paid)
     hidden = table.select(list(truth.values()) if isinstance(truth, Mapping) else truth)
     if (campaign and treatment) or (hidden and not treatment):
         raise BedError("task_column is for rankings, and truth is for decision=COLUMN. Use one kind of task.")
-    skip = [result, *hidden, *table.select(ignore), *([campaign] if campaign else [])]
+    skip = [result, *hidden, *table.select(ignore), *(name for name in (campaign, paid) if name)]
     encoding, notes = Encoding.fit(table, skip, keep, categorical, treatment)
     measured, x = ~np.isnan(y), encoding.designs(table)
     if not measured.any():
@@ -75,13 +80,14 @@ def table_task(
         values = sign * np.column_stack([table.outcomes(name) for name in hidden])[measured] if hidden else None
         offset = _offset(y[measured], "the table")
         values = None if values is None else values - offset
-        task = Treatments(x[measured], y[measured] - offset, encoding.n_arms, values, split, horizon, n_initial)
+        costs = None if costs is None else costs[measured]
+        task = Treatments(x[measured], y[measured] - offset, encoding.n_arms, values, split, horizon, n_initial, costs)
     else:
         labels = table.cells[campaign].to_numpy() if campaign else np.full(len(y), "the table")
         for row in np.flatnonzero(labels == ""):
             raise table.fault(row, str(campaign), "the cell is blank. Name the row's task.")
         names = sorted(set(labels[measured]), key=lambda name: (crc32(name.encode()), name))
-        pools = [_averaged(name, x[measured & (labels == name)], y[measured & (labels == name)]) for name in names]
+        pools = [_averaged(name, measured & (labels == name), x, y, costs) for name in names]
         task = Measured(_split(pools, split, test_tasks), k, recommend, horizon, n_initial, synthetic)
         task.n_cases = len(task.groups) * max(30 // len(task.groups), 10)
     task.identity = {"column encoding": encoding.to_dict(), "value of minimize": bool(minimize)}
@@ -98,11 +104,15 @@ def _offset(y: np.ndarray, name: str) -> float:
     return offset
 
 
-def _averaged(name: str, x: np.ndarray, y: np.ndarray) -> Pool:
-    """One row for each design, in sorted order, since a file's own order may follow the outcome."""
-    designs, design = np.unique(x, axis=0, return_inverse=True)
-    means = np.bincount(design.ravel(), y - _offset(y, name)) / np.bincount(design.ravel())
-    return Pool(name, designs, means.astype(np.float32))
+def _averaged(name: str, rows: np.ndarray, x: np.ndarray, y: np.ndarray, costs: np.ndarray | None) -> Pool:
+    """One row for each design among `rows (n,)`, in sorted order, since a file's own order may follow the outcome."""
+    designs, design = np.unique(x[rows], axis=0, return_inverse=True)
+
+    def mean(values: np.ndarray) -> np.ndarray:
+        return (np.bincount(design.ravel(), values) / np.bincount(design.ravel())).astype(np.float32)
+
+    pool = Pool(name, designs, mean(y[rows] - _offset(y[rows], name)))
+    return pool if costs is None else replace(pool, cost=mean(costs[rows]))
 
 
 def _split(pools: list[Pool], split: str, test_tasks: Sequence[str] | None) -> list[Pool]:

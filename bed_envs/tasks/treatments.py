@@ -1,5 +1,7 @@
 """Table-v0 when the decision is a treatment."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -19,7 +21,7 @@ class Treatments(Task):
 
     A case is a set of covariates. Its right answer comes from `values (n, K)` or, without them, from its own rows if
     it was measured under every treatment. Cases are split 5:1:4 into train, validation and test; the pool is all
-    the other cases, less those of a later split.
+    the other cases, less those of a later split. `costs (n,)` says what looking up each row costs.
     """
 
     def __init__(
@@ -31,6 +33,7 @@ class Treatments(Task):
         split: str,
         horizon: int,
         n_initial: int,
+        costs: np.ndarray | None = None,
     ) -> None:
         cases, first, case = np.unique(x[:, :-n_arms], axis=0, return_index=True, return_inverse=True)
         if values is None:
@@ -69,10 +72,13 @@ class Treatments(Task):
             n_initial=n_initial,
             horizon=horizon,
             unknown_scale=True,
+            has_costs=costs is not None,
         )
+        costs = np.ones(len(y)) if costs is None else costs[visible]
+        self.cheapest = float(costs.min())
         self.utility, self.predictor, self.n_cases = BestArm(n_arms), GP(n_arms=n_arms), len(targets)
         arrays = x, y.astype(np.float32), cases[targets], values[targets].astype(np.float32), case.ravel(), targets
-        self._data = [torch.tensor(array) for array in arrays]
+        self._data = [torch.tensor(array) for array in (*arrays, costs.astype(np.float32))]
 
     def sample(self, size: int, rng: torch.Generator) -> Problem:
         """Draw cases at random."""
@@ -92,13 +98,15 @@ class Treatments(Task):
 
     def _problems(self, rng: torch.Generator, which: Tensor, pool: int | None) -> Problem:
         self._data = [part.to(rng.device) for part in self._data]
-        (x, y, covariates, values, case, targets), layout = self._data, self.layout
+        (x, y, covariates, values, case, targets, costs), layout = self._data, self.layout
         others = case != targets[which, None]
         rows = torch.arange(len(y), device=rng.device).expand(len(which), -1)
         if pool is not None:
             rows = uniform(rng, *others.shape).topk(min(pool + layout.n_initial, len(y))).indices
         others = others.gather(1, rows)
         state = State.start(x[rows], layout.horizon, context=covariates[which], mask=others)
+        if layout.has_costs:
+            state = replace(state, costs=costs[rows])
         order = uniform(rng, *rows.shape) + 4 * others
         first_of_each_arm = (order[..., None] * state.candidates[..., -layout.n_arms :]).argmax(1)
         order = order.scatter(1, first_of_each_arm, take(order, first_of_each_arm) + 2)

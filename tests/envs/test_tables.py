@@ -163,3 +163,41 @@ def test_a_large_offset_is_taken_off_before_float32(options):
 
     with pytest.warns(UserWarning, match="float32.*1000000000004.88"):
         assert (outcomes(1e12) + 4.875).tolist() == outcomes(0).tolist()
+
+
+PRICED = pd.DataFrame({"age": np.repeat(np.arange(20) / 19, 2), "drug": ["a", "b"] * 20, "y": np.arange(40) / 4})
+PRICED["cost"] = 1 + PRICED.age
+
+
+@pytest.mark.parametrize("options", [{"k": 1}, {"decision": "drug", "split": "test"}])
+def test_rows_are_paid_for_out_of_the_budget(options):
+    env = gym.make("Table-v0", data=PRICED, outcome="y", cost="cost", budget=4, **options)
+    (obs, _), done, paid = env.reset(seed=0), False, []
+    assert obs["candidates"].shape[1] == 3  # the cost is no input
+    while not done:
+        row = np.flatnonzero(obs["action_mask"])[-1]
+        paid.append(1 + obs["candidates"][row, 0])
+        assert obs["costs"][row] == pytest.approx(paid[-1])
+        obs, _, done, _, info = env.step(row)
+    assert 2.9 < info["spent"] == pytest.approx(sum(paid)) and info["spent"] <= 4.00001
+
+
+def test_a_cut_training_pool_keeps_each_rows_mean_cost():
+    twice = pd.concat([PRICED, PRICED.assign(cost=PRICED.cost + 2)])
+    state = make_task("Table-v0", data=twice, outcome="y", cost="cost").sample_training(3, stream(0, "test"), 9).state
+    np.testing.assert_allclose(state.costs, 2 + state.candidates[..., 0], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"budget": 0.5}, "below the cheapest design, which costs 1"),
+        ({"data": PRICED.assign(cost=-PRICED.cost)}, "Row 0.*negative"),
+        ({"data": PRICED.assign(cost=PRICED.cost.where(PRICED.y != 1))}, "Row 4.*missing"),
+        ({"cost": "y"}, "both the outcome and the cost"),
+        ({"cost": "costs"}, "Did you mean 'cost'"),
+    ],
+)
+def test_bad_costs_are_named(options, message):
+    with pytest.raises(BedError, match=message):
+        make_task("Table-v0", **{"data": PRICED, "outcome": "y", "cost": "cost"} | options)
