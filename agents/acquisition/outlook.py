@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,11 +10,15 @@ from torch import Tensor
 from bed_agents.acquisition.improvement import log_expected_improvement
 from bed_agents.acquisition.lookahead import Lookahead, squared_correlations
 from bed_agents.acquisition.runs import best_other, posterior_mean, run_gains
+from bed_envs.core.layout import Layout
 from bed_envs.core.protocols import Assays, ComparesArms, CountsSuccesses, LinksAssays
 from bed_envs.core.state import Batch, State, mean_and_deviation
 from bed_envs.core.task import Brief
-from bed_envs.core.utility import Utility
+from bed_envs.predictors.beta import BetaRates
 from bed_envs.predictors.gp import Surrogate
+from bed_envs.predictors.gp.assays import TwoAssayGP
+from bed_envs.predictors.gp.model import GP, stock_gp
+from bed_envs.utilities import BestArm
 
 _FOR_EACH_ASSAY, _FOR_A_RANKING = 2, 6  # rows on the shortlist
 
@@ -28,25 +32,27 @@ class Outlook(Batch):
     reach: Tensor  # the deviation of the move that this one result gives that mean
     spread: Tensor  # the target's deviation: the move that any number of results could give
     gain: Tensor  # the expected Decision Utility Gain
-    kind: Tensor  # what else tells rows apart: a rate's distance from 1/2, or how far a candidate is screened
+    promise: Tensor  # the log of the gain from learning the target exactly, over `scale`
+    kind: Tensor  # what else tells rows apart: a rate, a chance of being best, or how far a candidate is screened
     trust: Tensor  # (B, 1), the correlation of two assays, or 0
     scale: Tensor  # (B, 1), the unit of gap, reach and spread
-    worth: Tensor  # (B, 1), the unit of the utility
+    worth: Tensor  # (B, 1), the size of a large gain
 
 
-def outlook_of(task: Brief) -> Callable[[State], Outlook] | None:
-    """The function that sums up a state of this task, if its predictor and utility allow one."""
-    layout, model = task.layout, task.predictor
-    if isinstance(model, CountsSuccesses):
-        return partial(_of_a_trial, model)
-    if isinstance(model, LinksAssays):
-        return partial(_of_two_assays, model, layout.k)
-    if isinstance(model, Surrogate) and not layout.continuous:
-        if layout.ranks:
-            return partial(_of_a_ranking, model, layout.k)
-        if isinstance(task.utility, ComparesArms):
-            return partial(_of_treatments, model, task.utility)
-    return None
+def outlook_kind(task: Brief) -> str | None:
+    """Which of `KINDS` sums up this task, if its predictor and utility allow any."""
+    if isinstance(task.predictor, CountsSuccesses):
+        return "trial"
+    if isinstance(task.predictor, LinksAssays):
+        return "assays"
+    if task.layout.continuous or stock_gp(task.predictor) is None:
+        return None
+    return "ranking" if task.layout.ranks else "treatments" if isinstance(task.utility, ComparesArms) else None
+
+
+def outlook_model(kind: str, gp: GP | None) -> Any:
+    """The posterior that an outlook of this kind reads."""
+    return {"trial": BetaRates(), "assays": TwoAssayGP()}.get(kind, gp)
 
 
 def gap_to_confirmed(state: State, belief: Assays, k: int) -> Tensor:
@@ -56,19 +62,28 @@ def gap_to_confirmed(state: State, belief: Assays, k: int) -> Tensor:
     return belief.dear.mean - dear.kth_best(k)
 
 
-def _of_a_trial(model: CountsSuccesses, state: State) -> Outlook:
+def _of_a_trial(model: CountsSuccesses, layout: Layout, state: State) -> Outlook:
     successes, failures = model.counts(state)
     mean, total = posterior_mean(successes, failures), successes + failures + 2
-    spread = (mean * (1 - mean) / (total + 1)).sqrt()
-    rows = torch.arange(mean.shape[1], device=mean.device).expand_as(mean)
-    gain, unit = run_gains(successes, failures, 1)[..., 0], torch.full_like(mean[:, :1], 0.2)
-    reach = spread / (total + 1).sqrt()
-    return Outlook(rows, mean - best_other(mean), reach, spread, gain, 4 * mean - 2, 0 * unit, unit, unit / 5)
+    gap, spread = mean - best_other(mean), (mean * (1 - mean) / (total + 1)).sqrt()
+    scale = torch.full_like(mean[:, :1], 0.2)
+    return Outlook(
+        rows=torch.arange(mean.shape[1], device=mean.device).expand_as(mean),
+        gap=gap,
+        reach=spread / (total + 1).sqrt(),
+        spread=spread,
+        gain=run_gains(successes, failures, 1)[..., 0],
+        promise=log_expected_improvement(-gap.abs() / scale, spread / scale),
+        kind=4 * mean - 2,
+        trust=0 * scale,
+        scale=scale,
+        worth=scale / 5,
+    )
 
 
-def _of_two_assays(model: LinksAssays, k: int, state: State) -> Outlook:
+def _of_two_assays(model: LinksAssays, layout: Layout, state: State) -> Outlook:
     belief = model.assays(state)
-    gap, spread = gap_to_confirmed(state, belief, k), belief.dear.var.sqrt()
+    gap, spread = gap_to_confirmed(state, belief, layout.k), belief.dear.var.sqrt()
     log_gain, count = log_expected_improvement(gap, spread).clamp_min(-1e9), gap.shape[1]
     dear, cheap = (
         log_gain.masked_fill(~free, -torch.inf).topk(_FOR_EACH_ASSAY).indices for free in state.action_mask.chunk(2, 1)
@@ -85,6 +100,7 @@ def _of_two_assays(model: LinksAssays, k: int, state: State) -> Outlook:
         reach=both(spread, belief.reach),
         spread=both(spread, spread),
         gain=both(log_gain.exp(), 0 * gap),
+        promise=both(log_gain, log_gain) - scale.log(),
         kind=both(screened.float(), 0 * gap - 1),
         trust=belief.correlation,
         scale=scale,
@@ -92,29 +108,45 @@ def _of_two_assays(model: LinksAssays, k: int, state: State) -> Outlook:
     )
 
 
-def _of_a_ranking(model: Surrogate, k: int, state: State) -> Outlook:
+def _of_a_ranking(model: Surrogate, layout: Layout, state: State) -> Outlook:
     """The rows with the best expected improvement: half of them outright, and half for their cost."""
     posterior = model.fit(state)
     pool = posterior.marginals(state.candidates.double())
-    gap, spread = pool.mean - state.kth_best(k), (pool.var + pool.noise).sqrt()
+    gap, spread = pool.mean - state.kth_best(layout.k), (pool.var + pool.noise).sqrt()
     log_gain = log_expected_improvement(gap, spread)
     merit, half = log_gain.masked_fill(~state.action_mask, -torch.inf), min(_FOR_A_RANKING, gap.shape[1] + 1) // 2
     best = merit.topk(half).indices
     thrifty = (merit - state.costs.clamp_min(1e-30).log()).scatter(1, best, -torch.inf).topk(half).indices
     rows = torch.cat([best, thrifty], 1)
-    gap, spread, gain = (part.gather(1, rows) for part in (gap, spread, log_gain.exp()))
-    return Outlook(rows, gap, spread, spread, gain, 0 * gap, 0 * posterior.scale, posterior.scale, posterior.scale)
+    gap, spread, log_gain = (part.gather(1, rows) for part in (gap, spread, log_gain))
+    scale = posterior.scale
+    return Outlook(rows, gap, spread, spread, log_gain.exp(), log_gain - scale.log(), 0 * gap, 0 * scale, scale, scale)
 
 
-def _of_treatments(model: Surrogate, utility: Utility, state: State) -> Outlook:
+def _of_treatments(model: Surrogate, layout: Layout, state: State) -> Outlook:
     """Each treatment's most telling row."""
-    posterior, targets = model.fit(state), utility.targets(state)
-    share, rows = (
-        squared_correlations(posterior, targets, state.candidates).masked_fill(~state.action_mask[:, None], 0).max(2)
-    )
-    look = Lookahead(utility, posterior, state, rows)
-    mean, spread, chances = look.belief.mean, look.belief.var.sqrt(), utility.chances(look.belief)  # type: ignore[attr-defined]
-    gap, reach, unit = mean - best_other(mean), spread * share.sqrt(), posterior.scale
+    utility, posterior = BestArm(layout.n_arms), model.fit(state)
+    shares = squared_correlations(posterior, utility.targets(state), state.candidates)
+    share, rows = (shares * state.action_mask[:, None]).max(2)
+    look, scale = Lookahead(utility, posterior, state, rows), posterior.scale / 2
+    gap, spread = look.belief.mean - best_other(look.belief.mean), look.belief.var.sqrt()
     return Outlook(
-        rows, gap, reach, spread, look.gains(), 2 * chances - 1, 0 * unit, unit / 2, torch.full_like(unit, 0.1)
+        rows=rows,
+        gap=gap,
+        reach=spread * share.sqrt(),
+        spread=spread,
+        gain=look.gains(),
+        promise=log_expected_improvement(-gap.abs() / scale, spread / scale),
+        kind=2 * utility.chances(look.belief) - 1,
+        trust=0 * scale,
+        scale=scale,
+        worth=torch.full_like(scale, 0.1),
     )
+
+
+KINDS: dict[str, Callable[[Any, Layout, State], Outlook]] = {
+    "trial": _of_a_trial,
+    "assays": _of_two_assays,
+    "ranking": _of_a_ranking,
+    "treatments": _of_treatments,
+}

@@ -6,6 +6,7 @@ from typing import Any
 
 from stable_baselines3.common.vec_env import VecEnv
 
+from bed_agents.acquisition.outlook import outlook_kind
 from bed_envs.adapters.wrappers import skipped_wrappers
 from bed_envs.core.layout import Layout
 from bed_envs.core.task import Brief
@@ -15,6 +16,17 @@ from bed_envs.support.errors import BedError
 def mismatch(card: Mapping[str, Any], task: Brief) -> str | None:
     """Why the weights that `card` describes don't suit `task`, or None if they do."""
     layout, trained = task.layout, Layout(**card["layout"])
+    if trained.costed and not layout.costed:
+        return f"they were made for a task with costs, and this {task.env_id} has none"
+    if trained.costed and trained.price != layout.price:
+        return f"they were made for price={trained.price}, and this task has {layout.price}"
+    if kind := card["settings"].get("outlook"):  # they read no column, so the number of columns is free
+        alike = card["env_id"] == task.env_id and kind == outlook_kind(task) and trained.n_arms == layout.n_arms
+        return (
+            None
+            if alike
+            else f"they were made for {card['env_id']}" + f" with {trained.n_arms} arms" * bool(trained.n_arms)
+        )
     if not card["settings"]["designs"] and trained.ranks:
         return None if layout.ranks else f"they rank rows, and {task.env_id} is not a ranking"
     if card["env_id"] != task.env_id:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, fields
 
+from bed_agents.acquisition.outlook import KINDS
 from bed_envs.support.errors import BedError, check_choice, check_flag, check_int, check_number
 
 
@@ -18,6 +19,9 @@ class Architecture:
     designs: bool = True  # the network sees the design columns; without them it fits any number of columns
     relative: bool = True  # also x - x* and the log of its length, and a flag on target tokens
     gp_features: bool = False  # also the task's GP posterior, which both heads then correct
+    outlook: str | None = (
+        None  # with costs: read only this kind of summary of the task's posterior (acquisition.outlook)
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +43,8 @@ class Objective:
     exact_labels: bool = False  # average the likelihood over an exact posterior, in place of one drawn label
     warmup: float = 0.15  # the share of training that fits the predictor (and any hindsight loss) on random designs
     myopic: float = 0.5  # until this share of training, the policy learns from immediate rewards
+    patience: float = 3.0  # the stop logit is lowered by this at first, and by nothing from half time on
+    expected_rewards: bool = False  # with an outlook: learn from each step's expected DUG, which has less noise
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +77,7 @@ class Settings(Machine, Optimiser, Objective, Architecture):
 
     def __post_init__(self) -> None:
         check_choice("algo", self.algo, ["reinforce", "ppo"])
+        check_choice("outlook", self.outlook, [None, *KINDS])
         for field in fields(self):
             value = getattr(self, field.name)
             if field.type is bool:
@@ -84,3 +91,7 @@ class Settings(Machine, Optimiser, Objective, Architecture):
             raise BedError(f"width={self.width} must be a multiple of heads={self.heads}.")
         if not (self.designs or self.gp_features):
             raise BedError("designs=False leaves the network blind. Add gp_features=True.")
+
+    def stop_penalty(self, progress: float) -> float:
+        """How far the stop logit is lowered. An agent that stops at once never learns what going on is worth."""
+        return self.patience * max(1 - 2 * progress, 0.0)

@@ -6,6 +6,7 @@ from typing import Any
 from bed_agents.core.agent import Unsupported
 from bed_agents.tndp.compatibility import mismatch
 from bed_agents.tndp.storage import CARD, read_card
+from bed_envs.core.layout import Layout
 from bed_envs.core.task import Brief
 
 FOLDER = Path(__file__).parent.parent / "weights"
@@ -36,8 +37,9 @@ def find_variant(env_id: str, **variant: Any) -> Path:
 def find_for(task: Brief, myopic: bool) -> Path:
     """The folder of the model made for a task, or else the general one if the task is a ranking."""
     cards = {folder: card for folder, card in shipped().items() if myopic in card.get("variant", {}).get("myopic", [])}
-    for folder in sorted(cards, key=lambda folder: folder.name == GENERAL):
-        if mismatch(cards[folder], task) is None:
+    layouts = {folder: Layout(**card["layout"]) for folder, card in cards.items()}
+    for folder in sorted(cards, key=lambda folder: (not layouts[folder].costed, folder.name == GENERAL)):
+        if layouts[folder].can_stop == task.layout.can_stop and mismatch(cards[folder], task) is None:
             return folder
     raise Unsupported(
         f"No {'myopic ' * myopic}TNDP is shipped for {task.env_id} with these options. "

@@ -3,6 +3,7 @@
 from dataclasses import fields
 from typing import Any
 
+from bed_agents.acquisition.outlook import outlook_kind
 from bed_agents.tndp.options import Settings
 from bed_envs.core.protocols import Enumerates
 from bed_envs.core.task import Brief
@@ -40,11 +41,22 @@ PRESETS: dict[str, dict[str, Any]] = {
 _EXPLORING = {"gae_lambda": 1.0, "myopic": 0.0, "warmup": 0.65, "ent_coef": 1.5, "exact_labels": True}
 _FROM_THE_GP = {"gp_features": True, "warmup": 0.0, "pool": 96, "learning_rate": 2e-3}
 _WITH_HINDSIGHT = {"hindsight_coef": 1.0, "policy_coef": 0.1, "batch_size": 16, "pool": 160, "warmup": 0.5}
+# With costs, each state is cheap and the rewards are small: large batches, reused in parts.
+_PLANNING = {"algo": "ppo", "n_epochs": 1, "n_minibatches": 8, "batch_size": 256, "learning_rate": 4e-3, "layers": 1}
+_PLANNING |= {"warmup": 0.0, "myopic": 0.0, "horizon": None, "ent_coef": 0.05, "policy_coef": 1.0, "gae_lambda": 0.3}
+_BY_OUTLOOK: dict[str, dict[str, Any]] = {
+    "trial": {"expected_rewards": True},
+    "treatments": {"expected_rewards": True, "gp_features": True, "pool": 128, "batch_size": 128, "n_epochs": 2},
+    "ranking": {"gp_features": True, "pool": 128, "batch_size": 128, "n_epochs": 2, "gae_lambda": 0.7},
+    "assays": {"pool": 96, "batch_size": 128, "n_epochs": 2, "n_minibatches": 4, "gae_lambda": 0.7, "ent_coef": 0.02},
+}
 
 
 def recipe(task: Brief) -> dict[str, Any]:
     """What trains best on each kind of task, where that differs from the defaults."""
     layout = task.layout
+    if layout.costed and (kind := outlook_kind(task)):
+        return _PLANNING | _BY_OUTLOOK[kind] | {"outlook": kind}
     if isinstance(task.predictor, Enumerates):
         return dict(_EXPLORING)
     target_in_many_dimensions = layout.context_is_design and layout.context_dim > 1
@@ -70,6 +82,11 @@ def make_settings(task: Brief, preset: str = "default", **overrides: Any) -> Set
         raise BedError(f"exact_labels needs an exact posterior, and {task.env_id} has none.")
     if settings.hindsight_coef and not layout.ranks:
         raise BedError(f"hindsight_coef is for rankings, and {task.env_id} is not one.")
-    if min(settings.horizon or layout.horizon, layout.horizon) > (settings.pool or layout.horizon):
+    if settings.outlook and not (layout.costed and settings.outlook == outlook_kind(task)):
+        raise BedError(
+            f"outlook={settings.outlook} needs a task of that kind with costs, and {task.env_id} is not one."
+        )
+    steps = min(settings.horizon or layout.horizon, layout.horizon)
+    if not layout.costed and not layout.repeats and steps > (settings.pool or layout.horizon):
         raise BedError(f"The training horizon is above pool={settings.pool}. Raise pool, or lower the horizon setting.")
     return settings

@@ -14,7 +14,7 @@ from bed_envs.core.utility import with_each_arm
 from bed_envs.predictors.gp.model import GP
 from bed_envs.predictors.gp.posterior import Posterior
 
-GP_FEATURES = 6
+GP_FEATURES, COST_FEATURES = 6, 2
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,8 @@ class Featuriser:
         layout, settings = self.layout, self.settings
         relative = (layout.context_dim + 1) * (layout.context_is_design and settings.relative)
         columns = layout.design_dim - layout.n_arms + relative
-        return columns * settings.designs + settings.relative + GP_FEATURES * (self.gp is not None)
+        extra = GP_FEATURES * (self.gp is not None) + COST_FEATURES * layout.costed
+        return columns * settings.designs + settings.relative + extra
 
     def __call__(self, state: State, targets: Tensor, pool: Tensor, posterior: Posterior | None = None) -> Inputs:
         """Inputs for `targets (B, M, D)` and `pool (B, P, D)`. Pass the state's posterior to save a fit."""
@@ -71,6 +72,12 @@ class Featuriser:
             extra, anchor = self._from_gp(posterior or self.gp.fit(state), state, queries, is_target)
             features, history = torch.cat([extra, features], -1), pad(history, (GP_FEATURES, 0))
             context = pad(context, (GP_FEATURES * self.layout.context_is_design, 0))
+        if self.layout.costed:
+            features, history = (
+                torch.cat([_of_costs(state, targets, pool), features], -1),
+                pad(history, (COST_FEATURES, 0)),
+            )
+            context = pad(context, (COST_FEATURES * self.layout.context_is_design, 0))
         outcomes = (state.history_y - shift) / scale * state.history_mask
         return Inputs(history, outcomes, state.history_mask, features, context, state.steps_left, anchor)
 
@@ -104,3 +111,11 @@ class Featuriser:
         noise_share = belief.noise / (belief.var + belief.noise).clamp_min(1e-30)
         features = [(belief.mean - posterior.shift) / scale, (sd / scale).log(), gap, (gap / reach).asinh(), logit / 4]
         return torch.stack([*features, noise_share], -1).clamp(-10, 10), torch.stack([belief.mean, sd, logit], -1)
+
+
+def _of_costs(state: State, targets: Tensor, pool: Tensor) -> Tensor:
+    """Features `(B, Q, 2)`: a row's cost over the dearest, and the log of how many such the budget covers."""
+    costs = state.costs if pool.shape[1] == state.costs.shape[1] > 0 else torch.ones_like(pool[..., 0])
+    dearest = pad(costs, (0, 1), value=1e-30).amax(1, keepdim=True)
+    covered = (state.budget_left / costs.clamp_min(1e-30)).clamp_max(1000)
+    return pad(torch.stack([costs / dearest, covered.log1p() / 2], -1), (0, 0, targets.shape[1], 0))

@@ -12,6 +12,7 @@ from bed_agents.tndp.model.encoder import HIDDEN, Encoder
 from bed_agents.tndp.model.inputs import Featuriser, Inputs
 from bed_agents.tndp.options import Settings
 from bed_envs.core.layout import Layout
+from bed_envs.core.protocols import Predictor
 from bed_envs.core.state import Belief, State
 from bed_envs.predictors.gp.model import GP
 from bed_envs.predictors.gp.posterior import Posterior
@@ -21,16 +22,24 @@ TOKENS = 6_000  # in one pass on a CPU: more would leave the cache
 
 
 class Outputs(NamedTuple):
-    """The heads' outputs: `(B, Q)` each, and `value (B,)`."""
+    """The heads' outputs: `(B, Q)` each, `value (B,)`, and with a price the log odds of stopping, `stop (B, 1)`."""
 
     mean: Tensor
     var: Tensor
     logits: Tensor
     value: Tensor
+    stop: Tensor | None = None
 
     def belief(self, part: slice = slice(None)) -> Belief:
         """The prediction for some of the queries."""
         return Belief(self.mean[:, part], self.var[:, part], torch.zeros_like(self.var[:, part]))
+
+    def actions(self, available: Tensor, stop_penalty: float = 0.0) -> Tensor:
+        """Logits of the rows, and then of any stop. The odds of stopping don't depend on the size of the pool."""
+        rows = masked(self.logits, available)
+        if self.stop is None:
+            return rows
+        return torch.cat([rows, rows.logsumexp(1, keepdim=True) + self.stop - stop_penalty], 1)
 
 
 def masked(logits: Tensor, available: Tensor) -> Tensor:
@@ -61,6 +70,7 @@ class Network(nn.Module):
         nn.init.normal_(self.embed_step.weight, std=0.1)
         self.encoder = Encoder(width, settings.layers, settings.heads, settings.feedforward, settings.norm_first)
         self.prediction_head, self.query_head, self.value_head = (mlp(width, width, n) for n in (2, 1, 1))
+        self.stop_head = mlp(width, width, 1) if layout.can_stop else None
         self.trust = nn.Parameter(torch.zeros(()))  # the log weight of the anchor's logit
         if gp is not None:  # start as the GP itself
             for head in (self.prediction_head, self.query_head):
@@ -88,6 +98,7 @@ class Network(nn.Module):
             var=(sd * (0.01 + softplus(spread + 0.525))).square(),  # the factor is 1 where the head gives 0
             logits=self.query_head(queries)[..., 0] + self.trust.exp() * logit,
             value=self.value_head(first)[:, 0, 0],
+            stop=None if self.stop_head is None else self.stop_head(first)[:, 0],
         )
 
     def read(self, state: State, targets: Tensor, pool: Tensor, posterior: Posterior | None = None) -> Outputs:
@@ -102,7 +113,11 @@ class Network(nn.Module):
             for queries, anchor in zip(inputs.queries.split(chunk, 1), inputs.anchor.split(chunk, 1), strict=True)
         ]
         mean, var, logits = (torch.cat([part[field] for part in parts], 1) for field in range(3))
-        return Outputs(mean, var, logits, parts[0].value)
+        return Outputs(mean, var, logits, parts[0].value, parts[0].stop)
+
+    def predictor(self) -> Predictor:
+        """What makes this network's decisions."""
+        return NeuralPredictor(self)
 
     def _embed(self, features: Tensor) -> Tensor:
         if self.embed_arm is None:

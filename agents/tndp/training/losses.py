@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from bed_agents.tndp.model.network import Outputs, masked
+from bed_agents.tndp.model.network import Outputs
 from bed_agents.tndp.options import Settings
 from bed_agents.tndp.training.rollout import Labels
 
@@ -16,7 +16,7 @@ def clipped_objective(log_ratio: Tensor, advantage: Tensor, clip_range: float) -
 
 def losses(outputs: Outputs, labels: Labels, settings: Settings, progress: float) -> dict[str, Tensor]:
     """Each loss, summed over the states. `loss` is their weighted total."""
-    log_policy = masked(outputs.logits, labels.available).log_softmax(1)
+    log_policy = outputs.actions(labels.available, settings.stop_penalty(progress)).log_softmax(1)
     log_prob = log_policy.gather(1, labels.action[:, None])[:, 0]
     if settings.algo == "ppo":
         log_ratio = (log_prob - labels.log_prob) * labels.acted
@@ -29,7 +29,7 @@ def losses(outputs: Outputs, labels: Labels, settings: Settings, progress: float
         "policy_loss": -(objective * labels.acted).sum(),
         "value_loss": ((outputs.value - labels.value_target).square() * labels.acted).sum(),
         "entropy": -((log_policy.exp() * log_policy).sum(1) * labels.acted).sum(),
-        "hindsight_loss": -(labels.gain * log_policy).sum(),
+        "hindsight_loss": -(labels.gain * log_policy[:, : labels.gain.shape[1]]).sum(),
     }
     exploration = settings.ent_coef * (1 - progress) * parts["entropy"]
     parts["loss"] = (

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from bed_agents.tndp.model.inputs import Featuriser, Inputs
-from bed_agents.tndp.model.network import Outputs, masked
+from bed_agents.tndp.model.network import Outputs
+from bed_envs.core.costs import funded
 from bed_envs.core.simulator import Simulator
 from bed_envs.core.state import Batch, Belief, Problem, State, Truth, mean_and_deviation
 from bed_envs.core.task import Task
@@ -55,6 +56,7 @@ class Collector:
     def __init__(self, task: Task, featuriser: Featuriser, network: Callable[[Inputs], Outputs]) -> None:
         self.task, self.featuriser, self.network, self.settings = task, featuriser, network, featuriser.settings
         self.horizon = min(task.layout.horizon, self.settings.horizon or task.layout.horizon)
+        self.progress = 1.0  # of training; the trainer sets it
         self._look = LastCall(self._forward)
         self.latest: Transition | None = None  # for whoever `on_step` calls
 
@@ -65,47 +67,65 @@ class Collector:
     @torch.no_grad()
     def episodes(self, rng: torch.Generator, myopic: bool, on_step: Callable[[], bool]) -> Rollout | None:
         """One episode for each problem of a new batch, or None if `on_step` stops it."""
-        settings, problem = self.settings, self._draw(self.settings.batch_size, rng)
+        problem = self._draw(self.settings.batch_size, rng)
         simulator = Simulator(self.task, problem, predictor=self)
         inputs, labels, values, rewards = [], [], [], []
+        fresh = torch.ones_like(simulator.ended)  # false where the episode had ended before the last step
         for step in range(self.horizon + 1):
             state = simulator.state
             seen, outputs = self._look(state)
+            label = self._label(state, problem.truth)
             inputs.append(seen)
-            labels.append(self._label(state, problem.truth))
+            labels.append(replace(label, weight=label.weight * fresh[:, None], gain=label.gain * fresh[:, None]))
             if step < self.horizon:
-                log_policy = masked(outputs.logits, state.action_mask).log_softmax(1)
-                action = categorical(rng, log_policy)
-                log_prob = log_policy.gather(1, action[:, None])[:, 0]
-                labels[-1] = replace(
-                    labels[-1], acted=state.action_mask.any(1).float(), action=action, log_prob=log_prob
-                )
-                values.append(outputs.value)
-                rewards.append(simulator.step(action))
-                self.latest = Transition(action, rewards[-1], simulator)
+                fresh = ~simulator.ended
+                labels[-1] = self._choose(rng, outputs, labels[-1], fresh)
+                values.append(outputs.value * fresh)
+                rewards.append(simulator.step(labels[-1].action))
+                self.latest = Transition(labels[-1].action, rewards[-1], simulator)
                 if not on_step():
                     return None
-        reward, value = torch.stack(rewards) / self._reward_unit(problem), torch.stack(values) * settings.baseline
-        advantage = generalised_advantage(reward, value, settings.gamma, settings.gae_lambda)
+        reward = torch.stack(rewards)
+        labels[:-1] = self._credit(labels[:-1], reward / self._reward_unit(problem), torch.stack(values), myopic)
+        return Rollout(inputs, labels, self._figures(simulator, reward))
+
+    def _choose(self, rng: torch.Generator, outputs: Outputs, label: Labels, playing: Tensor) -> Labels:
+        """The label with an action drawn from the policy."""
+        log_policy = outputs.actions(label.available, self.settings.stop_penalty(self.progress)).log_softmax(1)
+        action, acted = categorical(rng, log_policy), label.available.any(1) & playing
+        return replace(label, acted=acted.float(), action=action, log_prob=log_policy.gather(1, action[:, None])[:, 0])
+
+    def _credit(self, labels: list[Labels], reward: Tensor, value: Tensor, myopic: bool) -> list[Labels]:
+        """The labels with their advantages and value targets, from `reward (T, B)` and `value (T, B)`."""
+        settings, value = self.settings, value * self.settings.baseline
+        advantage = generalised_advantage(reward.float(), value, settings.gamma, settings.gae_lambda)
         target = advantage + value
         if myopic and settings.gamma:
-            advantage = reward
-        if settings.baseline:
+            advantage = reward.float()
+        if settings.baseline and self.task.layout.costed:  # a late step has too few episodes to be centred alone
+            acted = torch.stack([label.acted for label in labels])
+            advantage = (advantage - advantage.sum() / acted.sum()) * acted
+            advantage = advantage / ((advantage.square().sum() / acted.sum()).sqrt() + 1e-8)
+        elif settings.baseline:
             advantage = advantage - advantage.mean(1, keepdim=True) * (settings.batch_size > 1)
             advantage = advantage / (advantage.square().mean().sqrt() + 1e-8)
-        for step in range(self.horizon):
-            labels[step] = replace(labels[step], advantage=advantage[step], value_target=target[step])
-        figures = {"ep_rew_mean": torch.stack(rewards).sum(0).mean(), "utility": simulator.scores()["utility"].mean()}
-        return Rollout(inputs, labels, figures)
+        return [replace(label, advantage=advantage[t], value_target=target[t]) for t, label in enumerate(labels)]
+
+    @staticmethod
+    def _figures(simulator: Simulator, reward: Tensor) -> dict[str, Tensor]:
+        scores = simulator.scores()
+        shown = {name: scores[name].mean() for name in ("utility", "net_utility", "spent") if name in scores}
+        return {"ep_rew_mean": reward.sum(0).mean(), **shown}
 
     @torch.no_grad()
     def random_histories(self, rng: torch.Generator) -> Rollout:
         """One state for each problem, after a random number of random designs: enough to fit the predictor alone."""
         state, truth = self._draw(self.settings.batch_size, rng)
-        rows = (uniform(rng, *state.action_mask.shape) + state.action_mask).topk(self.horizon).indices
-        steps = integers(rng, self.horizon + 1, len(state), 1)
+        longest = min(self.horizon, state.action_mask.shape[1])
+        rows = (uniform(rng, *state.action_mask.shape) + state.action_mask).topk(longest).indices
+        steps = integers(rng, longest + 1, len(state), 1)
         skipped = torch.zeros_like(state.action_mask).scatter(
-            1, rows, torch.arange(self.horizon, device=rng.device) >= steps
+            1, rows, torch.arange(longest, device=rng.device) >= steps
         )
         told = replace(state, action_mask=state.action_mask & ~skipped).with_rows(rows, truth.outcomes)
         available = told.action_mask | (state.action_mask & skipped)
@@ -114,6 +134,7 @@ class Collector:
 
     def _draw(self, size: int, rng: torch.Generator) -> Problem:
         state, truth = self.task.sample_training(size, rng, self.settings.pool)
+        state = funded(self.task, state)
         return Problem(replace(state, steps_left=state.steps_left.clamp_max(self.horizon)), truth)
 
     def _inputs(self, state: State) -> Inputs:
@@ -124,7 +145,7 @@ class Collector:
     def _forward(self, state: State) -> tuple[Inputs, Outputs]:
         inputs = self._inputs(state)
         # The copies outlive a CUDA graph's next replay, which overwrites its outputs.
-        return inputs, Outputs(*(output.clone() for output in self.network(inputs)))
+        return inputs, Outputs(*(output.clone() for output in self.network(inputs) if output is not None))
 
     def _label(self, state: State, truth: Truth) -> Labels:
         layout, available = self.task.layout, state.action_mask
