@@ -11,7 +11,7 @@ from rich.text import Text
 from bed_eval.comparison import Comparison
 from bed_eval.statistics import Estimate
 
-_STANDARD = {"utility", "expected_utility", "log_likelihood", "repeated"}
+_STANDARD = {"utility", "expected_utility", "log_likelihood", "repeated", "net_utility", "cost", "spent"}
 
 
 def number(value: float, sign: str = "") -> str:
@@ -40,8 +40,24 @@ def task_metrics(comparison: Comparison) -> list[str]:
     return [name for result in list(comparison.agents.values())[:1] for name in result.curves if name not in _STANDARD]
 
 
+def has_costs(comparison: Comparison) -> bool:
+    """Whether the agents paid for their designs."""
+    return any("spent" in result.curves for result in comparison.agents.values())
+
+
+def _with_costs(comparison: Comparison) -> tuple[list[str], list[list[str]]]:
+    """The header and the rows of the final scores, ranked by net utility."""
+    metrics = ["net_utility", "utility", "spent", *task_metrics(comparison)]
+    ranked = sorted(comparison.agents.items(), key=lambda item: -item[1].curves["net_utility"][:, -1].mean())
+    rows = [
+        [name, result.predictor, *(with_error(comparison.estimate(result.curves[each][:, -1])) for each in metrics)]
+        for name, result in ranked
+    ]
+    return ["agent", "decides with", *(metric.replace("_", " ") for metric in metrics)], rows
+
+
 def as_text(comparison: Comparison) -> str:
-    """Three tables: utility, paired differences from the first agent, and cost and calibration."""
+    """Three tables: utility, paired differences from the first agent, and speed and calibration."""
     settings, console = comparison.settings, Console(file=(text := io.StringIO()), width=200)
 
     def show(title: str, header: list[str], rows: list[list[str]]) -> None:
@@ -71,18 +87,20 @@ def as_text(comparison: Comparison) -> str:
                 [name, f"{1000 * result.design_seconds:.2f}", f"{curves['repeated'][:, 1:].mean():.1%}", *final]
             )
         header = ["agent", "decides with", *(f"step {step}" for step in steps), "all steps", *metrics]
-        show(f"Realised utility ({settings['utility']}), mean ± standard error", header, utility)
+        if has_costs(comparison):
+            show(f"At the end, best first ({settings['utility']}), mean ± standard error", *_with_costs(comparison))
+        else:
+            show(f"Realised utility ({settings['utility']}), mean ± standard error", header, utility)
         if others:
+            kinds = {f"step {horizon}": (-1, "utility"), "all steps": (None, "utility")}
+            kinds = {"net utility": (-1, "net_utility"), "spent": (-1, "spent")} if has_costs(comparison) else kinds
             gaps = [
-                [name, *(with_interval(comparison.difference(name, first, at)) for at in (-1, None))] for name in others
+                [name, *(with_interval(comparison.difference(name, first, *kind)) for kind in kinds.values())]
+                for name in others
             ]
-            show(
-                f"Paired difference from {first}, with its 95% interval",
-                ["agent", f"step {horizon}", "all steps"],
-                gaps,
-            )
+            show(f"Paired difference from {first}, with its 95% interval", ["agent", *kinds], gaps)
         header = ["agent", "ms a design", "repeated", "expected", "realised", "log-likelihood"]
-        show(f"Cost, and calibration at step {horizon}", header, cost)
+        show("Speed, and calibration at the end", header, cost)
     for name, reason in comparison.failures.items():
         console.print(Text(f"\nFAILED {name}: {reason}"), soft_wrap=True)
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
