@@ -23,7 +23,7 @@ from bed_envs.support.files import PathLike, unguard_text
 
 Names = str | int | Iterable[str | int]
 NOT_MEASURED = NO_VALUE | {"none", "missing", "?", "-", "--", "\N{EN DASH}", "\N{EM DASH}"}
-_INVISIBLE = re.compile(r"[\0\u200b\u200e\u200f\u2060\ufeff]")
+_INVISIBLE = re.compile(r"[\u200b\u200e\u200f\u2060\ufeff]")
 
 
 class Results(NamedTuple):
@@ -203,13 +203,11 @@ def _header(columns: pd.Index) -> tuple[list[str], list[str]]:
 
 def _text(column: pd.Series) -> list[str]:
     """Cells as stripped text, "" where there is nothing."""
-    cells = column.to_numpy(object, na_value="").tolist()
-    # Joining and splitting again lays the strings side by side in memory, which halves the time for a large table.
-    joined = "\0".join(map(str, cells))
-    if joined.count("\0") == len(cells) - 1 and joined.isascii() and "'" not in joined:
-        return list(map(str.strip, joined.split("\0")))
-    visible = (_INVISIBLE.sub("", str(cell)).strip() for cell in cells)
-    return [unicodedata.normalize("NFC", unguard_text(cell)) for cell in visible]
+    cells = [str(cell).strip() for cell in column.to_numpy(object, na_value="").tolist()]
+    joined = "".join(cells)
+    if joined.isascii() and "'" not in joined:
+        return cells
+    return [unicodedata.normalize("NFC", unguard_text(_INVISIBLE.sub("", cell).strip())) for cell in cells]
 
 
 def _find(columns: list[str], name: str | int) -> str:

@@ -50,7 +50,7 @@ def _rows(sheet: CalamineSheet, hidden: dict[tuple[int, int], str]) -> list[list
 
 
 def _text(value: object) -> str:
-    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+    return str(value).removesuffix(".0") if isinstance(value, float) else str(value).replace("\0", "")
 
 
 def _false_blanks(path: Path, max_bytes: int) -> dict[str, dict[tuple[int, int], str]]:
