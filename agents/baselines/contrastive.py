@@ -1,0 +1,199 @@
+"""Policies that climb the contrastive bound on information: a fixed plan, and DAD (Foster et al. 2021)."""
+
+import math
+import time
+from abc import abstractmethod
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from bed_agents.acquisition.scales import Scales
+from bed_agents.baselines.fixed import greedy_plan
+from bed_agents.core.agent import Agent, Unsupported
+from bed_agents.core.needs import BOX, MODEL
+from bed_envs.core.model import Mechanistic, chunk_size, pick
+from bed_envs.core.state import State
+from bed_envs.support.distributions import log_prob_of_jumps, seeded
+from bed_envs.support.errors import BedError, check_int
+from bed_envs.support.files import PathLike, from_json, to_json, write_atomically
+from bed_envs.support.seeding import stream, uniform
+
+KIND, VERSION = "bed-envs contrastive policy", 1
+SHIPPED = Path(__file__).parent.parent / "weights" / "contrastive"
+DEFAULT_STEPS = 300
+_FIRST_DESIGNS = 64  # random designs, from which the plan that training starts with is picked
+_RIVALS = 16  # contrastive draws through which the gradient runs
+
+
+class Contrastive(Agent):
+    """A policy that is trained by gradient ascent on sPCE, for information whatever the task's decision is.
+
+    It loads `path`, or else the shipped policy for this task and horizon. If there is none, or `steps` is given, it
+    trains when it is made: `steps` updates, each on `batch` episodes against `contrastive` draws of the prior.
+
+    Attributes:
+        card: the task, and the steps and CPU seconds of training.
+    """
+
+    needs = (MODEL, BOX)
+    name: str
+    learning_rate: float
+
+    def __init__(
+        self,
+        task: Mechanistic,
+        steps: int | None = None,
+        batch: int = 64,
+        contrastive: int = 512,
+        path: PathLike | None = None,
+    ) -> None:
+        self.task = task
+        self.card: dict[str, Any] = {"agent": self.name, "env_id": task.env_id, "horizon": task.layout.horizon}
+        shipped = SHIPPED / f"{self.name}-{task.env_id}-{task.layout.horizon}.safetensors"
+        if path is not None and steps is not None:
+            raise BedError("Give either path, to load a policy, or steps, to train one.")
+        loads = path is not None or (steps is None and shipped.exists())
+        started, horizon = time.process_time(), task.layout.horizon
+        designs = task.random_designs(max(horizon, _FIRST_DESIGNS), stream(0, "plan"))
+        plan = designs[:horizon] if loads else designs[greedy_plan(task.model, designs, horizon, True).argmax(1)]
+        with seeded(0, designs.device), designs.device:
+            self.network = self.build(plan)
+        if loads:
+            self._load(Path(path or shipped))
+        else:
+            self._learn(check_int("steps", DEFAULT_STEPS if steps is None else steps, 0), batch, contrastive)
+            self.card |= {"batch": batch, "contrastive": contrastive, "seconds": time.process_time() - started}
+
+    @abstractmethod
+    def build(self, plan: Tensor) -> Any:
+        """A module near `plan (T, D)`. It can `encode` results, and maps their sum and the step to actions."""
+
+    def act(self, state: State, deterministic: bool = True) -> Tensor:
+        """The next points `(B, D)`."""
+        network = self.network.to(state.history_x.device)
+        summary = (network.encode(state.history_x, state.history_y) * state.history_mask[..., None]).sum(1)
+        return network(summary, state.history_mask.sum(1))
+
+    @torch.enable_grad()
+    def _learn(self, steps: int, batch: int, contrastive: int) -> None:
+        """Take `steps` updates of Adam, at a rate that falls along a cosine."""
+        check_int("batch", batch, 2, 10_000)
+        check_int("contrastive", contrastive, 1, 100_000)
+        optimizer = torch.optim.Adam(self.network.parameters(), betas=(0.9, 0.99))
+        for step in range(steps):
+            optimizer.param_groups[0]["lr"] = self.learning_rate * (1 + math.cos(math.pi * step / steps)) / 2
+            optimizer.zero_grad()
+            (-self._objective(batch, contrastive, stream(0, "training", step))).backward()
+            if nn.utils.clip_grad_norm_(self.network.parameters(), 1.0).isfinite():
+                optimizer.step()
+        self.card["steps"] = steps
+
+    def save(self, path: PathLike) -> None:
+        """Write the weights, with their card, as one safetensors file."""
+        weights = {name: value.cpu() for name, value in self.network.state_dict().items()}
+        write_atomically(path, safetensors.torch.save(weights, {"card": to_json(KIND, VERSION, self.card)}))
+
+    def _load(self, path: Path) -> None:
+        try:
+            with safe_open(path, "pt") as file:
+                card = from_json(file.metadata()["card"].encode(), KIND, VERSION, path)
+            if changed := [name for name, value in self.card.items() if card[name] != value]:
+                raise Unsupported(f"{path} was made for {changed[0]}={card[changed[0]]}, not {self.card[changed[0]]}.")
+            self.network.load_state_dict(safetensors.torch.load_file(path))
+        except (OSError, SafetensorError, KeyError, TypeError, RuntimeError) as error:
+            raise BedError(f"{path} is missing, damaged or not a saved {self.name} policy ({error!r:.200}).") from error
+        self.card = card
+
+    def _objective(self, batch: int, contrastive: int, rng: torch.Generator) -> Tensor:
+        """A number whose gradient estimates that of sPCE: through smooth results, and by the score of the rest.
+
+        The gradient of ln sum exp(l_j) is the mean of those of the l_j under their softmax, so a few draws suffice.
+        """
+        model = self.task.model
+        true, pool = model.prior.sample(batch, rng)[:, None], model.prior.sample(contrastive, rng)[None]
+        x, y = self._play(true, rng)
+        outcomes = model.outcomes(true, x)
+        own = model.log_prob(outcomes, y[..., None]).sum(1)
+        with torch.no_grad():
+            size = chunk_size(contrastive * y.shape[1], y.device)
+            parts = zip(x.split(size), y.split(size), strict=True)
+            others = torch.cat([model.log_likelihood(pool, *part) for part in parts]).clamp_min(-1e30)
+            bound = own[:, 0] - torch.cat([own, others], 1).logsumexp(1)
+            levels = (torch.arange(_RIVALS, device=y.device) + uniform(rng, batch, 1)) / _RIVALS
+            rows = torch.searchsorted(others.softmax(1).cumsum(1), levels).clamp_max(contrastive - 1)
+        rivals = model.log_likelihood(pick(pool.expand(batch, -1, -1), rows), x, y).mean(1)
+        gain = (1 - bound.exp()) * (own[:, 0] - rivals)
+        score = log_prob_of_jumps(outcomes, y[..., None].detach()).sum((1, 2))
+        return (gain + (bound - bound.mean()) * score).mean()
+
+    def _play(self, true: Tensor, rng: torch.Generator) -> tuple[Tensor, Tensor]:
+        """Designs `(B, T, D)` and results `(B, T)`, with their gradients."""
+        summary, xs, ys = true.new_zeros(len(true), self.network.summary_width), [], []
+        with seeded(rng, true.device):
+            for step in range(self.task.layout.horizon):
+                x = self.network(summary, torch.full((len(true),), step, device=true.device))
+                outcomes = self.task.model.outcomes(true, x[:, None])
+                y = (outcomes.rsample() if outcomes.has_rsample else outcomes.sample().float())[:, 0, 0]
+                summary = summary + self.network.encode(x, y)
+                xs.append(x)
+                ys.append(y)
+        return torch.stack(xs, 1), torch.stack(ys, 1)
+
+
+class _Plan(nn.Module):
+    summary_width = 0
+
+    def __init__(self, designs: Tensor) -> None:
+        super().__init__()
+        # A sine keeps the designs in the box, and can reach its faces.
+        self.angles = nn.Parameter(designs.clamp(-0.999, 0.999).asin())
+
+    def encode(self, x: Tensor, y: Tensor) -> Tensor:
+        return x[..., :0]
+
+    def forward(self, summary: Tensor, step: Tensor) -> Tensor:
+        return self.angles[step.clamp_max(len(self.angles) - 1)].sin()
+
+
+class _DeepSet(nn.Module):
+    summary_width = 32
+
+    def __init__(self, task: Mechanistic, plan: Tensor) -> None:
+        super().__init__()
+        dim, self.horizon = task.layout.design_dim, task.layout.horizon
+        self.scales = Scales(dim)
+        self.scales.measure(task)
+        self.encoder = nn.Sequential(nn.Linear(dim + 2, 128), nn.ReLU(), nn.Linear(128, self.summary_width))
+        self.emitter = nn.Sequential(nn.Linear(self.summary_width, 64), nn.ReLU(), nn.Linear(64, dim))
+        self.plan = nn.Parameter(self.scales.designs(plan.clamp(-0.999, 0.999).asin()))
+
+    def encode(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.encoder(torch.cat([self.scales.designs(x), self.scales.results(y)], -1))
+
+    def forward(self, summary: Tensor, step: Tensor) -> Tensor:
+        designs = self.plan[step.clamp_max(self.horizon - 1)] + self.emitter(summary / math.sqrt(self.horizon))
+        return self.scales.natural(designs).sin()
+
+
+class StaticPlan(Contrastive):
+    """`static`: the designs are fixed before any result is seen."""
+
+    name, learning_rate = "static", 0.03
+
+    def build(self, plan: Tensor) -> nn.Module:
+        """The plan itself."""
+        return _Plan(plan)
+
+
+class DAD(Contrastive):
+    """`dad`: Deep Adaptive Design. A small network sums the encoded results, and gives the next design."""
+
+    name, learning_rate = "dad", 1e-3
+
+    def build(self, plan: Tensor) -> nn.Module:
+        """An encoder of results and an emitter, whose output is added to a fixed plan."""
+        return _DeepSet(self.task, plan)

@@ -1,0 +1,1 @@
+"""TNDP for mechanistic models: mixture heads over parameters and designs, and their training."""

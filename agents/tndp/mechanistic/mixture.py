@@ -1,0 +1,68 @@
+"""A batch of Gaussian mixtures with full covariances, in the form that a network's head gives."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+from bed_envs.core.state import Batch, take
+
+
+def head_size(dim: int) -> int:
+    """The numbers that describe one component in `dim` dimensions."""
+    return 2 + 2 * dim + dim * dim
+
+
+@dataclass(frozen=True)
+class Mixture(Batch):
+    """K components in E dimensions. `(I + shear) @ ((x - mean) / scale)` is standard normal."""
+
+    log_shares: Tensor  # (B, K)
+    mean: Tensor  # (B, K, E)
+    log_scale: Tensor  # (B, K, E)
+    shear: Tensor  # (B, K, E, E), of which only the part below the diagonal counts
+
+    @classmethod
+    def from_head(cls, raw: Tensor, anchor: Tensor, hidden: Tensor | float = 0.0) -> "Mixture":
+        """From `raw (B, K, head_size)`. A mean is `anchor (B, K, E)` plus an offset of a learned length.
+
+        That length also scales the deviations, so a component can close in on its anchor by one output alone.
+        """
+        dim = anchor.shape[2]
+        logit, reach, offset, spread, shear = raw.split([1, 1, dim, dim, dim * dim], 2)
+        log_reach = 1.2 - 4 * softplus(-1 - reach)  # about 0 at first, and steep towards the small
+        log_scale = (log_reach + spread - 0.7).clamp(-7, 2)
+        log_shares = (2 * logit[..., 0] + hidden).log_softmax(1)
+        return cls(log_shares, anchor + log_reach.exp() * offset, log_scale, shear.unflatten(2, (dim, dim)))
+
+    def log_density(self, x: Tensor) -> Tensor:
+        """`(B, S)` at `x (B, S, E)`."""
+        dim, inverse = x.shape[2], (-self.log_scale).exp()
+        terms = (self.log_shares - self.log_scale.sum(2) - dim * math.log(2 * math.pi) / 2)[..., None]
+        scaled: list[Tensor] = []
+        for row in range(dim):  # a loop over a few coordinates is faster than many tiny matrix products
+            white = (x[:, None, :, row] - self.mean[..., row, None]) * inverse[..., row, None]
+            scaled.append(white)
+            for before in range(row):
+                white = white.addcmul(self.shear[..., row, before, None], scaled[before])
+            terms = terms.addcmul(white, white, value=-0.5)
+        top = terms.detach().amax(1, keepdim=True)
+        return (terms - top).clamp_min(-30).exp().sum(1).log() + top[:, 0]  # the clamp avoids slow subnormal numbers
+
+    def place(self, components: Tensor, noise: Tensor) -> Tensor:
+        """The points `(B, S, E)` of `components (B, S)` that standard normal `noise (..., S, E)` stands for."""
+        mean, log_scale, shear = (take(part, components) for part in (self.mean, self.log_scale, self.shear))
+        columns: list[Tensor] = []
+        for row in range(mean.shape[2]):  # forward substitution
+            known = sum(shear[..., row, before] * column for before, column in enumerate(columns))
+            columns.append(noise[..., row].expand_as(components) - known)
+        return mean + log_scale.exp() * torch.stack(columns, 2)
+
+    def quantiles(self, levels: Tensor) -> Tensor:
+        """The draws `(B, S, E)` that uniform `levels (B, S, 1 + E)` stand for. The first picks the component."""
+        total = self.log_shares.exp().cumsum(1)
+        components = torch.searchsorted(total, (levels[..., 0] * total[:, -1:]).contiguous())
+        noise = torch.special.ndtri(levels[..., 1:].clamp(1e-6, 1 - 1e-6))
+        return self.place(components.clamp_max(total.shape[1] - 1), noise)

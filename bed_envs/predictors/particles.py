@@ -1,0 +1,207 @@
+"""The particle posterior of a mechanistic model: sequential Monte Carlo with tempering and Metropolis moves."""
+
+import math
+import warnings
+from collections import OrderedDict
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from bed_envs.core.model import Draws, Model, chunk_size, name_of, pick, systematic
+from bed_envs.core.prior import FAR, by_coordinate
+from bed_envs.core.state import Batch, State
+from bed_envs.support.errors import check_int
+from bed_envs.support.seeding import integers, normal, stream, uniform
+
+MAX_PARTICLES = 100_000
+RESAMPLE_BELOW = 0.5  # the effective share of the particles under which they are resampled and moved
+TEMPER_TO = 0.25  # a result is taken in stages, none of which leaves a smaller effective share than this
+MAX_STAGES = 40
+ACCEPTANCE = 0.3  # the rate at which the size of the moves aims
+
+
+class CollapseWarning(UserWarning):
+    """The particles no longer stand for the posterior, so beliefs and rewards are overconfident."""
+
+
+@dataclass(frozen=True)
+class _Swarm(Batch):
+    """The particles of G episodes that have equally many results."""
+
+    coordinates: Tensor  # (G, P, S)
+    log_weights: Tensor  # (G, S), normalised
+    log_joint: Tensor  # (G, S), the log prior plus the log likelihood of the results taken in whole
+    log_evidence: Tensor  # (G,)
+    stride: Tensor  # (G,), the typical move as a share of the distance between two particles
+
+
+class Particles:
+    """A `Predictor` whose belief is `n_particles` weighted draws of the parameters, on the state's device.
+
+    The draws are a function of the history and `seed` alone, so a result that tells nothing pays nothing. Recent
+    answers are kept: a state that follows one of them costs one update, and any other is worked up from the prior.
+    `moves` is the number of Metropolis moves after each resampling; by default twice the parameters, and at least 8.
+    """
+
+    label = "particle posterior"
+    gives_draws = True
+
+    def __init__(self, model: Model, n_particles: int = 1000, moves: int | None = None, seed: int = 0) -> None:
+        self.model, self.seed = model, check_int("seed", seed, 0)
+        self.n_particles = check_int("n_particles", n_particles, 16, MAX_PARTICLES)
+        self.moves = max(2 * model.prior.dim, 8) if moves is None else check_int("moves", moves, 1, 1000)
+        self._kept: OrderedDict[tuple[torch.device, bytes], _Swarm] = OrderedDict()
+        self._capacity = 0
+
+    @torch.no_grad()
+    def __call__(self, state: State, targets: Tensor | None = None) -> Draws:
+        """The posterior of each episode's parameters. It needs no `targets`."""
+        swarm = self._swarms(state)
+        log_posterior = swarm.log_joint - swarm.log_evidence[:, None]
+        return Draws.of(swarm.coordinates.mT, swarm.log_weights.exp(), log_posterior.clamp_min(-1e30))
+
+    def _swarms(self, state: State) -> _Swarm:
+        """Start each episode from the longest part of its history that is kept, and take in the rest in order."""
+        results = torch.cat([state.history_x, state.history_y[..., None]], 2).float()
+        device, counts = results.device, state.history_mask.sum(1).tolist()
+        results = results.gather(1, (~state.history_mask).argsort(dim=1, stable=True)[..., None].expand_as(results))
+        histories = [history[:count] for history, count in zip(results.cpu().numpy(), counts, strict=True)]
+        if (device, b"") not in self._kept:
+            self._kept[device, b""] = self._from_prior(device)
+        taken = [next(n for n in range(len(h), -1, -1) if (device, h[:n].tobytes()) in self._kept) for h in histories]
+        swarms = [self._kept[device, history[:n].tobytes()] for history, n in zip(histories, taken, strict=True)]
+        for count in range(min(taken) + 1, max(counts) + 1):
+            due = [row for row in range(len(state)) if taken[row] < count <= counts[row]]
+            size = chunk_size(self.n_particles * count, device)
+            for rows in (due[start : start + size] for start in range(0, len(due), size)):
+                updated = self._update(_Swarm.cat([swarms[row] for row in rows]), results[rows, :count])
+                for place, row in enumerate(rows):
+                    swarms[row] = updated[place : place + 1].map(torch.clone)
+        self._keep({(device, history.tobytes()): swarm for history, swarm in zip(histories, swarms, strict=True)})
+        return _Swarm.cat(swarms)
+
+    def _keep(self, swarms: dict[tuple[torch.device, bytes], _Swarm]) -> None:
+        self._capacity = max(self._capacity, 2 * len(swarms) + 4)
+        for key, swarm in swarms.items():
+            self._kept[key] = swarm
+            self._kept.move_to_end(key)
+        while len(self._kept) > self._capacity:
+            self._kept.popitem(last=False)
+
+    def _from_prior(self, device: torch.device) -> _Swarm:
+        points = self.model.prior.sample(self.n_particles, stream(self.seed, "particles")).to(device)[None]
+        log_prior = self.model.prior.log_density(points)
+        even = torch.full_like(log_prior, -math.log(self.n_particles))
+        return _Swarm(points.mT, even, log_prior, log_prior.new_zeros(1), log_prior.new_full((1,), 0.5))
+
+    def _update(self, swarm: _Swarm, results: Tensor) -> _Swarm:
+        """Take in the last of `results (G, C, D + 1)`, by raising its likelihood to a power that goes from 0 to 1."""
+        x, y = results[..., :-1], results[..., -1]
+        news = self.model.log_likelihood(swarm.coordinates.mT, x[:, -1:], y[:, -1:])
+        self._check_explained(swarm.log_weights + news, x[:, -1], y[:, -1])
+        power, rows = torch.zeros_like(y[:, 0]), torch.arange(len(y), device=y.device)
+        for stage in range(MAX_STAGES):
+            part, left = swarm[rows], 1 - power[rows]
+            rise = left if stage == MAX_STAGES - 1 else _largest_rise(part.log_weights, news[rows], left)
+            log_weights = part.log_weights + rise[:, None] * news[rows]
+            gained = log_weights.logsumexp(1)
+            power[rows] = torch.where(rise < left, power[rows] + rise, 1.0)
+            swarm.log_weights[rows], swarm.log_evidence[rows] = (
+                log_weights - gained[:, None],
+                part.log_evidence + gained,
+            )
+            share = _effective_share(log_weights)
+            if stage == MAX_STAGES - 1:
+                self._warn(f"a result was still not absorbed after {MAX_STAGES} stages")
+            if len(rows := rows[(share < RESAMPLE_BELOW) | (power[rows] < 1)]):
+                rng = stream(self.seed, "moves", y.shape[1], stage)
+                moved, news[rows] = self._rejuvenate(swarm[rows], news[rows], power[rows], results[rows], rng)
+                for name, value in vars(moved).items():
+                    getattr(swarm, name)[rows] = value
+            if not len(rows := rows[power[rows] < 1]):
+                break
+        return replace(swarm, log_joint=swarm.log_joint + news)
+
+    def _rejuvenate(
+        self, swarm: _Swarm, news: Tensor, power: Tensor, results: Tensor, rng: torch.Generator
+    ) -> tuple[_Swarm, Tensor]:
+        """Resample, and then move each particle along the differences between others (differential evolution)."""
+        model, count = self.model, self.n_particles
+        rows = systematic(swarm.log_weights.exp(), count, float(uniform(rng, 1)))
+        points = others = pick(swarm.coordinates.mT, rows)
+        log_joint, news, stride = swarm.log_joint.gather(1, rows), news.gather(1, rows), swarm.stride
+        log_prior, moved = model.prior.log_density(points), torch.zeros_like(news, dtype=torch.bool)
+        for pair, length, jump, threshold in zip(*self._luck(rng, points.device), strict=True):
+            first, second = (pick(others, partner.expand(len(points), -1)) for partner in pair)
+            proposal = points + stride[:, None, None] * length * (first - second) + jump
+            proposed_prior = model.prior.log_density(proposal)
+            sane = (proposed_prior - log_prior).abs() < FAR  # the likelihood never sees absurd parameters
+            proposal = _where(sane, proposal, points)
+            each = model.log_prob(model.outcomes(proposal, results[..., :-1]), results[..., -1:])
+            proposed_joint = proposed_prior + each[:, :-1].sum(1)
+            accept = sane & (proposed_joint - log_joint + power[:, None] * (each[:, -1] - news) > threshold)
+            points, log_prior = _where(accept, proposal, points), torch.where(accept, proposed_prior, log_prior)
+            log_joint, news = torch.where(accept, proposed_joint, log_joint), torch.where(accept, each[:, -1], news)
+            stride = (stride * (2 * (accept.float().mean(1) - ACCEPTANCE)).exp()).clamp(1e-4, 1.5)
+            moved |= accept
+        distinct = (moved[:, 1:] | (rows.diff(dim=1) > 0)).float().mean(1).amin()
+        if distinct < 0.1 or _effective_share(swarm.log_weights).amin() * count < 3:
+            self._warn("they descend from too few ancestors")
+        even = torch.full_like(log_joint, -math.log(count))
+        return _Swarm(points.mT, even, log_joint, swarm.log_evidence, stride), news
+
+    def _luck(self, rng: torch.Generator, device: torch.device) -> list[Tensor]:
+        """The random numbers of all the moves. Episodes share them, so that none depends on the rest of its batch.
+
+        A move changes one block of coordinates or all of them. A tenth of the moves are a random walk at any scale up
+        to the prior's, which can leave a subspace that the particles have fallen into.
+        """
+        prior, shape = self.model.prior, (self.moves, self.n_particles)
+        blocks = torch.cat([prior.blocks, torch.ones_like(prior.blocks)])
+        changed = by_coordinate(blocks[integers(rng, len(blocks), *shape)])
+        walks = uniform(rng, *shape, 1) < 0.1
+        length = changed * ~walks * (0.7 * normal(rng, *shape, 1)).exp()
+        reach = walks * 10 ** uniform(rng, *shape, 1, low=-3, high=0)
+        jump = changed * reach * prior.sd * normal(rng, self.moves, prior.dim, self.n_particles).mT
+        pairs = integers(rng, self.n_particles, self.moves, 2, self.n_particles)
+        return [part.to(device) for part in (pairs, length, jump, uniform(rng, *shape).log())]
+
+    def _check_explained(self, log_weights: Tensor, x: Tensor, y: Tensor) -> None:
+        if (lost := log_weights.amax(1) == -math.inf).any():
+            design, result = self.model.design(x[lost][0]).tolist(), float(y[lost][0])
+            raise self.model.fault(
+                f"gives the result {result:.6g} at the design {design} no chance under any of the {self.n_particles} "
+                "particles. Check the result, widen the prior or the noise, or raise n_particles."
+            )
+
+    def _warn(self, why: str) -> None:
+        warnings.warn(
+            f"The particles for {name_of(self.model.likelihood)} have collapsed: {why}. The belief is overconfident. "
+            f"Raise n_particles (now {self.n_particles}), or check that the model can explain the results.",
+            CollapseWarning,
+            stacklevel=2,
+        )
+
+
+def _where(condition: Tensor, these: Tensor, others: Tensor) -> Tensor:
+    """Points `(G, S, P)` by a `condition (G, S)`, with each coordinate contiguous."""
+    return torch.where(condition[:, None], these.mT, others.mT).mT
+
+
+def _effective_share(log_weights: Tensor) -> Tensor:
+    """The effective sample size over S, `(...)`, of unnormalised `log_weights (..., S)`."""
+    weights = (log_weights - log_weights.amax(-1, keepdim=True)).clamp_min(-40).exp()
+    return weights.sum(-1).square() / weights.square().sum(-1) / weights.shape[-1]
+
+
+def _largest_rise(log_weights: Tensor, news: Tensor, left: Tensor) -> Tensor:
+    """The largest rise in power `(G,)`, up to `left`, that keeps the effective share at `TEMPER_TO`."""
+    whole = _effective_share(log_weights + left[:, None] * news) >= TEMPER_TO
+    if whole.all():
+        return left
+    log_share = torch.full_like(left, -32.0)
+    for step in (16, 8, 4, 2, 1, 0.5, 0.25):  # bisection
+        rise = left * (log_share + step).exp()
+        log_share = log_share + step * (_effective_share(log_weights + rise[:, None] * news) >= TEMPER_TO)
+    return torch.where(whole, left, left * log_share.exp())
