@@ -14,7 +14,7 @@ from torch import Tensor
 
 from bed_agents.acquisition.ascent import ascend
 from bed_agents.baselines.binoculars import Binoculars
-from bed_agents.baselines.box import BoxEI, raw_points
+from bed_agents.baselines.box import BEST_POINT, BoxEI, raw_points
 from bed_agents.core.needs import BOX, HAS_GP
 from bed_envs.core.state import State, take
 from bed_envs.core.task import Brief
@@ -84,7 +84,7 @@ class _Improvement(Model):
 class BatchEI(BoxBinoculars):
     """For optimisation: the batch value is the expected improvement of the best member, over `samples` QMC draws."""
 
-    needs = (BOX, HAS_GP)
+    needs = (BOX, HAS_GP, BEST_POINT)
 
     def __init__(
         self, task: Brief, q: int = 4, pick: str = "best", samples: int = 128, surrogate: str | None = None

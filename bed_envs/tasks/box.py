@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import inspect
+import warnings
 from abc import abstractmethod
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,20 +19,29 @@ from bed_envs.core.state import Problem, State, Truth
 from bed_envs.core.task import Task
 from bed_envs.support.errors import BedError, check_choice, check_int
 from bed_envs.support.importing import import_object
-from bed_envs.support.seeding import uniform
+from bed_envs.support.seeding import integers, stream, uniform
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
 class BoxTask(Task):
-    """A task whose action is a point of [-1, 1]^D, which maps linearly to `bounds (D, 2)`."""
+    """A task whose action is a point of [-1, 1]^D, which maps linearly to `bounds (D, 2)`.
+
+    A noisy simulator gives `evaluate` a third argument, `rng`, and draws its noise from that. It is then called for
+    one problem at a time, with a stream that depends only on the problem and the step, so comparisons are paired.
+    """
 
     bounds: Tensor
 
     @abstractmethod
     def evaluate(self, x: Tensor, parameters: Tensor) -> Tensor:
         """The outcomes `(B, P)` at actions `x (B, P, D)`, for functions with `parameters (B, ...)`."""
+
+    @cached_property
+    def noisy(self) -> bool:
+        """Whether `evaluate` takes a random stream."""
+        return "rng" in inspect.signature(self.evaluate).parameters
 
     def to_bounds(self, x: Tensor) -> Tensor:
         """Actions `(..., D)` in the function's own units, in float64."""
@@ -39,8 +52,10 @@ class BoxTask(Task):
         """Problems whose history holds uniform initial points."""
         size, layout = len(parameters), self.layout
         x = uniform(rng, size, layout.n_initial, layout.design_dim, low=-1)
-        state = State.start(x[:, :0], layout.horizon).with_results(x, self.evaluate(x, parameters))
-        return Problem(state, Truth.of(values[:, :0], values, parameters=parameters))
+        state, truth = State.start(x[:, :0], layout.horizon), Truth.of(values[:, :0], values, parameters=parameters)
+        if self.noisy:
+            truth = replace(truth, seed=integers(rng, 2**62, size, 1))
+        return Problem(state.with_results(x, self._measure(x, state, truth, "initial")), truth)
 
     def sample_training(self, size: int, rng: torch.Generator, pool: int | None) -> Problem:
         """The same problems over a pool of uniform points."""
@@ -51,13 +66,33 @@ class BoxTask(Task):
         state, truth = problem
         x = uniform(rng, len(state), pool or 300, self.layout.design_dim, low=-1)
         state = replace(state, candidates=x, action_mask=torch.ones_like(x[..., 0], dtype=torch.bool))
-        return Problem(state, replace(truth, outcomes=self.evaluate(x, truth.parameters)))
+        return Problem(state, replace(truth, outcomes=self._measure(x, state, truth, "pool")))
 
     def observe(self, state: State, truth: Truth, action: Tensor) -> State:
         """Evaluate the points `action (B, D)`, or the rows `action (B,)` of a sampled pool."""
         if action.dim() == 1:
             return super().observe(state, truth, action)
-        return state.with_results(action[:, None], self.evaluate(action[:, None], truth.parameters))
+        return state.with_results(action[:, None], self._measure(action[:, None], state, truth, "step"))
+
+    def _measure(self, x: Tensor, state: State, truth: Truth, purpose: str) -> Tensor:
+        """`evaluate`, with each problem's own stream if it is noisy."""
+        if not self.noisy:
+            before = _global_streams()
+            y = self.evaluate(x, truth.parameters)
+            if _global_streams() != before:
+                warnings.warn(
+                    f"{type(self).__name__} drew from a global random generator, so a seed no longer fixes its noise "
+                    "and comparisons are not paired. Draw from the rng of BoxTask.evaluate(x, parameters, rng).",
+                    stacklevel=2,
+                )
+            return y
+        if not truth.seed.shape[1]:
+            raise BedError(f"{type(self).__name__}.evaluate takes rng, so its sample must return self.begin(...).")
+        evaluate: Any = self.evaluate
+        places = zip(truth.seed[:, 0].tolist(), state.history_mask.sum(1).tolist(), strict=True)
+        streams = [stream(seed, purpose, count, device=x.device) for seed, count in places]
+        each = zip(x.split(1), truth.parameters.split(1), streams, strict=True)
+        return torch.cat([evaluate(points, parameters, rng=rng) for points, parameters, rng in each])
 
     def call(self, function: Any, x: Tensor, positive: bool = False) -> Tensor:
         """A user's function of one point, applied to actions `x (B, P, D)`, with every result checked."""
@@ -82,6 +117,12 @@ class BoxTask(Task):
     def draw(self, axes: Axes, state: State, truth: Truth) -> None:
         """Draw the points visited, in the first two columns."""
         draw_box(axes, self, state)
+
+
+def _global_streams() -> tuple[bytes, bytes, int]:
+    """Where the global generators of torch and NumPy stand."""
+    _, words, place, *_ = np.random.get_state()
+    return torch.get_rng_state().numpy().tobytes(), np.asarray(words).tobytes(), int(place)
 
 
 def user_function(function: Any, built_in: Iterable[str], *own_options: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,11 @@ import torch
 from torch import Tensor
 
 from bed_envs.core.layout import Layout
-from bed_envs.core.state import Problem, State, Truth
-from bed_envs.predictors.gp.warped import WarpedGP
-from bed_envs.support.errors import check_int, check_number
+from bed_envs.core.protocols import Predictor
+from bed_envs.core.state import Belief, Problem, State, Truth
+from bed_envs.predictors.gp.model import Surrogate
+from bed_envs.predictors.gp.warped import Integrates, WarpedGP
+from bed_envs.support.errors import BedError, check_int, check_number
 from bed_envs.support.seeding import uniform
 from bed_envs.tasks.box import BoxTask, check_bounds, user_function
 from bed_envs.utilities.estimate import SquaredError
@@ -32,6 +35,27 @@ FAMILIES: dict[str, tuple[Factor, Factor, tuple[float, float], int]] = {
 }
 FAMILIES["mixture"] = (*FAMILIES["gaussian"][:2], (4, 8), 4)
 FLOOR = 1e-3  # added to every built-in integrand, so that it stays positive in float32
+
+
+@dataclass(frozen=True)
+class Integral(SquaredError):
+    """Estimate the integral over a box of this `volume`."""
+
+    volume: float
+
+    def believe(self, state: State, predictor: Predictor) -> Belief:
+        """The belief about the integral. A model of the integrand alone would give its value at the box's centre."""
+        advice = f"Leave predictor out, or pass WarpedGP(volume={self.volume:g}, gp=GP(...))."
+        if isinstance(predictor, Integrates):
+            if not math.isclose(predictor.volume, self.volume, rel_tol=1e-5):
+                raise BedError(
+                    f"The predictor integrates over a volume of {predictor.volume:g}, not this box's. {advice}"
+                )
+        elif isinstance(getattr(predictor, "gp", predictor), Surrogate):
+            raise BedError(
+                f"A plain GP predicts the integrand, and this task needs a predictor of its integral. {advice}"
+            )
+        return super().believe(state, predictor)
 
 
 class Quadrature(BoxTask):
@@ -59,7 +83,8 @@ class Quadrature(BoxTask):
         self.layout = Layout(
             design_dim=len(self.bounds), n_candidates=0, horizon=horizon, n_initial=n_initial, unknown_scale=True
         )
-        self.utility, self.predictor = SquaredError(), WarpedGP(float(self.bounds.diff().prod()))
+        volume = float(self.bounds.diff().prod())
+        self.utility, self.predictor = Integral(volume), WarpedGP(volume)
 
     def sample(self, size: int, rng: torch.Generator) -> Problem:
         """Draw integrands and initial points. The truth's values are the integrals."""
