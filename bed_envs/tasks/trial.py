@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 import torch
+from torch import Tensor
 from torch.distributions import Beta
 
 from bed_envs.core.layout import Layout
@@ -43,6 +44,11 @@ class Trial(Task):
         patients = (uniform(rng, size, arms, horizon) < rates[..., None]).float()
         designs = torch.eye(arms, device=rng.device).expand(size, -1, -1)
         return Problem(State.start(designs, horizon), Truth.of(patients[..., 0], rates, repeats=patients))
+
+    def metrics(self, decision: Tensor, state: State, truth: Truth) -> dict[str, Tensor]:
+        """`lead`: by how much the best posterior mean is above the next."""
+        first, second = self.predictor(state, state.candidates).mean.topk(2).values.unbind(1)
+        return {"lead": first - second}
 
     def draw(self, axes: Axes, state: State, truth: Truth) -> None:
         """Each arm's posterior, and its true rate."""
