@@ -1,9 +1,15 @@
-"""Expected improvement in closed form."""
+"""Expected improvement in closed form, and the form of it that does best on real tables."""
 
 import math
 
 import torch
 from torch import Tensor
+
+from bed_envs.core.state import State
+from bed_envs.predictors.table.model import TablePosterior
+
+# Chosen on the tuning tables of docs/tables.md. The last two are in standard deviations of the results.
+_EXPLORATION, _MARGIN, _OPTIMISM = 0.7, 0.25, 0.28
 
 
 def log_expected_improvement(gap: Tensor, sd: Tensor) -> Tensor:
@@ -15,3 +21,20 @@ def log_expected_improvement(gap: Tensor, sd: Tensor) -> Tensor:
     log_tail = ratio.log() - 0.5 * tail.square() - 0.5 * math.log(2 * math.pi)
     log_h = torch.where(z > 0, (tail + log_tail.exp()).clamp_min(1e-300).log(), log_tail)
     return (log_h + sd.double().clamp_min(1e-150).log()).to(gap.dtype)
+
+
+def incumbent(posterior: TablePosterior, state: State, k: int) -> Tensor:
+    """The result `(B, 1)` that a new one must beat to enter the top k, in the posterior's units."""
+    return posterior.warp(state.kth_best(k))
+
+
+def log_table_improvement(posterior: TablePosterior, designs: Tensor, to_beat: Tensor) -> Tensor:
+    """The log expected improvement `(B, P)` of `designs (B, P, D)` on `to_beat (B, 1)`, by a small margin.
+
+    In real tables, results vary more where they are good: a dead catalyst gives nothing at any temperature. So the
+    deviation is multiplied by exp(0.28 z), where z is the standardised prediction, and less is spent on bad regions.
+    """
+    belief = posterior.marginals(designs.double())
+    z = ((belief.mean - posterior.shift) / posterior.scale).clamp(-2, 2)
+    sd = _EXPLORATION * (belief.var + belief.noise).sqrt() * (_OPTIMISM * z).exp()
+    return log_expected_improvement(belief.mean - to_beat - _MARGIN * posterior.scale, sd)

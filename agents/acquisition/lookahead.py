@@ -48,7 +48,7 @@ class Lookahead:
         rest = settled.mean.scatter(1, rows, EXCLUDED).topk(utility.k)
         targets = torch.cat([rows, rest.indices], 1)
         mean = torch.cat([settled.mean.gather(1, rows), rest.values], 1)
-        moves = state.action_mask.gather(1, targets) | (not utility.exact)
+        moves = state.untried().gather(1, targets) | (not utility.exact)
         self.cross = posterior.covariance(take(state.candidates, targets), take(state.candidates, rows))
         self.cross[:, :count] += noise * utility.exact
         self.cross *= moves[..., None]

@@ -132,12 +132,17 @@ def stock_gp(predictor: Predictor) -> GP | None:
     return predictor.plain() if isinstance(predictor, Surrogate) else None
 
 
+def real_rows(state: State) -> Tensor:
+    """The pool's rows `(B, N)` that are not padding."""
+    return state.action_mask | state.observed()[0] | (state.candidates != 0).any(2)
+
+
 def spread(state: State, n_arms: int) -> Tensor:
     """The root mean square distance `(B,)` of the pool's covariates from their centre; for a box, of uniform points."""
     x, _ = split_arms(state.candidates, n_arms)
     if x.shape[1] == 0:
         return x.new_full((len(x),), math.sqrt(x.shape[2] / 3))
-    real = (state.action_mask | state.observed()[0] | (state.candidates != 0).any(2)).double()[:, None]
+    real = real_rows(state).double()[:, None]
     real = real / real.sum(2, keepdim=True).clamp_min(1)
     square = (real @ x.square() - (real @ x).square()).sum((1, 2))
     return torch.where(square > 1e-12, square, 1.0).sqrt()

@@ -28,6 +28,18 @@ class Hyperparameters:
         """Some of the S sets."""
         return Hyperparameters(self.kernel, self.lengthscale[:, part], self.nugget[:, part])
 
+    def place(self, x: Tensor, arm: Tensor) -> Tensor:
+        """Covariates `x (B, P, D)` under treatments `arm (B, P)`, as the kernel's points `(B, S, P, F)`."""
+        return x[:, None] / by_arm(self.lengthscale, arm)
+
+    def between(self, a: Tensor, b: Tensor) -> Tensor:
+        """The prior covariance `(..., P, Q)` of placed points, over the signal variance."""
+        return correlation(self.kernel, a, b)
+
+    def at(self, points: Tensor) -> Tensor | float:
+        """The prior variance `(..., P)` of placed points, over the signal variance."""
+        return 1.0
+
 
 def split_arms(designs: Tensor, n_arms: int) -> tuple[Tensor, Tensor]:
     """Designs `(B, P, D)` as float64 covariates and treatments `(B, P)`, which are all 0 when there are none."""
@@ -64,7 +76,7 @@ class Factor:
         self.hyper, self.n_arms, self.mask = hyper, n_arms, state.history_mask
         self.x, self.arm = self.scaled(state.history_x)
         matrix = self.kernel(self.x, self.arm) * self.mask[:, None, None, :]
-        diagonal = torch.where(self.mask[:, None], 1 + by_arm(hyper.nugget, self.arm), 1.0)
+        diagonal = torch.where(self.mask[:, None], hyper.at(self.x) + by_arm(hyper.nugget, self.arm), 1.0)
         matrix.diagonal(dim1=-2, dim2=-1).copy_(diagonal)
         self.root = torch.linalg.cholesky_ex(matrix).L
         masked = (y.double() * self.mask)[:, None, :, None].expand(-1, matrix.shape[1], -1, -1)
@@ -73,12 +85,12 @@ class Factor:
     def scaled(self, designs: Tensor) -> tuple[Tensor, Tensor]:
         """Covariates over the lengthscales `(B, S, P, D)`, and treatments `(B, P)`."""
         x, arm = split_arms(designs, self.n_arms)
-        return x[:, None] / by_arm(self.hyper.lengthscale, arm), arm
+        return self.hyper.place(x, arm), arm
 
     def kernel(self, x: Tensor, arm: Tensor) -> Tensor:
         """Prior correlations `(B, S, C, P)` of the history with scaled points."""
         linked = self.mask[:, :, None] & (self.arm[:, :, None] == arm[:, None, :])
-        return correlation(self.hyper.kernel, self.x, x) * linked[:, None].double()
+        return self.hyper.between(self.x, x) * linked[:, None].double()
 
     def sums(self) -> tuple[Tensor, Tensor, Tensor]:
         """For each treatment: y' R^-1 y `(B, S, K)`, half the log determinant `(B, S, K)` and the count `(B, 1, K)`."""
@@ -135,7 +147,7 @@ class Posterior:
             v.expand_as(points.means).unflatten(2, sets)[..., None] for v in (points.weight, points.variance)
         )
         apart = (points.means - points.mean[:, None]).unflatten(2, sets)[..., None]
-        within = correlation(self.factor.hyper.kernel, x, x) - projection @ projection.mT
+        within = self.factor.hyper.between(x, x) - projection @ projection.mT
         arm = points.arm.unflatten(1, sets)[..., None]
         cov = (weight * (variance * within + apart * apart.mT)).sum(1) * (arm == arm.mT)
         return (self.shift + self.scale * points.mean).unflatten(1, sets), cov * self.scale[..., None, None] ** 2
@@ -153,14 +165,15 @@ class Posterior:
     def _marginals(self, designs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         points = self._project(designs)
         mean = points.mean
-        within = points.variance * (1 - points.projection.square().sum(2)).clamp_min(1e-12)
+        unexplained = self.factor.hyper.at(points.x) - points.projection.square().sum(2)
+        within = points.variance * unexplained.clamp_min(1e-12)
         var = (points.weight * (within + (points.means - mean[:, None]).square())).sum(1)
         noise = (points.weight * points.variance * by_arm(self.factor.hyper.nugget, points.arm)).sum(1)
         square = self.scale.double().square()
         return self.shift + self.scale * mean, square * var, square * noise.expand_as(var)
 
     def _covariance(self, a: _Points, b: _Points) -> Tensor:
-        within = correlation(self.factor.hyper.kernel, a.x, b.x) - a.projection.mT @ b.projection
+        within = self.factor.hyper.between(a.x, b.x) - a.projection.mT @ b.projection
         between = (a.weight * (a.means - a.mean[:, None])).mT @ (b.means - b.mean[:, None])
         total = ((a.weight * a.variance)[..., None] * within).sum(1) + between
         return total * (a.arm[:, :, None] == b.arm[:, None, :]) * self.scale.double().square()[..., None]

@@ -1,0 +1,19 @@
+"""Table-v1."""
+
+from functools import wraps
+from typing import Any
+
+from bed_envs.core.task import Task
+from bed_envs.data.encoding import Encoding
+from bed_envs.predictors.table import TableGP
+from bed_envs.tasks.table import table_task
+
+
+@wraps(table_task)
+def modelled_table_task(*arguments: Any, **options: Any) -> Task:
+    """Table-v0 with the table model as its predictor, which is what an `Experiment` uses."""
+    task = table_task(*arguments, **options)
+    encoding = Encoding.from_dict(task.identity["column encoding"])
+    widths = tuple(len(column.levels) or 1 for column in encoding.inputs)
+    task.predictor = TableGP(n_arms=encoding.n_arms, widths=widths)
+    return task
