@@ -7,7 +7,7 @@ import pytest
 import torch
 from scipy import stats
 
-from bed_envs import BedError, State, TableGP
+from bed_envs import GP, BedError, State, TableGP
 from bed_envs.core.utility import with_each_arm
 from bed_envs.predictors.gp.posterior import split_arms
 from bed_envs.predictors.table import avoiding_failures, chance_to_work, gross_outliers
@@ -103,12 +103,13 @@ def test_a_column_that_spans_decades_is_read_as_its_logarithm(typed):
 
 
 def test_columns_that_do_not_matter_get_little_weight():
-    x = np.random.default_rng(0).random((300, 20))
-    y = np.sin(5 * x[:, 3]) + 2 * x[:, 11]
-    state = told(x, y, range(40))
+    x = np.random.default_rng(0).random((6, 300, 20))
+    y = np.sin(5 * x[..., 3]) + 2 * x[..., 11]
+    state = State.cat([told(*problem, range(40)) for problem in zip(x, y, strict=True)])
     posterior = TableGP().fit(state)
-    assert posterior.weights()[0, [3, 11]].sum() > 0.95
-    assert np.abs(posterior.forecast(state.candidates).mean[0].numpy() - y).mean() < 0.25 * y.std()
+    assert posterior.weights()[:, [3, 11]].sum(1).min() > 0.95
+    error = np.abs(posterior.forecast(state.candidates).mean.numpy() - y).mean()
+    assert error < 0.5 * np.abs(GP()(state, state.candidates).mean.numpy() - y).mean()
 
 
 @pytest.mark.parametrize("wrong", [-999, 7100])
