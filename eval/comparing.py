@@ -25,9 +25,9 @@ from bed_envs.support.errors import BedError, check_int
 from bed_envs.support.files import PathLike, claim
 from bed_envs.support.seeding import stream
 from bed_eval.comparison import AgentResult, Comparison
-from bed_eval.identity import facts
+from bed_eval.identity import facts, own_source
 from bed_eval.journal import Journal, fingerprint
-from bed_eval.playing import Curves, as_agent, batch_size, join, play, time_design
+from bed_eval.playing import Curves, Record, as_agent, batch_size, join, play, time_design
 
 
 def compare(
@@ -49,6 +49,7 @@ def compare(
     Args:
         env: an env, or an id, which takes the test split where there is one.
         agents: names as in `make_agent`, or any objects with `predict`; as a mapping, under names of your choice.
+            An object with `batched = True` is given a batch of observations at once.
         episodes: by default the task's fixed evaluation set, or else 1,000 (20 with continuous actions).
         seed: picks the problems. They are never those of training or validation.
         predictor: one predictor to decide for all agents: "env", an agent's name, or a `Predictor`. By default each
@@ -80,7 +81,7 @@ def compare(
         "batch": draws.size,
         "device": str(draws.device),
         "common_predictor": None if common is None else _label(common),
-    }
+    } | ({"price": layout.price, "budget": layout.budget} if layout.costed else {})
     named, comparison = (
         _named(agents),
         Comparison(settings | {"utility": task.utility.label, "bed_envs": __version__}, []),
@@ -91,7 +92,7 @@ def compare(
             built = make_agent(agent, env, seed, device) if isinstance(agent, str | os.PathLike) else agent
             ready[name] = as_agent(_on_device(built, draws.device), task)
         except Exception as error:
-            comparison.failures[name] = _explain(error)
+            comparison.failures[name] = explain(error)
     if not ready:
         raise BedError(" ".join(comparison.failures.values()) or "Name at least one agent.")
     with nullcontext() if out is None else claim(out) as folder:
@@ -108,7 +109,8 @@ def compare(
                 seconds, groups = float(np.median(curves.pop("design_seconds"))), curves.pop("group")
                 comparison.data_sets = [task.groups[group] if group >= 0 else "" for group in groups]
                 label = _label(decider) if task.utility.needs_belief else "best observed"
-                comparison.agents[name] = AgentResult(curves, label, seconds)
+                record = Record(*map(curves.pop, Record._fields))
+                comparison.agents[name] = AgentResult(curves, label, seconds, record)
         if folder is not None:
             comparison.save(folder)
     return comparison
@@ -128,7 +130,8 @@ class _Draws:
 
     def play(self, name: str, agent: Agent, predictor: Predictor, journal: Journal, bar: Any) -> Curves:
         """All the batches of one agent, from the journal where it has them."""
-        subjects = {"agent": agent, "predictor": predictor, "task": self.task} if journal.folder else {}
+        subjects = {"agent": agent, "predictor": predictor, "task": self.task, "code": own_source()}
+        subjects = subjects if journal.folder else {}
         player, batches = facts(**subjects), []
         for start in self.starts:
             problem = self.problem(start)
@@ -144,10 +147,10 @@ class _Draws:
         own_stream = agent.rng
         agent.reseed(stream(self.seed, "agent", start))
         try:
-            curves = play(self.task, agent, problem, predictor)
+            curves = play(self.task, agent, problem, predictor, record=True)
             timed = [time_design(self.task, agent, problem)] if start < 3 * self.size else []
         except Exception as error:
-            raise _AgentFailed(_explain(error)) from error
+            raise _AgentFailed(explain(error)) from error
         finally:
             agent.reseed(own_stream)
         return curves | {"group": problem.truth.group.cpu().numpy(), "design_seconds": np.array(timed)}
@@ -195,5 +198,6 @@ def _describe(option: Any) -> Any:
     )
 
 
-def _explain(error: Exception) -> str:
+def explain(error: BaseException) -> str:
+    """An error as one line of a report."""
     return str(error) if isinstance(error, BedError) else f"{type(error).__name__}: {error}"

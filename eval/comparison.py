@@ -10,11 +10,31 @@ from typing import Any
 
 import numpy as np
 
-from bed_envs.support.errors import check_choice
+from bed_envs.support.errors import BedError, check_choice
 from bed_envs.support.files import PathLike, guard_text, to_json, write_atomically
-from bed_eval.playing import Curves
+from bed_eval.identity import digest
+from bed_eval.playing import Curves, Record
 from bed_eval.statistics import Estimate, estimate
-from bed_eval.stored import EPISODES, KEYS, KIND, SUMMARY, VERSION, check_replaceable, own_figures, read_results
+from bed_eval.stored import (
+    DESIGNS,
+    EPISODES,
+    KEYS,
+    KIND,
+    SUMMARY,
+    VERSION,
+    check_replaceable,
+    own_figures,
+    packed_records,
+    read_records,
+    read_results,
+)
+
+
+class _Ranked(str):
+    """The default of `metric`. It is "utility", which with costs stands for "net_utility"."""
+
+
+RANKED = _Ranked("utility")
 
 
 @dataclass
@@ -24,6 +44,7 @@ class AgentResult:
     curves: Curves
     predictor: str
     design_seconds: float
+    record: Record | None = None
 
 
 @dataclass
@@ -42,21 +63,34 @@ class Comparison:
     agents: dict[str, AgentResult] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
 
-    def values(self, agent: str, metric: str = "utility") -> np.ndarray:
+    @property
+    def metric(self) -> str:
+        """The score by which agents are ranked, and the default one: `net_utility` with costs, else `utility`."""
+        return "net_utility" if any("net_utility" in each.curves for each in self.agents.values()) else "utility"
+
+    def values(self, agent: str, metric: str = RANKED) -> np.ndarray:
         """A score for each episode and step, `(episodes, T + 1)`."""
         check_choice("agent", agent, self.agents)
+        metric = self.metric if metric is RANKED else metric
         check_choice("metric", metric, self.agents[agent].curves)
         return self.agents[agent].curves[metric]
+
+    def record(self, agent: str) -> Record:
+        """The designs, results and decision of each episode."""
+        check_choice("agent", agent, self.agents)
+        if (record := self.agents[agent].record) is None:
+            raise BedError(f"This comparison was saved without {DESIGNS}. Run it again to keep the designs.")
+        return record
 
     def estimate(self, values: np.ndarray) -> Estimate:
         """The mean of `values (episodes, ...)`, with its error clustered by data set."""
         return estimate(values, np.array(self.data_sets))
 
-    def curve(self, agent: str, metric: str = "utility") -> Estimate:
+    def curve(self, agent: str, metric: str = RANKED) -> Estimate:
         """The mean score at each step, `(T + 1,)`."""
         return self.estimate(self.values(agent, metric))
 
-    def difference(self, agent: str, other: str, step: int | None = -1, metric: str = "utility") -> Estimate:
+    def difference(self, agent: str, other: str, step: int | None = -1, metric: str = RANKED) -> Estimate:
         """The paired difference, `agent` minus `other`, at a step; for None, in the mean over steps 1 to T."""
         gap = self.values(agent, metric) - self.values(other, metric)
         return self.estimate(gap[:, 1:].mean(1) if step is None else gap[:, step])
@@ -75,7 +109,7 @@ class Comparison:
                 "predictor": result.predictor,
                 "design_seconds": result.design_seconds,
                 "repeated_share": result.curves["repeated"][:, 1:].mean(),
-                "mean_utility_over_steps": plain(self.estimate(result.curves["utility"][:, 1:].mean(1))),
+                "mean_utility_over_steps": plain(self.estimate(self.values(name)[:, 1:].mean(1))),
                 **{metric: plain(self.curve(name, metric)) for metric in result.curves if metric != "repeated"},
             }
             for name, result in self.agents.items()
@@ -92,7 +126,7 @@ class Comparison:
         return {"settings": self.settings, "agents": agents, "differences": differences, "failures": self.failures}
 
     def save(self, folder: PathLike) -> None:
-        """Write results.json, episodes.csv and the figures. They replace an earlier comparison's, and nothing else."""
+        """Write the results, designs and figures. They replace an earlier comparison's, and nothing else."""
         from bed_eval.figures import write_figures
         from bed_eval.tables import task_metrics
 
@@ -100,17 +134,19 @@ class Comparison:
         check_replaceable(folder, ["utility", "calibration", *task_metrics(self)])
         csv.writer(text, lineterminator="\n").writerows(self._rows())
         write_atomically(folder / EPISODES, text.getvalue())
+        write_atomically(folder / DESIGNS, records := packed_records([each.record for each in self.agents.values()]))
         for stale in own_figures(folder):
             stale.unlink()
-        write_atomically(folder / SUMMARY, to_json(KIND, VERSION, self.summary()))
+        write_atomically(folder / SUMMARY, to_json(KIND, VERSION, self.summary() | {"designs": digest(records)}))
         write_figures(self, folder)
 
     @classmethod
     def load(cls, folder: PathLike) -> "Comparison":
         """Read what `save` wrote. The rows of episodes.csv may have been sorted; a changed number is refused."""
         summary, data_sets, curves = read_results(Path(folder).expanduser())
+        records = read_records(Path(folder).expanduser(), summary)
         agents = {
-            name: AgentResult(curves[name], entry.predictor, entry.design_seconds)
+            name: AgentResult(curves[name], entry.predictor, entry.design_seconds, records.get(name))
             for name, entry in summary.agents.items()
         }
         return cls(summary.settings.model_dump(), data_sets, agents, summary.failures)

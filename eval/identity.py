@@ -30,7 +30,10 @@ _DEPTH = 12
 
 
 def facts(**subjects: Any) -> Facts:
-    """A digest of everything that can be reached from the subjects. The user's code counts, line numbers apart."""
+    """A digest of everything that can be reached from the subjects.
+
+    The user's code counts, line numbers apart; a library's counts by its version; and ours is left to `own_source`.
+    """
     seen: dict[int, Any] = {}  # it holds the objects, so that no id is used twice
     found = (fact for name, subject in subjects.items() for fact in _walk(name, subject, seen, _DEPTH))
     return {path: digest(content) for path, content in found}
@@ -136,4 +139,4 @@ def _is_users(module: str | None) -> bool:
 
 def _release(module: str | None) -> str:
     package = str(module).partition(".")[0]
-    return own_source() if package in _OURS else str(getattr(sys.modules.get(package), "__version__", ""))
+    return "" if package in _OURS else str(getattr(sys.modules.get(package), "__version__", ""))

@@ -3,7 +3,7 @@
 import inspect
 import time
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,44 +23,63 @@ _TIMED_STEPS = 5
 _OF_ONE_STEP = ("repeated", "cost")  # these are 0 after the end
 
 
+class Record(NamedTuple):
+    """What an agent did in each episode. A step with no result, such as a repeat or one after a stop, is NaN or -1."""
+
+    rows: np.ndarray  # (episodes, T), the designs' rows in the pool; -1 in a box
+    designs: np.ndarray  # (episodes, T, D), as the observations show them
+    outcomes: np.ndarray  # (episodes, T)
+    decisions: np.ndarray  # (episodes, ...), the last, as `info["decision"]` shows it
+
+
 class Outsider(Agent):
-    """Any object with SB3's `predict`. It sees one episode at a time, in order, as it would through the env."""
+    """Any object with SB3's `predict`. It sees one episode at a time, in order, as it would through the env.
+
+    One with `batched = True`, or from Stable-Baselines3, sees a batch of episodes as it would through a vector env.
+    """
 
     def __init__(self, agent: Any, task: Task) -> None:
         if not callable(getattr(agent, "predict", None)):
             raise BedError(f"{agent!r} has no predict method. Give an agent's name, or an object with predict(obs).")
         self.agent, self.layout, self.space = agent, task.layout, observation_space(task.layout)
-        self.predictor = getattr(agent, "predictor", None)
+        self.predictor, self.batched = getattr(agent, "predictor", None), getattr(agent, "batched", _is_stock(agent))
         parameters = inspect.signature(agent.predict).parameters
         self.accepted = {*parameters, *("deterministic" for p in parameters.values() if p.kind is p.VAR_KEYWORD)}
         self.memory = None
 
     def act(self, state: State, deterministic: bool = True) -> torch.Tensor:
-        """The object's action for a batch of one."""
-        observation = {name: value[0] for name, value in to_observation(state, self.space).items()}
-        first = int(state.steps_left[0]) == self.layout.horizon
+        """The object's actions. Unless it is `batched`, the batch must be of one."""
+        observation = to_observation(state, self.space)
+        if not self.batched:
+            observation = {name: value[0] for name, value in observation.items()}
+        first = (state.steps_left == self.layout.horizon).cpu().numpy()
         offered = {
             "deterministic": deterministic,
-            "state": None if first else self.memory,
-            "episode_start": np.array([first]),
+            "state": None if first.all() else self.memory,
+            "episode_start": first,
         }
         if not self.layout.continuous:
             offered["action_masks"] = observation["action_mask"] > 0
         with torch.enable_grad():  # it may fit a model of its own
             answer = self.agent.predict(observation, **{k: v for k, v in offered.items() if k in self.accepted})
         action, self.memory = answer if isinstance(answer, tuple) else (answer, None)
-        return to_action(action, self.layout, 1, state.context.device)
+        return to_action(action, self.layout, len(state), state.context.device)
+
+
+def _is_stock(agent: Any) -> bool:
+    home = getattr(getattr(agent, "predict", None), "__module__", None) or ""
+    return home.startswith(("stable_baselines3.", "sb3_contrib."))
 
 
 def as_agent(agent: Any, task: Task) -> Agent:
-    """The object itself if it can act on batches; the policy of a stock algorithm if that can; or an `Outsider`."""
+    """The object itself if it can act on batches; the policy of a stock algorithm if that can; or an `Outsider`.
+
+    A TNDP is copied, since it is aimed at the task.
+    """
     if isinstance(agent, Agent):
-        return agent.adopt(task)
-    is_stock = getattr(getattr(agent, "predict", None), "__module__", "").startswith(
-        ("stable_baselines3.", "sb3_contrib.")
-    )
+        return (agent.twin() if hasattr(agent, "twin") else agent).adopt(task)
     policy = getattr(agent, "policy", None)
-    return policy if is_stock and isinstance(policy, Agent) else Outsider(agent, task)
+    return policy if _is_stock(agent) and isinstance(policy, Agent) else Outsider(agent, task)
 
 
 def batch_size(layout: Layout) -> int:
@@ -72,16 +91,19 @@ def batch_size(layout: Layout) -> int:
 
 
 @torch.no_grad()
-def play(task: Task, agent: Agent, problem: Problem, predictor: Predictor | None) -> Curves:
-    """Every score at every step, with `predictor` making the decisions. An episode that ends keeps its last scores."""
+def play(task: Task, agent: Agent, problem: Problem, predictor: Predictor | None, record: bool = False) -> Curves:
+    """Every score at every step, with `predictor` making the decisions. An episode that ends keeps its last scores.
+
+    With `record`, also the fields of a `Record`.
+    """
     state, truth = problem
-    if isinstance(agent, Outsider) and len(state) > 1:
-        return join(
-            [play(task, agent, Problem(state[i : i + 1], truth[i : i + 1]), predictor) for i in range(len(state))]
-        )
+    if isinstance(agent, Outsider) and not agent.batched and len(state) > 1:
+        singles = (Problem(state[i : i + 1], truth[i : i + 1]) for i in range(len(state)))
+        return join([play(task, agent, single, predictor, record) for single in singles])
     check_costs(task, state)
     simulator, playing = Simulator(task, problem, predictor), np.arange(len(state))
     curves: Curves = defaultdict(lambda: np.zeros((len(state), task.layout.horizon + 1)))
+    kept: Curves = {}
     while True:
         scores = simulator.scores() | {
             "log_likelihood": task.utility.log_likelihood(simulator.belief, simulator.state, simulator.truth),
@@ -91,12 +113,28 @@ def play(task: Task, agent: Agent, problem: Problem, predictor: Predictor | None
         for name, value in scores.items():
             steps = slice(step, step + 1 if name in _OF_ONE_STEP else None)
             curves[name][playing, steps] = value.double().cpu().numpy()[:, None]
+        if record:
+            _record(kept, simulator, playing)
         if simulator.done:
-            return dict(curves)
-        if simulator.ended.any():
+            return dict(curves) | kept
+        if simulator.ended.any() and not isinstance(agent, Outsider):  # whose memory has a row for each episode
             goes_on = (~simulator.ended).nonzero()[:, 0]
             simulator, playing = simulator[goes_on], playing[goes_on.cpu().numpy()]
         simulator.step(agent.act(simulator.state, deterministic=True))
+
+
+def _record(kept: Curves, simulator: Simulator, playing: np.ndarray) -> None:
+    """Note the latest design, result and decision of the episodes `playing`."""
+    state, decision = simulator.state, simulator.task.report(simulator.decision).cpu().numpy()
+    if simulator.steps_taken == 0:
+        shape = len(state), simulator.task.layout.horizon
+        kept["rows"], kept["outcomes"] = np.full(shape, -1), np.full(shape, np.nan, np.float32)
+        kept["designs"] = np.full((*shape, state.history_x.shape[2]), np.nan, np.float32)
+        kept["decisions"] = decision.copy()
+        return
+    ran, kept["decisions"][playing] = state.history_mask[:, -1].cpu().numpy(), decision
+    for name, history in (("rows", state.history_row), ("designs", state.history_x), ("outcomes", state.history_y)):
+        kept[name][playing[ran], simulator.steps_taken - 1] = history[:, -1].cpu().numpy()[ran]
 
 
 @torch.no_grad()

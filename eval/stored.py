@@ -11,9 +11,11 @@ from pydantic import BaseModel, ConfigDict, PositiveInt
 
 from bed_envs.support.errors import BedError
 from bed_envs.support.files import from_json, read_bytes, read_document, unguard_text
+from bed_eval.identity import digest
+from bed_eval.playing import Record
 
 KIND, VERSION = "bed-envs results", 1
-SUMMARY, EPISODES = "results.json", "episodes.csv"
+SUMMARY, EPISODES, DESIGNS = "results.json", "episodes.csv", "designs.npz"
 KEYS = ["agent", "episode", "data_set", "step"]
 FIGURES = ("png", "pdf")
 
@@ -51,6 +53,7 @@ class Summary(BaseModel):
     settings: _Settings
     agents: dict[str, _Agent]
     failures: dict[str, str]
+    designs: str | None = None  # the digest of designs.npz
 
 
 def own_figures(folder: Path) -> set[Path]:
@@ -65,7 +68,7 @@ def own_figures(folder: Path) -> set[Path]:
 
 def check_replaceable(folder: Path, figures: Iterable[str]) -> None:
     """Raise if writing a comparison with these figures would replace a file that no comparison wrote."""
-    marks = {folder / SUMMARY: KIND, folder / EPISODES: ",".join(KEYS)}
+    marks = {folder / SUMMARY: KIND, folder / EPISODES: ",".join(KEYS), folder / DESIGNS: KIND}
     foreign = [path for path, mark in marks.items() if path.exists() and mark.encode() not in read_bytes(path)]
     drawn = {folder / f"{name}.{suffix}" for name in figures for suffix in FIGURES}
     foreign += sorted(path for path in drawn - own_figures(folder) if path.exists())
@@ -93,6 +96,28 @@ def read_results(folder: Path) -> tuple[Summary, list[str], dict[str, dict[str, 
         cause = f"it has no column {error}" if isinstance(error, KeyError) else error
         raise BedError(f"{folder / EPISODES} is damaged or edited ({cause}). Run the comparison again.") from error
     return summary, data_sets, curves
+
+
+def packed_records(records: list[Record | None]) -> bytes:
+    """The content of designs.npz: arrays such as "0.designs", numbered in the order of the agents."""
+    arrays: dict[str, Any] = {KIND: VERSION}
+    for index, record in enumerate(records):
+        arrays |= {f"{index}.{name}": array for name, array in record._asdict().items()} if record else {}
+    np.savez_compressed(buffer := io.BytesIO(), **arrays)
+    return buffer.getvalue()
+
+
+def read_records(folder: Path, summary: Summary) -> dict[str, Record]:
+    """The record of each agent that has one. The scores open without them."""
+    if summary.designs is None or not (folder / DESIGNS).exists():
+        return {}
+    if digest(content := read_bytes(folder / DESIGNS)) != summary.designs:
+        raise BedError(
+            f"{folder / DESIGNS} is damaged, or is another comparison's. Remove it to load the scores alone."
+        )
+    with np.load(io.BytesIO(content)) as arrays:
+        stored = {name: index for index, name in enumerate(summary.agents) if f"{index}.rows" in arrays}
+        return {name: Record(*(arrays[f"{i}.{field}"] for field in Record._fields)) for name, i in stored.items()}
 
 
 def _scores(agent: str, rows: Any, means: dict[str, np.ndarray], episodes: int) -> dict[str, np.ndarray]:

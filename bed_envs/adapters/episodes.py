@@ -7,7 +7,14 @@ import numpy as np
 import torch
 from gymnasium.error import ResetNeeded
 
-from bed_envs.adapters.observations import Observation, action_space, observation_space, to_action, to_observation
+from bed_envs.adapters.observations import (
+    Observation,
+    action_space,
+    observation_space,
+    to_action,
+    to_observation,
+    to_tensors,
+)
 from bed_envs.core.costs import check_costs, open_actions
 from bed_envs.core.protocols import Predictor
 from bed_envs.core.simulator import Simulator
@@ -22,12 +29,20 @@ _TRACED = ("expected_utility", "utility", "net_utility")
 class Episodes:
     """`size` episodes of a task. Every array has a leading axis of that size.
 
+    With `tensors`, observations, rewards, masks and infos are torch tensors on `device` in place of arrays.
+
     Attributes:
         ended: which episodes have ended. Without costs they all do so together.
     """
 
     def __init__(
-        self, task: Task, size: int, predictor: Predictor | None, render_mode: str | None, device: str = "cpu"
+        self,
+        task: Task,
+        size: int,
+        predictor: Predictor | None,
+        render_mode: str | None,
+        device: str = "cpu",
+        tensors: bool = False,
     ) -> None:
         check_choice("render_mode", render_mode, [None, "rgb_array"])
         if predictor is not None and not callable(predictor):
@@ -38,7 +53,9 @@ class Episodes:
         self.observation_space, self.action_space = observation_space(layout), action_space(layout)
         self._simulator: Simulator | None = None
         self._reserve: Simulator | None = None  # fresh episodes, drawn a batch at a time, for `restart`
-        self._trace: deque[dict[str, np.ndarray]] = deque(maxlen=layout.horizon + 1)
+        self._observe: Any = to_tensors if tensors else to_observation
+        self._copy: Any = torch.clone if tensors else _to_array
+        self._trace: deque[dict[str, torch.Tensor]] = deque(maxlen=layout.horizon + 1)
         self._age, self.ended = np.zeros(size, int), np.zeros(size, bool)
 
     @property
@@ -67,7 +84,7 @@ class Episodes:
 
         An episode that had ended already stands still or, given `rng`, is replaced by a new one.
         """
-        simulator, waiting = self.simulator, np.flatnonzero(self.ended)
+        simulator, waiting = self.simulator, self.ended.nonzero()[0]
         if len(waiting) == self.size:
             raise ResetNeeded(
                 "The episode has ended: it stopped, or its budget is spent. Call reset() to start another."
@@ -77,21 +94,21 @@ class Episodes:
         if rng is not None and len(waiting):
             self._replace(waiting, rng)
         observation, info = self._look()
-        info["repeated"] = _copy(simulator.repeated)
+        info["repeated"] = self._copy(simulator.repeated)
         if self.task.utility.is_binary and self.ended.any():
-            info["is_success"] = (info["utility"] > 0.5) & self.ended
-        return observation, _copy(reward).astype(np.float64), bool(self.ended.all()), info
+            info["is_success"] = (info["utility"] > 0.5) & self._copy(simulator.ended)
+        return observation, self._copy(reward.double()), bool(self.ended.all()), info
 
     def action_masks(self) -> np.ndarray:
         """Which rows can still be queried, `(B, N)`; with a price, stop is one more."""
-        return _copy(open_actions(self.simulator.state, self.task.layout.can_stop))
+        return self._copy(open_actions(self.simulator.state, self.task.layout.can_stop))
 
     def render(self, index: int) -> np.ndarray:
         """A picture `(height, width, 3)` of one episode."""
         from bed_envs.adapters.render import picture
 
         steps = list(self._trace)[-1 - self._age[index] :]
-        trace = {name: [info[name][index] for info in steps] for name in _TRACED if name in steps[0]}
+        trace = {name: [float(scores[name][index]) for scores in steps] for name in _TRACED if name in steps[0]}
         one = slice(index, index + 1)
         return picture(self.task, self.simulator.state[one].to("cpu"), self.simulator.truth[one].to("cpu"), trace)
 
@@ -108,11 +125,11 @@ class Episodes:
 
     def _look(self) -> tuple[Observation, dict[str, np.ndarray]]:
         simulator = self.simulator
-        info = {name: _copy(value) for name, value in simulator.scores().items()}
-        self._trace.append({name: info[name].copy() for name in _TRACED if name in info})
-        self.ended = _copy(simulator.ended)
-        info["decision"] = _copy(self.task.report(simulator.decision))
-        return to_observation(simulator.state, self.observation_space), info
+        self._trace.append(scores := simulator.scores())
+        self.ended = _to_array(simulator.ended) if self.task.layout.costed else np.full(self.size, simulator.done)
+        info = {name: self._copy(value) for name, value in scores.items()}
+        info["decision"] = self._copy(self.task.report(simulator.decision))
+        return self._observe(simulator.state, self.observation_space), info
 
 
 def info_of(info: dict[str, np.ndarray], index: int) -> dict[str, Any]:
@@ -120,5 +137,5 @@ def info_of(info: dict[str, np.ndarray], index: int) -> dict[str, Any]:
     return {name: value[index].item() if value.ndim == 1 else value[index] for name, value in info.items()}
 
 
-def _copy(value: torch.Tensor) -> np.ndarray:
-    return value.cpu().numpy().copy()
+def _to_array(value: torch.Tensor) -> np.ndarray:
+    return value.numpy(force=True).copy()

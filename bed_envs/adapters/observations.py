@@ -59,26 +59,35 @@ def action_space(layout: Layout) -> spaces.Space[Any]:
 
 def to_observation(state: State, space: ObservationSpace) -> Observation:
     """Fresh arrays with a leading batch axis. Results fill the history from its start, with zeros after them."""
-    layout = space.layout
-    tensors = vars(state) | {
-        "steps_left": state.steps_left[:, None],
-        "action_mask": open_actions(state, layout.can_stop),
-    }
-    arrays = {name: tensors[name].cpu().numpy() for name in space.spaces}
-    mask = arrays["history_mask"]
+    layout, tensors = space.layout, _fields(state, space)
+    mask = state.history_mask.numpy(force=True)
     width, has_gaps = min(mask.shape[1], layout.capacity), (mask[:, 1:] > mask[:, :-1]).any()
     order: Any = np.s_[:, :width]
     if has_gaps:
-        order = np.arange(len(state))[:, None], np.argsort(~mask, axis=1, kind="stable")[:, :width]
+        order = np.arange(len(mask))[:, None], np.argsort(~mask, axis=1, kind="stable")[:, :width]
     observation = {}
     for name, part in space.spaces.items():
+        array = tensors[name].numpy(force=True)
         if name.startswith("history_"):
-            assert part.shape is not None
-            observation[name] = np.full((len(state), *part.shape), -1 if name == "history_row" else 0, part.dtype)
-            observation[name][:, :width] = arrays[name][order]
+            observation[name] = np.zeros((len(mask), layout.capacity, *array.shape[2:]), part.dtype)
+            observation[name][:, :width] = array[order]
         else:
-            observation[name] = arrays[name].astype(part.dtype)
+            observation[name] = array.astype(part.dtype)
+    if "history_row" in observation:
+        observation["history_row"][:, width:] = -1
     return observation
+
+
+def to_tensors(state: State, space: ObservationSpace) -> dict[str, Tensor]:
+    """What `to_observation` gives, as tensors that never leave the state's device."""
+    tensors = _fields(state.packed(space.layout.capacity), space)
+    kinds = {name: torch.int8 if part.dtype == np.int8 else torch.float32 for name, part in space.spaces.items()}
+    return {name: tensors[name].to(kind, copy=True) for name, kind in kinds.items()}
+
+
+def _fields(state: State, space: ObservationSpace) -> dict[str, Tensor]:
+    masks = open_actions(state, space.layout.can_stop)
+    return vars(state) | {"steps_left": state.steps_left[:, None], "action_mask": masks}
 
 
 def is_batched(observation: Mapping[str, Any]) -> bool:
@@ -116,7 +125,7 @@ def to_state(observation: Mapping[str, Any], device: torch.device | str = "cpu",
 
 def to_action(actions: Any, layout: Layout, size: int, device: torch.device | str = "cpu") -> Tensor:
     """Check the actions of `size` problems, and return them as `(B,)` rows or `(B, D)` points, with any stop."""
-    array = np.asarray(actions.cpu() if isinstance(actions, Tensor) else actions)
+    array = np.asarray(actions.numpy(force=True) if isinstance(actions, Tensor) else actions)
     if layout.continuous:
         width = layout.design_dim + layout.can_stop
         if array.dtype.kind not in "iuf" or array.size != size * width or not (abs(array) <= 1 + 1e-6).all():
@@ -127,4 +136,4 @@ def to_action(actions: Any, layout: Layout, size: int, device: torch.device | st
     if array.dtype.kind not in "iu" or array.size != size or array.min() < 0 or array.max() >= count + layout.can_stop:
         stop = f", or {count} to stop" * layout.can_stop
         raise BedError(f"An action must be one row of the pool, from 0 to {count - 1}{stop}, not {actions!r}.")
-    return torch.tensor(array.astype(np.int64), device=device).reshape(size)
+    return torch.from_numpy(array.astype(np.int64).reshape(size)).to(device)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
@@ -10,11 +11,17 @@ from bed_envs.adapters.episodes import Episodes
 from bed_envs.adapters.observations import Observation
 from bed_envs.adapters.registry import make_task
 from bed_envs.core.protocols import Predictor
-from bed_envs.support.errors import BedError
+from bed_envs.support.errors import BedError, check_choice, check_flag
 
 
 class BEDVectorEnv(VectorEnv[Observation, Any, np.ndarray]):
-    """What `gym.make_vec` returns. The step after an episode's end resets it."""
+    """What `gym.make_vec` returns. Actions may be arrays or tensors.
+
+    Args:
+        autoreset_mode: with "NextStep", the step after an episode's end resets it. With "SameStep" its last step does,
+            and `info` holds `final_obs` and `final_info`.
+        tensors: return torch tensors on `device` in place of NumPy arrays, and rewards in float32.
+    """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 2, "autoreset_mode": AutoresetMode.NEXT_STEP}  # noqa: RUF012
 
@@ -25,11 +32,16 @@ class BEDVectorEnv(VectorEnv[Observation, Any, np.ndarray]):
         predictor: Predictor | None = None,
         render_mode: str | None = None,
         device: str = "cpu",
+        autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
+        tensors: bool = False,
         **options: Any,
     ) -> None:
+        check_choice("autoreset_mode", getattr(autoreset_mode, "value", autoreset_mode), ["NextStep", "SameStep"])
+        self.autoreset_mode, self.tensors = AutoresetMode(autoreset_mode), check_flag("tensors", tensors)
+        self.metadata = self.metadata | {"autoreset_mode": self.autoreset_mode}
         self.task = make_task(env_id, **options)
-        self.episodes = Episodes(self.task, num_envs, predictor, render_mode, device)
-        self.num_envs, self.render_mode = num_envs, render_mode
+        self.episodes = Episodes(self.task, num_envs, predictor, render_mode, device, tensors)
+        self.num_envs, self.render_mode, self.device = num_envs, render_mode, self.episodes.device
         self.single_observation_space = self.episodes.observation_space
         self.single_action_space = self.episodes.action_space
         self.observation_space = batch_space(self.single_observation_space, num_envs)
@@ -47,11 +59,18 @@ class BEDVectorEnv(VectorEnv[Observation, Any, np.ndarray]):
 
     def step(self, actions: Any) -> tuple[Observation, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
         """Run one action in each episode. One that ended on the last step ignores its action, and is reset."""
+        reward: Any
         if self.episodes.ended.all():
-            (observation, info), reward = self.episodes.reset(self.np_random), np.zeros(self.num_envs)
+            (observation, info), reward = self.episodes.reset(self.np_random), self._own(np.zeros(self.num_envs))
         else:
             observation, reward, _, info = self.episodes.step(actions, self.np_random)
-        return observation, reward, self.episodes.ended.copy(), np.full(self.num_envs, False), self._marked(info)
+        ended = self.episodes.ended
+        if self.autoreset_mode is AutoresetMode.SAME_STEP and ended.any():
+            observation, marked = self._reset_now(ended, observation, info)
+        else:
+            marked = self._marked(info, is_success=ended)
+        reward = reward.float() if self.tensors else reward
+        return observation, reward, self._own(ended), self._own(np.zeros_like(ended)), marked
 
     def action_masks(self) -> np.ndarray:
         """Which rows can still be queried, `(B, N)`."""
@@ -61,8 +80,19 @@ class BEDVectorEnv(VectorEnv[Observation, Any, np.ndarray]):
         """One picture for each episode, if `render_mode="rgb_array"`."""
         return tuple(map(self.episodes.render, range(self.num_envs))) if self.render_mode else None
 
-    def _marked(self, info: dict[str, np.ndarray]) -> dict[str, Any]:
+    def _reset_now(self, ended: np.ndarray, last: Observation, info: dict[str, Any]) -> tuple[Observation, Any]:
+        rows, final = np.flatnonzero(ended), np.full(self.num_envs, None)
+        final[rows] = [{name: value[row] for name, value in last.items()} for row in rows]
+        episodes, rng = self.episodes, self.np_random
+        observation, fresh = episodes.reset(rng) if ended.all() else episodes.restart(rows, rng)
+        fresh |= {"repeated": info["repeated"] & self._own(~ended), "final_obs": final}
+        fresh |= {"final_info": self._marked(info, **dict.fromkeys(info, ended))}
+        return observation, self._marked(fresh, repeated=~ended, final_obs=ended, final_info=ended)
+
+    def _marked(self, info: dict[str, Any], **partial: np.ndarray) -> dict[str, Any]:
+        """`info` with Gymnasium's masks, which are true everywhere unless `partial` gives one."""
         everywhere = np.full(self.num_envs, True)
-        return info | {
-            f"_{name}": (self.episodes.ended if name == "is_success" else everywhere).copy() for name in info
-        }
+        return info | {f"_{name}": self._own(partial.get(name, everywhere)) for name in info}
+
+    def _own(self, array: np.ndarray) -> Any:
+        return torch.tensor(array, device=self.device) if self.tensors else array.copy()

@@ -1,17 +1,22 @@
-"""Rank-one updates of the GP along an episode, in place of a fit at every step."""
+"""Rank-one updates of the GP along an episode, in place of a fit at every step.
+
+They run only on a CPU, and on arrays so small that the time goes into calling an operation. So they are in NumPy,
+whose calls cost a quarter of torch's.
+"""
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.linalg import solve_triangular
-from torch.nn.functional import pad
 
 from bed_envs.core.state import Belief, State
-from bed_envs.predictors.gp.posterior import Factor, correlation
+from bed_envs.predictors.gp.posterior import Factor
 
 _TARGETS = 32  # more targets, or a longer history, would take too much memory to keep
 _ROWS = 256
+_SPARE = 10  # rows that a fit has room to add; it then makes more
 
 
 class Follower:
@@ -22,65 +27,94 @@ class Follower:
 
     def __init__(self, gp: Any) -> None:
         self.gp = gp
-        self._seen: list[Tensor] = []
+        self._seen: list[Any] = []
 
     def __call__(self, state: State, targets: Tensor) -> Belief:
         """The GP's belief about `targets (B, M, D)`."""
-        history = [state.history_x, state.history_y, state.history_mask]
-        if not (targets.is_cpu and targets.shape[1] <= _TARGETS and 0 < state.history_y.shape[1] <= _ROWS):
+        is_small = targets.shape[1] <= _TARGETS and 0 < state.history_y.shape[1] <= _ROWS
+        if not (targets.is_cpu and is_small) or targets.requires_grad:
             return self.gp(state, targets)
-        if self._seen and all(map(torch.equal, self._seen, [targets, *(part[:, :-1] for part in history)])):
-            self._fit.add(*(part[:, -1:] for part in history))
+        history = [part.numpy(force=True) for part in (state.history_x, state.history_y, state.history_mask)]
+        wanted = targets.numpy()
+        if self._seen == [wanted.shape, wanted.tobytes(), *(part[:, :-1].tobytes() for part in history)]:
+            self._fit.add(*(part[:, -1] for part in history))
         else:
             self._fit: _Fit = _Fit(self.gp, state, targets)
-        self._seen = [targets, *history]
-        return self._fit.belief().map(lambda part: part.to(targets.dtype))
+        self._seen = [wanted.shape, wanted.tobytes(), *(part.tobytes() for part in history)]
+        return Belief(*(torch.from_numpy(part.astype(wanted.dtype)) for part in self._fit.moments()))
 
 
 class _Fit:
     """The Cholesky factor L of the history's correlations, and what it implies at the targets, for each of S sets.
 
     Attributes:
-        solved: L^-1 [y, k(history, targets)], `(B, S, C, 1 + M)`.
+        solved: L^-1 [y, k(history, targets), I], `(B, S, room, 1 + M + room)`, and 0 past the history's C rows.
         evidence: the log marginal likelihood of the results under each target's treatment, `(B, S, M)`.
         mean: the posterior mean, `(B, S, M)`.
         unexplained: the posterior variance over the signal variance, `(B, S, M)`.
+        x: the scaled covariates of the targets and then the history, `(B, S, M + C, D)`.
+        arm: their treatments, `(B, M + C)`. A masked slot has one that no design has.
     """
 
     def __init__(self, gp: Any, state: State, targets: Tensor) -> None:
-        hyper, self.variance = gp.hyperparameters(state)
-        self.factor = factor = Factor(hyper, gp.n_arms, state, state.history_y)
+        hyper, variance = gp.hyperparameters(state)
+        factor = Factor(hyper, gp.n_arms, state, state.history_y)
         x, arm = factor.scaled(targets)
-        projection = solve_triangular(factor.root, factor.kernel(x, arm), upper=False)
-        self.root, self.solved = factor.root, torch.cat([factor.whitened, projection], 3)
-        self.mean, self.unexplained = (factor.whitened * projection).sum(2), 1 - projection.square().sum(2)
-        self.evidence = gp.evidence(factor, self.variance)[0].gather(2, arm[:, None].expand_as(self.mean))
-        # The targets and then the history. A masked slot gets a treatment that no design has.
-        self.x, self.arm = torch.cat([x, factor.x], 2), torch.cat([arm, factor.arm.where(factor.mask, -1)], 1)
+        identity = torch.eye(factor.root.shape[2], dtype=x.dtype, device=x.device).expand_as(factor.root)
+        solved = solve_triangular(factor.root, torch.cat([factor.kernel(x, arm), identity], 3), upper=False)
+        self.solved = torch.cat([factor.whitened, solved], 3).numpy()
+        whitened, projection = self.solved[..., :1], self.solved[..., 1 : 1 + arm.shape[1]]
+        self.mean, self.unexplained = (whitened * projection).sum(2), 1 - np.square(projection).sum(2)
+        self.evidence = np.take_along_axis(gp.evidence(factor, variance)[0].numpy(), arm.numpy()[:, None], 2)
+        self.x = torch.cat([x, factor.x], 2).numpy()
+        self.arm = torch.cat([arm, factor.arm.where(factor.mask, -1)], 1).numpy()
+        self.kernel, self.n_arms = hyper.kernel, gp.n_arms
+        self.lengthscale, self.nugget, self.variance = hyper.lengthscale.numpy(), hyper.nugget.numpy(), variance.numpy()
 
-    def add(self, design: Tensor, y: Tensor, mask: Tensor) -> None:
-        """Condition on `design (B, 1, D)` and its result `y (B, 1)`, where `mask (B, 1)` holds."""
-        hyper, count = self.factor.hyper, self.mean.shape[2]
-        x, arm = self.factor.scaled(design)
-        linked = ((self.arm == arm) & mask)[:, None]
-        kernel = correlation(hyper.kernel, x, self.x)[:, :, 0] * linked
-        row = solve_triangular(self.root, kernel[..., count:, None], upper=False)
-        pivot = (1 + hyper.nugget - row.square().sum(2)).sqrt()
-        wanted = torch.cat([y[:, None].expand_as(pivot), kernel[..., :count]], 2)
-        solved = (wanted - (row * self.solved).sum(2)) / pivot
-        surprise, projection = solved.split([1, count], 2)
-        loss = (surprise.square() / self.variance + (pivot.square() * self.variance).log()) * linked[..., :count]
-        self.evidence = self.evidence.sub(loss, alpha=0.5)
-        self.mean = self.mean.addcmul(surprise, projection)
-        self.unexplained = self.unexplained - projection.square()
-        self.root = pad(self.root, (0, 1, 0, 1))
-        self.root[:, :, -1] = torch.cat([row[..., 0], pivot], 2)
-        self.solved = torch.cat([self.solved, solved[:, :, None]], 2)
-        self.x, self.arm = torch.cat([self.x, x], 2), torch.cat([self.arm, arm.where(mask, -1)], 1)
+    def add(self, design: np.ndarray, y: np.ndarray, mask: np.ndarray) -> None:
+        """Condition on `design (B, D)` and its result `y (B,)`, where `mask (B,)` holds."""
+        targets, dim = self.mean.shape[2], self.x.shape[3]
+        rows = self.x.shape[2] - targets
+        if rows == self.solved.shape[2]:
+            self._make_room()
+        x = design[:, None, None, :dim] / self.lengthscale
+        arm = design[:, dim:].argmax(1, keepdims=True) if self.n_arms else np.zeros((len(y), 1), int)
+        linked = ((self.arm == arm) & mask[:, None])[:, None]
+        kernel = _correlation(self.kernel, np.square(self.x - x).sum(3)) * linked
+        known = self.solved[:, :, :rows]
+        row = (known[..., 1 + targets : 1 + targets + rows] @ kernel[..., targets:, None]).swapaxes(2, 3)
+        residual = 1 + self.nugget - np.square(row).sum(3)  # the square of L's new diagonal entry
+        solved = self.solved[:, :, rows]
+        solved[..., 0], solved[..., 1 : 1 + targets] = y[:, None], kernel[..., :targets]
+        solved[..., 1 + targets + rows] = 1
+        solved -= (row @ known)[:, :, 0]
+        solved /= np.sqrt(residual)
+        surprise, projection = solved[..., :1], solved[..., 1 : 1 + targets]
+        loss = np.square(surprise) / self.variance + np.log(residual * self.variance)
+        self.evidence -= 0.5 * loss * linked[..., :targets]
+        self.mean += surprise * projection
+        self.unexplained -= np.square(projection)
+        self.x = np.concatenate([self.x, x], 2)
+        self.arm = np.concatenate([self.arm, np.where(mask[:, None], arm, -1)], 1)
 
-    def belief(self) -> Belief:
-        """The moments `(B, M)` of the evidence-weighted mixture."""
-        weight = self.evidence.softmax(1)
-        mean = (weight * self.mean).sum(1, keepdim=True)
-        var = (weight * (self.variance * self.unexplained.clamp_min(1e-12) + (self.mean - mean).square())).sum(1)
-        return Belief(mean[:, 0], var, (weight * (self.variance * self.factor.hyper.nugget)).sum(1))
+    def moments(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The mean, variance and noise `(B, M)` of the evidence-weighted mixture."""
+        weight = np.exp(self.evidence - self.evidence.max(1, keepdims=True))
+        weight /= weight.sum(1, keepdims=True)
+        mean = (weight * self.mean).sum(1, keepdims=True)
+        spread = self.variance * np.maximum(self.unexplained, 1e-12) + np.square(self.mean - mean)
+        return mean[:, 0], (weight * spread).sum(1), (weight * (self.variance * self.nugget)).sum(1)
+
+    def _make_room(self) -> None:
+        size, sets, rows, columns = self.solved.shape
+        roomy = np.zeros((size, sets, rows + _SPARE, columns + _SPARE))
+        roomy[:, :, :rows, :columns] = self.solved
+        self.solved = roomy
+
+
+def _correlation(kernel: str, square: np.ndarray) -> np.ndarray:
+    """`posterior.correlation`, from squared distances."""
+    if kernel == "rbf":
+        return np.exp(-0.5 * square)
+    r = np.sqrt(5 * square)
+    return (1 + r + r * r / 3) * np.exp(-r)
