@@ -11,24 +11,26 @@ import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 from tqdm.auto import tqdm
 
+from bed_agents.core.agent import Agent
 from bed_agents.tndp.sb3.algorithm import TNDP
 from bed_agents.tndp.sb3.learning import agree
 from bed_envs.core.task import Task
 from bed_envs.support.seeding import stream
 from bed_eval.playing import batch_size, join, play
+from bed_train.curve import VALIDATIONS, LearningCurve
 
 CHECKPOINT = "checkpoint.zip"
-VALIDATIONS = 5
 
 
-def validate(agent: TNDP, task: Task, episodes: int) -> np.ndarray:
-    """The realised utility `(episodes, T + 1)` on fixed problems that training and `compare` never draw."""
-    size = batch_size(task.layout)
+def validate(agent: Agent, task: Task, episodes: int) -> np.ndarray:
+    """The realised net utility `(episodes, T + 1)` on fixed problems that training and `compare` never draw."""
+    size, device = batch_size(task.layout), getattr(agent, "device", "cpu")
     problems = (
-        task.cases(start, min(size, episodes - start), stream(0, "validation", start, device=agent.device))
+        task.cases(start, min(size, episodes - start), stream(0, "validation", start, device=device))
         for start in range(0, episodes, size)
     )
-    return join([play(task, agent, problem, agent.predictor) for problem in problems])["utility"]
+    curves = join([play(task, agent, problem, agent.predictor) for problem in problems])
+    return curves.get("net_utility", curves["utility"])
 
 
 class Supervisor(BaseCallback):
@@ -68,6 +70,7 @@ class Supervisor(BaseCallback):
             utility = validate(self.model, self.task, self.episodes)[:, -1].mean()
             self.logger.record("validation/utility", utility)
             self.model.dump_logs()
+            LearningCurve(self.folder).add(self.model.num_timesteps, utility)
             tqdm.write(
                 f"{self.model.num_timesteps:>11,} steps {self.model.seconds:6.0f} s   validation utility {utility:.4g}"
             )
@@ -76,12 +79,12 @@ class Supervisor(BaseCallback):
         progress = 1 - self.model._current_progress_remaining
         self.bar.update(progress - self.bar.n)
         self.stopping = agree(self.signalled, self.model.device) > 0
+        stage = int(progress * VALIDATIONS)
+        if self._validated is not None and stage > self._validated:
+            self.report()  # before the checkpoint, so that a resumed run misses none
+        self._validated = stage
         if self.stopping or time.monotonic() - self._saved >= self.every:
             self.save()
-        stage = int(progress * VALIDATIONS)
-        if self._validated is not None and stage > self._validated and not self.stopping:
-            self.report()
-        self._validated = stage
 
     def _on_step(self) -> bool:
         return not self.stopping

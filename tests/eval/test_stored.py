@@ -33,7 +33,7 @@ def env():
 def played(monkeypatch):
     """The batches that were played and not read. No figures are drawn."""
     batches, play = [], comparing.play
-    monkeypatch.setattr(comparing, "play", lambda *arguments: batches.append(1) or play(*arguments))
+    monkeypatch.setattr(comparing, "play", lambda *given, **named: batches.append(1) or play(*given, **named))
     monkeypatch.setattr("bed_eval.figures.write_figures", lambda *_: None)
     return batches
 

@@ -1,0 +1,167 @@
+"""A study gives the same numbers however it is run, and loses no cell to another's failure."""
+
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import gymnasium as gym
+import pandas as pd
+import psutil
+import pytest
+from distributed import LocalCluster
+
+from bed_agents import TNDP
+from bed_envs import BedError
+from bed_eval import compare
+from bed_train import run_study
+from bed_train.study.cli import main
+
+STUDY = """
+envs = ["tiny"]
+agents = ["far", "mine", "random"]
+seeds = [0, 1]
+episodes = 30
+validation_episodes = 4
+
+[env.tiny]
+id = "DecisionAL-v0"
+env_kwargs = { n_candidates = 8, horizon = 2, n_initial = 2 }
+
+[train.far]
+steps = 40
+batch_size = 4
+set = { layers = 1 }
+
+[train.mine]
+function = "learner:train"
+"""
+LEARNER = """
+import os, pathlib, time
+import numpy as np
+
+class Fixed:
+    batched = True
+    def __init__(self, row): self.row = row
+    def predict(self, obs): return (self.row + obs["steps_left"][:, 0]).astype(int), None
+
+def train(env, seed, fault=None):
+    trap = pathlib.Path("trap")
+    if fault == "raise":
+        raise RuntimeError("=no | luck")
+    if fault == "crash" or (seed == 1 and trap.exists()):
+        order = trap.read_text() if trap.exists() else ""
+        trap.unlink(missing_ok=True)
+        time.sleep(600 * (order == "hang"))
+        os._exit(9)
+    return Fixed(np.random.randint(5))
+"""
+
+
+def grid(**changes):
+    return {"envs": ["Diagnosis-v0"], "agents": ["random"], "episodes": 4, "validation_episodes": 0} | changes
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch, request):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.delitem(sys.modules, "learner", raising=False)
+    if "report" not in request.node.name:
+        monkeypatch.setattr("bed_train.study.results.write_figures", lambda *_: None)
+    Path("study.toml").write_text(STUDY)
+    Path("learner.py").write_text(LEARNER)
+
+
+def test_a_cell_is_bed_train_and_then_compare_and_its_report_is_written():
+    results = run_study("study.toml", "out", workers=0)
+    env = gym.make("DecisionAL-v0", n_candidates=8, horizon=2, n_initial=2)
+    by_hand = compare(env, {"far": TNDP("TNDPPolicy", env, seed=1, batch_size=4, layers=1).learn(40)}, 30)
+    assert (results.comparison("tiny", 1).record("far").rows == by_hand.record("far").rows).all()
+    scores = pd.read_csv("out/scores.csv")
+    assert list(scores) == ["env", "agent", "seed", "score"] and len(scores) == 6
+    assert scores.score[1] == pytest.approx(by_hand.curve("far").mean[-1])
+    assert results.summary["mean"][0] == pytest.approx(scores.score[:2].mean())
+    assert results.learning.groupby("seed").steps.agg(["min", "max"]).to_numpy().tolist() == [[0, 40]] * 2
+    assert {path.stem for path in Path("out").glob("*.p[nd][gf]")} == {"scores", "episodes", "learning"}
+    assert "\\toprule" in Path("out/tables.tex").read_text() and Path("out/report.md").read_text() == str(results)
+
+
+def test_a_killed_study_and_a_killed_dask_worker_change_no_number():
+    unbroken = run_study("study.toml", "unbroken", workers=0)
+    Path("trap").write_text("hang")
+    program = "from bed_train.study.cli import main; main(['study.toml', '--out', 'killed', '--workers', '1'])"
+    with subprocess.Popen([sys.executable, "-c", program]) as process:
+        while Path("trap").exists() or len(list(Path("killed").rglob("result-*"))) < 3:
+            assert process.poll() is None
+            time.sleep(0.1)
+        workers = psutil.Process(process.pid).children()
+        process.kill()
+    psutil.wait_procs(workers, 10, lambda _: None)
+    resumed = run_study("study.toml", "killed", workers=0, progress=(lines := []).append)
+    assert lines[0].startswith("3 of 5")
+    Path("trap").write_text("die")
+    options = {"host": "127.0.0.1", "dashboard_address": None, "n_workers": 1, "threads_per_worker": 2}
+    with LocalCluster(**options) as cluster:
+        on_dask = run_study("study.toml", "dask", dask=cluster.scheduler_address)
+    assert not Path("trap").exists()
+    for other in (resumed, on_dask):
+        assert not other.failures and other.scores.equals(unbroken.scores) and other.learning.equals(unbroken.learning)
+
+
+def test_failures_are_reported_and_the_rest_is_kept():
+    tables = {"mine": {"function": "learner:train", "fault": ["raise", "none", "crash"]}, "far": {"gama": 0}}
+    results = run_study(grid(agents=["mine", "far", "ei"], train=tables), "out", workers=1)
+    assert list(results.scores.agent) == ["mine:fault=none"]
+    reasons = {place.agent: reason for place, reason in results.failures.items()}
+    assert "died" in reasons["mine:fault=crash"] and "'gamma'" in reasons["far"] and "can't run" in reasons["ei"]
+    assert "no \\| luck" in str(results) and len(pd.read_csv("out/failures.csv")) == 4
+
+
+def test_only_what_changed_runs_again():
+    def cells_run(**changes):
+        study = grid(agents=["mine", "random"], train={"mine": {"function": "learner:train"}}) | changes
+        sys.modules.pop("learner", None)
+        run_study(study, "out", workers=0, progress=(lines := []).append)
+        return len(lines) - 1
+
+    assert [cells_run(), cells_run(), cells_run(seeds=[0, 7]), cells_run(episodes=5)] == [2, 0, 1, 2]
+    Path("learner.py").write_text(LEARNER.replace("randint(5)", "randint(2 + 2)"))
+    assert cells_run() == 1
+    for path in Path("out").rglob("result-*"):
+        path.write_bytes(path.read_bytes()[:-9])
+    assert cells_run() == 2
+
+
+def test_a_stock_algorithm_a_price_and_stored_weights():
+    ppo = {"algorithm": "PPO", "steps": 40, "n_envs": 2, "n_steps": 4, "batch_size": 8, "n_epochs": 1}
+    study = grid(agents=["ppo"], train={"ppo": ppo}, env={"Diagnosis-v0": {"env_kwargs": {"price": 0.01}}})
+    results = run_study(study | {"validation_episodes": 2}, "a", workers=0)
+    assert list(results.learning.steps) == [0, 8, 16, 24, 32, 40]
+    played = results.comparison("Diagnosis-v0", 0)
+    net = played.values("ppo", "utility") - 0.01 * played.values("ppo", "spent")
+    assert results.scores.score[0] == pytest.approx(net[:, -1].mean())
+    study, stored = grid(agents=["far"], train={"far": {}}, episodes=100), {("Diagnosis-v0", "far", 0): "tndp"}
+    assert run_study(study, "b", workers=0, stored=stored).scores.score[0] > 0.8
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("seed = 3\n" + STUDY, "seed: Extra"),
+        (STUDY.replace("[0, 1]", "[0, 0]"), "twice"),
+        (STUDY.replace("DecisionAL", "Decision"), "Unknown environment"),
+        (STUDY.replace("= 30", "= "), "not TOML"),
+        (STUDY.replace("= 40", f"= {list(range(1, 400))}\nwidth = {list(range(400))}"), "above the limit"),
+        (STUDY, "not empty"),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_bad_input_is_named(text, message, capsys):
+    Path("study.toml").write_text(text)
+    assert main(["study.toml", "--out", "."]) == 2 and message in capsys.readouterr().err
+
+
+def test_a_study_with_no_cell_that_can_run_is_refused():
+    with pytest.raises(BedError, match="Unknown agent 'rnadom'"):
+        run_study(grid(agents=["rnadom"]), "out")

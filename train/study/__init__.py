@@ -1,0 +1,1 @@
+"""A grid of tasks, agents, settings and seeds: `run_study` in Python, `bed-study` on the command line."""

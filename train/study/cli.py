@@ -1,0 +1,39 @@
+"""The `bed-study` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from bed_envs.support.commands import run_command
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a study. The status is 1 if a cell failed, 2 for bad input, and 130 after Ctrl-C."""
+    parser = argparse.ArgumentParser(
+        "bed-study",
+        description="Train and evaluate a grid of tasks, agents, settings and seeds. Run it again to resume.",
+    )
+    add, where = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    add(
+        "file",
+        type=Path,
+        metavar="FILE.toml",
+        help="the study: envs, agents, seeds, and a [train.NAME] for each to train",
+    )
+    add("--out", type=Path, required=True, metavar="DIR", help="for the cells, tables and figures")
+    where("--workers", type=int, metavar="N", help="local processes, or 0 for this one; default: one for each core")
+    where("--dask", metavar="ADDRESS", help="a Dask scheduler, such as tcp://127.0.0.1:8786")
+    return run_command(parser, _study, argv)
+
+
+def _study(arguments: argparse.Namespace) -> int:
+    from bed_train.study.running import run_study
+
+    progress = partial(print, file=sys.stderr, flush=True)
+    results = run_study(
+        arguments.file, arguments.out, workers=arguments.workers, dask=arguments.dask, progress=progress
+    )
+    print(f"{results}\nTables and figures are in {arguments.out}")
+    return 1 if results.failures else 0

@@ -1,0 +1,107 @@
+"""A study's figures, each with a panel for every task."""
+
+import math
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator
+
+from bed_envs.support.figures import literal, save_figure
+from bed_eval.figures import style
+
+_COLUMNS = 3
+
+
+def write_figures(
+    folder: Path,
+    summary: pd.DataFrame,
+    scores: pd.DataFrame,
+    values: Mapping[Any, np.ndarray],
+    learning: pd.DataFrame,
+) -> None:
+    """scores, episodes and learning, as PNG and PDF. `values` holds `(seeds, episodes, T + 1)` by (env, agent)."""
+    looks = {agent: style(index) for index, agent in enumerate(summary["agent"].unique())}
+    figures = {
+        "scores": _scores(summary, scores, looks) if len(summary) else None,
+        "episodes": _episodes(values, looks) if values else None,
+        "learning": _learning(learning, looks) if len(learning) else None,
+    }
+    for name, figure in figures.items():
+        for path in (folder / f"{name}.png", folder / f"{name}.pdf"):
+            if figure is None:
+                path.unlink(missing_ok=True)  # an earlier version of the study drew it
+            else:
+                save_figure(figure, path)
+
+
+def _scores(summary: pd.DataFrame, scores: pd.DataFrame, looks: Mapping[str, Any]) -> Figure:
+    figure, panels = _panels(summary["env"], 1.1 + 0.3 * len(looks))
+    for row in summary.itertuples():
+        axes, height, look = panels[row.env], list(looks).index(row.agent), looks[row.agent]
+        axes.plot(
+            [row.mean_low, row.mean_high],
+            [height] * 2,
+            color=look["color"],
+            linewidth=7,
+            alpha=0.35,
+            solid_capstyle="butt",
+        )
+        axes.plot(row.mean, height, "|", color="black", markersize=11)
+        runs = scores["score"][(scores["env"] == row.env) & (scores["agent"] == row.agent)]
+        axes.plot(runs, [height] * len(runs), ".", color=look["color"], markersize=5)
+    for index, axes in enumerate(panels.values()):
+        axes.set_yticks(range(len(looks)), [literal(agent) if index % _COLUMNS == 0 else "" for agent in looks])
+        axes.set_ylim(len(looks) - 0.5, -0.5)
+    figure.supxlabel("final net utility: mean, 95% interval, each seed", fontsize=10)
+    return figure
+
+
+def _episodes(values: Mapping[Any, np.ndarray], looks: Mapping[str, Any]) -> Figure:
+    figure, panels = _panels(env for env, _ in values)
+    for (env, agent), runs in values.items():
+        curves = [(np.arange(runs.shape[2]), curve) for curve in runs.mean(1)]
+        _draw_runs(panels[env], curves, agent, looks[agent])
+        panels[env].set(xlabel="experiments", ylabel="net utility")
+        panels[env].xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    return _with_legend(figure)
+
+
+def _learning(learning: pd.DataFrame, looks: Mapping[str, Any]) -> Figure:
+    figure, panels = _panels(learning["env"])
+    for (env, agent), rows in learning.groupby(["env", "agent"], sort=False):
+        curves = [(run["steps"].to_numpy(), run["score"].to_numpy()) for _, run in rows.groupby("seed")]
+        _draw_runs(panels[env], curves, agent, looks[agent])
+        panels[env].set(xlabel="steps of training", ylabel="validation score")
+        panels[env].xaxis.set_major_formatter(EngFormatter(sep=""))
+    return _with_legend(figure)
+
+
+def _draw_runs(axes: Any, curves: list[tuple[np.ndarray, np.ndarray]], agent: str, look: Mapping[str, Any]) -> None:
+    """The mean over the seeds, and each seed as a faint line."""
+    x = curves[0][0]
+    mean = np.mean([np.interp(x, *curve) for curve in curves], 0)
+    for curve in curves:
+        axes.plot(*curve, color=look["color"], alpha=0.3, linewidth=0.7)
+    axes.plot(x, mean, label=literal(agent), markersize=4, markevery=max(len(x) // 10, 1), **look)
+
+
+def _panels(envs: Iterable[str], height: float = 3.0) -> tuple[Figure, dict[str, Any]]:
+    names = list(dict.fromkeys(envs))
+    columns, rows = min(len(names), _COLUMNS), math.ceil(len(names) / _COLUMNS)
+    figure = Figure((1.5 + 3.3 * columns, 0.4 + height * rows), layout="constrained")
+    panels = {name: figure.add_subplot(rows, columns, index) for index, name in enumerate(names, 1)}
+    for name, axes in panels.items():
+        axes.set_title(literal(name))
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.2)
+    return figure, panels
+
+
+def _with_legend(figure: Figure) -> Figure:
+    lines = {line.get_label(): line for axes in figure.axes for line in axes.get_legend_handles_labels()[0]}
+    figure.legend(lines.values(), list(lines), loc="outside right center", frameon=False, fontsize=9)
+    return figure

@@ -1,0 +1,136 @@
+"""The three ways to train a study's agent: `bed-train`, any Stable-Baselines3 algorithm, or the user's function."""
+
+import inspect
+import io
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.utils import set_random_seed
+
+from bed_agents.tndp.recipes import make_settings
+from bed_agents.tndp.sb3.algorithm import TNDP
+from bed_envs.adapters.registry import make_env, make_task
+from bed_envs.adapters.sb3 import make_vec_env
+from bed_envs.support.errors import BedError, check_int, check_options
+from bed_envs.support.files import write_atomically
+from bed_envs.support.importing import import_object
+from bed_eval.playing import as_agent
+from bed_train.curve import VALIDATIONS, LearningCurve
+from bed_train.plan import Plan
+from bed_train.run import train
+from bed_train.supervisor import validate
+
+_OWN_POLICIES = ("TNDPPolicy", "TNDPQPolicy", "MaskableTNDPPolicy")
+
+
+@dataclass(frozen=True)
+class Training:
+    """One agent to train. `options` is its table in the study, with one value for each key."""
+
+    env_id: str
+    env_kwargs: dict[str, Any]
+    options: dict[str, Any]
+    seed: int
+    validation_episodes: int
+    device: str
+    threads: int
+
+    @classmethod
+    def of(cls, env_id: str, env_kwargs: dict[str, Any], table: dict[str, Any], **rest: Any) -> "Training":
+        """The training that a table asks for, with the user's code imported and the options checked."""
+        options = {name.replace("-", "_"): value for name, value in table.items()}  # as bed-train's flags are spelt
+        env_kwargs = env_kwargs | options.pop("env_kwargs", {})
+        rest["validation_episodes"] = options.pop("validation_episodes", rest["validation_episodes"])
+        rest |= {name: options.pop(name) for name in ("device", "threads") if name in options}
+        if "seed" in options:
+            raise BedError("An agent's table takes no seed. List the seeds at the top of the study.")
+        if "function" in options:
+            function = options["function"] = _imported(options["function"], "__main__")
+            offered = {"seed", *inspect.signature(function).parameters.keys() & {"folder", "report"}}
+            check_options("The function", function, options.keys() - {"function"} | offered, skip=1)
+        elif "algorithm" in options:
+            algorithm = options["algorithm"] = _imported(options["algorithm"], "stable_baselines3")
+            policy = options.setdefault("policy", "MultiInputPolicy")
+            if policy in _OWN_POLICIES or ":" in str(policy):
+                options["policy"] = _imported(policy, "bed_agents")
+            check_int("steps", options.get("steps"), 1)
+            check_options(algorithm.__name__, algorithm, options.keys() - {"algorithm", "steps", "n_envs"} | {"env"})
+        return cls(env_id, env_kwargs, options, **rest)
+
+    def check(self, task: Any) -> None:
+        """Raise what `bed-train` would about its options, without waiting for a worker."""
+        if not self.options.keys() & {"function", "algorithm"}:
+            plan = self._plan()
+            make_settings(task, plan.preset or "default", **plan.settings)
+
+    def run(self, folder: Path) -> tuple[Any, list[tuple[int, float]]]:
+        """Train in `folder`, or take what it holds. Returns the agent, and its validation score by steps."""
+        set_random_seed(self.seed)
+        if "function" in self.options:
+            agent = self._by_function(folder)
+        else:
+            agent = self._by_algorithm(folder) if "algorithm" in self.options else self._by_bed_train(folder)
+        return agent, LearningCurve(folder).points()
+
+    def _plan(self) -> Plan:
+        settings = {name: value for name, value in self.options.items() if name != "set"} | self.options.get("set", {})
+        flags = {name: settings.pop(name, None) for name in ("steps", "minutes", "preset")}
+        return Plan(self.env_id, self.env_kwargs, settings=settings, seed=self.seed, threads=self.threads, **flags)
+
+    def _by_bed_train(self, folder: Path) -> TNDP:
+        plan = self._plan()
+        agent = train(plan, folder, resume=True, device=self.device, validation_episodes=self.validation_episodes)
+        env, preset = agent.get_env(), plan.preset or "default"
+        untrained = TNDP("TNDPPolicy", env, preset, seed=self.seed, device=self.device, **plan.settings)
+        self._reporter(folder)(0, untrained)
+        return agent
+
+    def _by_algorithm(self, folder: Path) -> BaseAlgorithm:
+        options, saved, report = dict(self.options), folder / "agent.zip", self._reporter(folder)
+        algorithm, steps, n_envs = options.pop("algorithm"), options.pop("steps"), options.pop("n_envs", 1)
+        if not saved.exists():
+            env = make_vec_env(self.env_id, n_envs, **self.env_kwargs)
+            agent = algorithm(env=env, seed=self.seed, device=self.device, **options)
+            due = [steps * stage / VALIDATIONS for stage in range(1, VALIDATIONS)]
+
+            def on_step(*_: Any) -> bool:
+                if due and agent.num_timesteps >= due[0]:
+                    del due[0]
+                    report(agent.num_timesteps, agent)
+                return True
+
+            report(0, agent)
+            agent.learn(steps, on_step)
+            report(agent.num_timesteps, agent)
+            agent.save(buffer := io.BytesIO())
+            write_atomically(saved, buffer.getvalue())
+        return algorithm.load(saved, device=self.device)
+
+    def _by_function(self, folder: Path) -> Any:
+        options = dict(self.options)
+        function = options.pop("function")
+        folder.mkdir(parents=True, exist_ok=True)
+        offered = {"folder": folder, "report": self._reporter(folder)}
+        options |= {name: value for name, value in offered.items() if name in inspect.signature(function).parameters}
+        return function(make_env(self.env_id, **self.env_kwargs), seed=self.seed, **options)
+
+    def _reporter(self, folder: Path) -> Callable[[int, Any], None]:
+        """A function that validates an agent, and adds its score to the folder's learning curve."""
+        if not self.validation_episodes:
+            return lambda steps, agent: None
+        task = make_task(self.env_id, **self.env_kwargs).validation()
+
+        def report(steps: int, agent: Any) -> None:
+            LearningCurve(folder).add(
+                steps, validate(as_agent(agent, task), task, self.validation_episodes)[:, -1].mean()
+            )
+
+        return report
+
+
+def _imported(name: Any, home: str) -> Any:
+    """The object that "module:name" names, or a bare name in the module `home`. An object stands for itself."""
+    return import_object(name if ":" in name else f"{home}:{name}") if isinstance(name, str) else name

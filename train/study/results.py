@@ -1,0 +1,147 @@
+"""The results of a study, as DataFrames and as files."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import combinations
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bed_envs.support.errors import BedError, check_choice
+from bed_envs.support.files import PathLike, guard_text, write_atomically
+from bed_eval import seeds
+from bed_eval.comparison import Comparison
+from bed_eval.seeds import Runs
+from bed_eval.statistics import Estimate
+from bed_train.study import report
+from bed_train.study.cells import Outcome
+from bed_train.study.figures import write_figures
+from bed_train.study.grid import Grid, Place
+
+POOLED = "all tasks"
+
+
+@dataclass
+class StudyResults:
+    """What `run_study` returns. Printing it gives the Markdown report. A score is a run's mean final net utility.
+
+    Attributes:
+        grid: the study.
+        outcomes: each finished cell, by (env, agent, seed). The seed of a ready agent is None.
+        failures: the error of each cell that failed.
+    """
+
+    grid: Grid
+    outcomes: dict[Place, Outcome]
+    failures: dict[Place, str]
+
+    @cached_property
+    def scores(self) -> pd.DataFrame:
+        """A row for each env, agent and seed. A ready agent plays once, and has that score for every seed."""
+        rows = [
+            (place.env, place.agent, seed, outcome.comparison.values(place.agent)[:, -1].mean())
+            for place, outcome in self.outcomes.items()
+            for seed in (self.grid.seeds if place.seed is None else [place.seed])
+        ]
+        return pd.DataFrame(rows, columns=["env", "agent", "seed", "score"])
+
+    @cached_property
+    def summary(self) -> pd.DataFrame:
+        """Each agent's mean and interquartile mean, with 95% intervals over seeds and problems."""
+        rows = [
+            (
+                env,
+                agent,
+                sum(len(each.values) for each in runs),
+                *_ends(seeds.mean(runs)),
+                *_ends(seeds.interquartile_mean(runs)),
+            )
+            for env, agents in self._strata()
+            for agent, runs in agents.items()
+        ]
+        return pd.DataFrame(rows, columns=["env", "agent", "runs", *_columns("mean"), *_columns("iqm")])
+
+    @cached_property
+    def pairs(self) -> pd.DataFrame:
+        """Each agent against each one before it: the difference of their means, and the probability of improvement."""
+        rows = []
+        for env, agents in self._strata():
+            for other, agent in combinations(agents, 2):
+                both = agents[agent], agents[other]
+                gap, chance = seeds.difference(*both), seeds.probability_of_improvement(*both)
+                rows.append((env, agent, other, *_ends(gap), *_ends(chance)))
+        return pd.DataFrame(rows, columns=["env", "agent", "other", *_columns("difference"), *_columns("improvement")])
+
+    @cached_property
+    def learning(self) -> pd.DataFrame:
+        """The validation score of each trained run, by the steps that it had trained on."""
+        rows = [(*place, *point) for place, outcome in self.outcomes.items() for point in outcome.learning]
+        return pd.DataFrame(rows, columns=["env", "agent", "seed", "steps", "score"])
+
+    def values(self, env: str, agent: str) -> np.ndarray:
+        """The net utility `(seeds, episodes, T + 1)` of an agent's finished runs."""
+        runs = [each.comparison.values(agent) for place, each in self.outcomes.items() if place[:2] == (env, agent)]
+        if not runs:
+            raise BedError(f"This study has no finished run of {agent!r} on {env!r}.")
+        return np.stack(runs)
+
+    def comparison(self, env: str, seed: int) -> Comparison:
+        """One seed of every agent on a task, with all scores and each episode's designs."""
+        check_choice("env", env, dict.fromkeys(place.env for place in self.outcomes))
+        check_choice("seed", seed, self.grid.seeds)
+        on_task = {place: each.comparison for place, each in self.outcomes.items() if place.env == env}
+        agents = {
+            place.agent: each.agents[place.agent] for place, each in on_task.items() if place.seed in (seed, None)
+        }
+        first = next(iter(on_task.values()))
+        return Comparison(first.settings, first.data_sets, agents)
+
+    def markdown(self) -> str:
+        """The summary, the pairs and any failures."""
+        return report.markdown(self.summary, self.pairs, {str(place): why for place, why in self.failures.items()})
+
+    def latex(self) -> str:
+        """The summary and the pairs, as two booktabs tables."""
+        return report.latex(self.summary, self.pairs)
+
+    def save(self, folder: PathLike) -> None:
+        """Write the tables as CSV, Markdown and LaTeX, and the figures as PNG and PDF."""
+        folder = Path(folder).expanduser()
+        failures = [(*place, why) for place, why in self.failures.items()]
+        tables = {name: getattr(self, name) for name in ("scores", "summary", "pairs", "learning")}
+        tables["failures"] = pd.DataFrame(failures, columns=["env", "agent", "seed", "error"], dtype=object)
+        for name, table in tables.items():
+            guarded = table.map(lambda cell: guard_text(cell) if isinstance(cell, str) else cell)
+            write_atomically(folder / f"{name}.csv", guarded.to_csv(index=False, lineterminator="\n"))
+        write_atomically(folder / "report.md", self.markdown())
+        write_atomically(folder / "tables.tex", self.latex())
+        values = {place[:2]: self.values(*place[:2]) for place in self.outcomes}
+        write_figures(folder, self.summary, self.scores, values, self.learning)
+
+    def __str__(self) -> str:
+        return self.markdown()
+
+    def _strata(self) -> Iterator[tuple[str, dict[str, list[Runs]]]]:
+        """Each task's agents with their runs; and then those that ran on all, with their scaled runs on each."""
+        data_sets = {place.env: each.comparison.data_sets for place, each in self.outcomes.items()}
+        pooled: dict[str, list[Runs]] = {}
+        for env, groups in data_sets.items():
+            agents = dict.fromkeys(place.agent for place in self.outcomes if place.env == env)
+            finals = {agent: self.values(env, agent)[:, :, -1] for agent in agents}
+            yield env, {agent: [Runs(final, groups)] for agent, final in finals.items()}
+            low, high = self.grid.table(env).scale
+            for agent, final in finals.items():
+                pooled.setdefault(agent, []).append(Runs((final - low) / (high - low), groups))
+        if len(self.grid.envs) > 1:
+            yield POOLED, {agent: runs for agent, runs in pooled.items() if len(runs) == len(self.grid.envs)}
+
+
+def _ends(estimate: Estimate) -> tuple[Any, ...]:
+    return float(estimate.mean), float(estimate.low), float(estimate.high)
+
+
+def _columns(name: str) -> list[str]:
+    return [name, f"{name}_low", f"{name}_high"]

@@ -1,0 +1,173 @@
+"""`run_study`: the cells of a grid on an executor, and their results in a folder."""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import BrokenExecutor, Executor, as_completed
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import loky
+
+from bed_envs.support.commands import keep_heap
+from bed_envs.support.errors import BedError, check_int, require
+from bed_envs.support.files import LOCK, PathLike, claim, read_bytes, to_json, write_atomically
+from bed_envs.support.importing import import_object
+from bed_eval.comparing import explain
+from bed_train.study.cells import Cell, Outcome, plan_cells
+from bed_train.study.grid import Place, read_grid
+from bed_train.study.results import StudyResults
+
+KIND, VERSION, RECORD = "bed-envs study", 1, "study.json"
+Answers = Iterator[tuple[Cell, bytes | str]]
+
+
+def run_study(
+    study: PathLike | Mapping[str, Any],
+    out: PathLike,
+    *,
+    workers: int | None = None,
+    dask: str | None = None,
+    executor: Executor | None = None,
+    stored: Mapping[tuple[str, str, int], PathLike] | None = None,
+    progress: Callable[[str], object] = lambda line: None,
+) -> StudyResults:
+    """Train and evaluate every cell that `out` doesn't hold yet, and write the tables and figures there.
+
+    A cell that fails is named in `failures`, and is tried again by the next call.
+
+    Args:
+        study: a TOML file, or a dictionary with the same content.
+        out: a new folder, or one that holds this study. The study may have changed since.
+        workers: the number of local processes; by default one for each core. With 0, cells run in this process.
+        dask: the address of a Dask scheduler, whose workers run the cells instead.
+        executor: any other `concurrent.futures` executor, which is left running.
+        stored: run folders by (env, agent, seed), to evaluate in place of training those cells.
+        progress: is given a line for each cell that ends.
+    """
+    if sum(option is not None for option in (workers, dask, executor)) > 1:
+        raise BedError("Give one of workers, dask and executor.")
+    grid, folder = read_grid(study), Path(out).expanduser().absolute()
+    workers = max(loky.cpu_count() // grid.threads, 1) if workers is None else check_int("workers", workers, 0, 1024)
+    home = [os.getcwd(), *([] if isinstance(study, Mapping) else [str(Path(study).expanduser().absolute().parent)])]
+    sys.path += [each for each in home if each not in sys.path]
+    for module in grid.imports:
+        import_object(module)
+    cells, failures = plan_cells(grid, folder, home, stored or {})
+    if not cells:
+        raise BedError(" ".join(dict.fromkeys(failures.values())))
+    for place, reason in failures.items():
+        progress(f"FAILED {place}: {reason}")
+    with claim(folder):
+        is_ours = (folder / RECORD).is_file() and KIND.encode() in read_bytes(folder / RECORD)
+        if not is_ours and any(path.name != LOCK for path in folder.iterdir()):
+            raise BedError(f"{out} is not empty, and holds no study. Choose a new folder.")
+        write_atomically(folder / RECORD, to_json(KIND, VERSION, {"study": grid.model_dump(exclude_unset=True)}))
+        outcomes: dict[Place, Outcome | None] = {cell.place: Outcome.read(cell.result) for cell in cells}
+        waiting = [cell for cell in cells if outcomes[cell.place] is None]
+        waiting.sort(key=lambda cell: isinstance(cell.agent, str))  # the long ones first
+        progress(f"{len(cells) - len(waiting)} of {len(cells)} cells are finished already.")
+        with closing(_answers(waiting, workers, dask, executor)) as answers:  # type: ignore[type-var]
+            for count, (cell, answer) in enumerate(answers, len(cells) - len(waiting) + 1):
+                if isinstance(answer, str):
+                    failures[cell.place] = answer
+                    progress(f"[{count}/{len(cells)}] FAILED {cell.place}: {answer} (see {cell.result.parent})")
+                    continue
+                write_atomically(cell.result, answer)
+                outcomes[cell.place] = Outcome.read(cell.result)
+                progress(f"[{count}/{len(cells)}] {cell.place}")
+        results = StudyResults(grid, {place: each for place, each in outcomes.items() if each}, failures)
+        results.save(folder)
+    return results
+
+
+def _answers(cells: list[Cell], workers: int, dask: str | None, executor: Executor | None) -> Answers:
+    if not cells:
+        return
+    if executor is not None:
+        yield from _on(executor, cells)
+    elif dask is not None:
+        with _cluster(dask) as cluster:
+            yield from _on(cluster, cells)
+    elif workers:
+        yield from _on_processes(cells, workers)
+    else:
+        yield from ((cell, cell.run()) for cell in cells)
+
+
+def _on(executor: Executor, cells: list[Cell], lost: list[Cell] | None = None) -> Answers:
+    """The cells' answers as they come. Those that a broken executor never gave go to `lost`, if there is one."""
+    futures = {executor.submit(_work, cell.home, cloudpickle.dumps(cell)): cell for cell in cells}
+    try:
+        for future in as_completed(futures):
+            error = future.exception()
+            if isinstance(error, BrokenExecutor) and lost is not None:
+                lost.append(futures[future])
+            else:
+                yield futures[future], future.result() if error is None else explain(error)
+    finally:
+        for future in futures:
+            future.cancel()
+
+
+def _on_processes(cells: list[Cell], workers: int) -> Answers:
+    """A process that dies takes its pool down. Each cell that was running then runs alone, to find the one at fault."""
+    while cells:
+        lost: list[Cell] = []
+        with _pool(min(workers, len(cells)), cells[0].threads) as pool:
+            yield from _on(pool, cells, lost)
+        lost.sort(key=cells.index)
+        for suspect in lost[:workers]:
+            with _pool(1, suspect.threads) as pool:
+                yield from _on(pool, [suspect], died := [])
+            if died:
+                yield suspect, "Its process died. It may have run out of memory."
+        cells = lost[workers:]
+
+
+@contextmanager
+def _pool(workers: int, threads: int) -> Iterator[Executor]:
+    limits = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
+    pool = loky.ProcessPoolExecutor(workers, initializer=_start_worker, initargs=(os.getpid(),), env=limits)
+    try:
+        yield pool
+    except BaseException:
+        pool.shutdown(kill_workers=True)
+        raise
+    pool.shutdown()
+
+
+@contextmanager
+def _cluster(address: str) -> Iterator[Executor]:
+    require("distributed", extra="dask")
+    from distributed import Client
+
+    try:
+        client = Client(address, set_as_default=False, timeout=10)
+    except (OSError, ValueError) as error:
+        raise BedError(f"No Dask scheduler answers at {address} ({error}). Check the address.") from error
+    with client:
+        yield client.get_executor(pure=False)
+
+
+def _start_worker(parent: int) -> None:
+    """Make a local worker end with the study, even if that is killed."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    if os.name == "posix":  # elsewhere, a process keeps its parent's id
+        threading.Thread(target=watch, daemon=True).start()
+
+
+def _work(home: list[str], pickled: bytes) -> bytes | str:
+    """Run a cell, which may name the user's modules and so is unpickled only once they can be found."""
+    sys.path += [each for each in home if each not in sys.path]
+    keep_heap()
+    return cloudpickle.loads(pickled).run()
