@@ -18,7 +18,6 @@ from torch import Tensor
 from bed_agents.core.agent import Agent, Unsupported
 from bed_agents.tndp import pretrained, storage
 from bed_agents.tndp.compatibility import mismatch
-from bed_agents.tndp.model.network import NeuralPredictor
 from bed_agents.tndp.options import Architecture, Settings
 from bed_agents.tndp.recipes import make_settings
 from bed_agents.tndp.sb3 import saving
@@ -110,7 +109,7 @@ class TNDP(Agent, Learner):
         self.policy = policy.to(self.device)
         chosen = self.policy_kwargs.get("optimizer_class")
         self.policy.optimizer = make_optimizer(policy.network, policy.parameters(), chosen, policy.optimizer_kwargs)
-        self.predictor = NeuralPredictor(self.policy.network)
+        self.predictor = self.policy.network.predictor()
         self.learning_rate = self.settings.learning_rate
         self._seed_own_streams()
 

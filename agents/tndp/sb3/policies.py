@@ -14,10 +14,11 @@ from torch.distributions import Categorical
 
 from bed_agents.acquisition.ascent import ascend
 from bed_agents.core.agent import Agent, Unsupported
-from bed_agents.tndp.model.network import Network, masked
+from bed_agents.tndp.families import make_network
 from bed_agents.tndp.options import Settings
 from bed_envs.adapters.observations import ObservationSpace, to_state
 from bed_envs.adapters.observations import observation_space as space_of
+from bed_envs.core.costs import open_actions, or_stop
 from bed_envs.core.state import State, take
 from bed_envs.predictors.gp.model import GP
 from bed_envs.support.devices import resolve_device
@@ -52,7 +53,7 @@ class TNDPPolicy(Agent, BasePolicy):
             self, observation_space, action_space, optimizer_class=optimizer_class, optimizer_kwargs=optimizer_kwargs
         )
         check_options(type(self).__name__, Settings, settings)
-        self.network = Network(observation_space.layout, Settings(**settings), gp)
+        self.network = make_network(observation_space.layout, Settings(**settings), gp)
         self._rng: torch.Generator | None = None
         if lr_schedule is not None:
             self.optimizer = optimizer_class(self.parameters(), lr=lr_schedule(1), **self.optimizer_kwargs)  # type: ignore[call-arg]
@@ -85,16 +86,22 @@ class TNDPPolicy(Agent, BasePolicy):
         """A row of the pool. In a box, the best of many candidates, refined by gradient ascent on its logit."""
         here = state.to(self.device)
         if here.candidates.shape[1] == 0:
-            return self._search_box(here, deterministic).to(state.context.device)
+            point, none = self._search_box(here, deterministic), here.candidates
+            if self.network.stop_head is not None:
+                point = or_stop(point, self.network.read(here, none, point[:, None]).stop[:, 0] <= 0, here)  # type: ignore[index]
+            return point.to(state.context.device)
         logits = self.logits_and_value(here)[0]
+        if deterministic and self.network.stop_head is not None:  # stop only if that is likelier than all rows together
+            rows, stop = logits[:, :-1], logits[:, -1]
+            return or_stop(rows.argmax(1), rows.logsumexp(1) >= stop, here).to(state.context.device)
         return (logits.argmax(1) if deterministic else categorical(self.rng, logits.cpu())).to(state.context.device)
 
     def logits_and_value(self, state: State) -> tuple[Tensor, Tensor]:
-        """The masked logits `(B, N)` and the value `(B, 1)`."""
+        """The masked logits `(B, N)`, with one more for any stop, and the value `(B, 1)`."""
         if state.candidates.shape[1] == 0:
             raise Unsupported('Stock algorithms use TNDPPolicy on pools. On a box, use "MultiInputPolicy" or TNDP.')
         outputs = self.network.read(state, state.candidates[:, :0], state.candidates)
-        return masked(outputs.logits, state.action_mask), outputs.value[:, None]
+        return outputs.actions(state.action_mask), outputs.value[:, None]
 
     def forward(self, obs: Any, deterministic: bool = False, action_masks: Any = None) -> tuple[Tensor, Tensor, Tensor]:
         """Actions `(B,)`, values `(B, 1)` and log probabilities `(B,)`."""
@@ -139,11 +146,15 @@ class TNDPPolicy(Agent, BasePolicy):
 
 class _QNetwork(TNDPPolicy):
     def forward(self, obs: Any) -> Tensor:  # type: ignore[override]
-        state = to_state(obs, self.device)
+        return self.q_values(to_state(obs, self.device))
+
+    def q_values(self, state: State) -> Tensor:
         outputs = self.network.read(state, state.candidates[:, :0], state.candidates)
+        can_stop = outputs.stop is not None
         values = outputs.value[:, None] + outputs.logits
+        values = torch.nn.functional.pad(values, (0, int(can_stop)))  # stopping is worth exactly 0
         # A used row takes the worst value of all, so that it is never the greedy choice or the bootstrap.
-        return torch.where(state.action_mask, values, values.detach().amin(1, keepdim=True) - 1e-3)
+        return torch.where(open_actions(state, can_stop), values, values.detach().amin(1, keepdim=True) - 1e-3)
 
 
 class TNDPQPolicy(Agent, DQNPolicy):
@@ -175,6 +186,6 @@ class TNDPQPolicy(Agent, DQNPolicy):
         return _QNetwork(self.observation_space, self.action_space, **self._settings)
 
     def act(self, state: State, deterministic: bool = True) -> Tensor:
-        """The available row with the highest Q-value, `(B,)`."""
+        """The available action with the highest Q-value, `(B,)`."""
         network: Any = self.q_net
-        return network.act(state, deterministic=True)
+        return network.q_values(state.to(self.device)).argmax(1).to(state.context.device)

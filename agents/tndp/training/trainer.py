@@ -16,11 +16,12 @@ from stable_baselines3.common.utils import update_learning_rate
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from bed_agents.tndp.families import make_collector
 from bed_agents.tndp.model.inputs import Inputs
 from bed_agents.tndp.model.network import TOKENS, Network
 from bed_agents.tndp.training.losses import losses
 from bed_agents.tndp.training.memory import fitting_tokens
-from bed_agents.tndp.training.rollout import Collector, Labels, Rollout
+from bed_agents.tndp.training.rollout import Labels, Rollout
 from bed_envs.core.task import Task
 from bed_envs.support.errors import BedError
 from bed_envs.support.seeding import stream
@@ -70,7 +71,7 @@ class Trainer:
             mode = "reduce-overhead" if self.device.type == "cuda" else None
             acting = torch.compile(network, dynamic=False, mode=mode)
             self.forward = torch.compile(self.forward, dynamic=False)
-        self.collector = Collector(task, network.featuriser, acting)
+        self.collector = make_collector(task, network, acting)
 
     def compile_now(self) -> None:
         """Run each kind of pass once and learn nothing, so that compiling is over before a budget's clock starts."""
@@ -85,7 +86,7 @@ class Trainer:
         self, rng: torch.Generator, progress: float, on_step: Callable[[], bool], rate: float | None = None
     ) -> dict[str, Tensor] | None:
         """Train on one new batch at `progress` from 0 to 1. Returns figures for the log, or None if stopped."""
-        settings = self.settings
+        settings, self.collector.progress = self.settings, progress
         if progress < settings.warmup:
             rollout = self.collector.random_histories(rng) if on_step() else None
         else:
