@@ -1,0 +1,64 @@
+"""Regret at equal money, on a table whose rows differ in cost."""
+
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from bed_envs.adapters.registry import task_of
+from bed_eval import Comparison
+from bed_eval.figures import style
+from bed_eval.tables import with_error, with_interval
+from results import page
+
+BUDGET, STARTS = 1.5, 100
+SUMS = (0.5, 1.0, 1.5)
+AWARE, BLIND = "ei-per-cost", ["ei", "ucb", "random"]
+
+
+def regret_after(comparison: Comparison, agent: str, money: np.ndarray) -> np.ndarray:
+    """The regret `(episodes, sums)` after the last experiment that each sum of `money (sums,)` pays for."""
+    spent = comparison.values(agent, "spent")
+    steps = (spent[:, None] <= money[:, None] + 1e-6).sum(2) - 1
+    return np.take_along_axis(comparison.values(agent, "regret"), steps, 1)
+
+
+def experiments(comparison: Comparison, agent: str) -> np.ndarray:
+    """How many experiments `(episodes,)` an agent paid for."""
+    return (np.diff(comparison.values(agent, "spent")) > 0).sum(1)
+
+
+def draw(axes: Any, comparison: Comparison) -> None:
+    """Mean regret against money, with a band of one standard error."""
+    money = np.linspace(0, BUDGET, 31)
+    for index, agent in enumerate(comparison.agents):
+        curve, look = comparison.estimate(regret_after(comparison, agent, money)), style(index)
+        axes.plot(money, curve.mean, label=agent, markevery=5, **look)
+        axes.fill_between(money, curve.mean - curve.se, curve.mean + curve.se, color=look["color"], alpha=0.15, lw=0)
+    axes.set(xlabel="money spent", ylabel="regret of the best yield found", ylim=(0, None))
+
+
+def redraw(data: Path) -> None:
+    """Direct arylation, with the reagents' prices."""
+    options = {"outcome": "yield", "cost": "cost", "k": 1, "recommend": "observed", "budget": BUDGET}
+    path = data / "reactions/arylation_yield_cost.csv"
+    cheapest = task_of(gym.make("Table-v0", data=path, **options)).cheapest
+    env = gym.make("Table-v0", data=path, horizon=int(BUDGET / cheapest), **options)  # so that only money ends it
+    comparison = page.run("money", env, [AWARE, *BLIND], STARTS)
+    regret = {agent: regret_after(comparison, agent, np.array(SUMS)) for agent in comparison.agents}
+    rows = [
+        [
+            f"`{agent}`",
+            *(with_error(comparison.estimate(column)) for column in regret[agent].T),
+            f"{experiments(comparison, agent).mean():.1f}",
+        ]
+        for agent in comparison.agents
+    ]
+    for blind in BLIND:
+        gaps = (regret[AWARE] - regret[blind]).T
+        rows.append([f"`{AWARE}` minus `{blind}`", *(with_interval(comparison.estimate(gap)) for gap in gaps), ""])
+    page.table("money", ["Regret", *(f"After {money:g}" for money in SUMS), f"Experiments for {BUDGET:g}"], rows)
+    figure, axes = page.panels(1, 1, 6.0, 3.4)
+    draw(axes[0, 0], comparison)
+    page.publish(figure, "money")
