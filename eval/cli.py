@@ -30,6 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--resume", action="store_true", help="keep the batches that DIR already holds")
     add("--overwrite", action="store_true", help="replace the results in DIR")
     add("--batch", type=int, metavar="N", help="problems played, and saved, together")
+    add("--contrastive", type=int, metavar="L", help="mechanistic tasks: add sPCE and sNMC at L, and adaptive bounds")
     parser.set_defaults(seed=0, device="cpu")
     return run_command(parser, _evaluate, argv)
 
@@ -44,7 +45,8 @@ def _evaluate(arguments: argparse.Namespace) -> int:
     set_threads(arguments.threads)
     out = arguments.out or next(path for n in count(1) if not (path := Path(f"runs/eval-{n}")).exists())
     env = make_env(arguments.env_id, default_split="test", **parse_options(arguments.env_kwargs))
-    options = {name: getattr(arguments, name) for name in ("predictor", "resume", "overwrite", "batch", "device")}
+    names = "predictor", "resume", "overwrite", "batch", "device", "contrastive"
+    options = {name: getattr(arguments, name) for name in names}
     comparison = compare(
         env, arguments.agents, arguments.episodes, arguments.seed, out=out, progress=sys.stderr.isatty(), **options
     )

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from copy import copy, deepcopy
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from bed_envs.support.devices import resolve_device
 from bed_envs.support.errors import BedError, check_int
 from bed_envs.support.files import PathLike, claim
 from bed_envs.support.seeding import stream
+from bed_eval.bounds import check_contrastive, information_bounds
 from bed_eval.comparison import AgentResult, Comparison
 from bed_eval.identity import facts, own_source
 from bed_eval.journal import Journal, fingerprint
@@ -43,6 +45,7 @@ def compare(
     batch: int | None = None,
     device: str = "cpu",
     progress: bool = False,
+    contrastive: int | None = None,
 ) -> Comparison:
     """Run every agent on the same problems with the same noise. An agent that fails is named in `failures`.
 
@@ -60,6 +63,7 @@ def compare(
         batch: problems played together. Another value draws other problems.
         device: where the simulator and the networks run.
         progress: show a progress bar.
+        contrastive: on a mechanistic task, also bound the information gained, with this many draws L for sPCE and sNMC.
     """
     env = make_env(env, default_split="test") if isinstance(env, str) else env
     if skipped := skipped_wrappers(env):
@@ -68,6 +72,9 @@ def compare(
     count = (task.n_cases or (20 if layout.continuous else 1000)) if episodes is None else episodes
     size = batch_size(layout)
     draws = _Draws(task, check_int("episodes", count, 1, 10**6), size if batch is None else batch, seed, device)
+    if contrastive is not None:
+        check_contrastive(task, contrastive)
+        draws.contrastive = contrastive
     fallback = predictor_of(env) or task.predictor
     common = fallback if predictor == "env" else predictor
     if isinstance(common, str):
@@ -81,7 +88,9 @@ def compare(
         "batch": draws.size,
         "device": str(draws.device),
         "common_predictor": None if common is None else _label(common),
-    } | ({"price": layout.price, "budget": layout.budget} if layout.costed else {})
+    }
+    settings |= {"price": layout.price, "budget": layout.budget} if layout.costed else {}
+    settings |= {} if contrastive is None else {"contrastive": contrastive}
     named, comparison = (
         _named(agents),
         Comparison(settings | {"utility": task.utility.label, "bed_envs": __version__}, []),
@@ -119,6 +128,8 @@ def compare(
 class _Draws:
     """The problems of a comparison. A batch is drawn again for each agent, so that memory stays flat."""
 
+    contrastive = 0
+
     def __init__(self, task: Task, count: int, size: int, seed: int, device: str) -> None:
         self.task, self.count, self.seed, self.device = task, count, check_int("seed", seed, 0), resolve_device(device)
         self.size = check_int("batch", size, 1, task.layout.largest_batch)
@@ -146,8 +157,10 @@ class _Draws:
     def _play_batch(self, agent: Agent, predictor: Predictor, problem: Problem, start: int) -> Curves:
         own_stream = agent.rng
         agent.reseed(stream(self.seed, "agent", start))
+        rng = stream(self.seed, "contrastive", start, device=self.device)
+        bounds = partial(information_bounds, self.task, contrastive=self.contrastive, rng=rng)
         try:
-            curves = play(self.task, agent, problem, predictor, record=True)
+            curves = play(self.task, agent, problem, predictor, bounds if self.contrastive else None, record=True)
             timed = [time_design(self.task, agent, problem)] if start < 3 * self.size else []
         except Exception as error:
             raise _AgentFailed(explain(error)) from error

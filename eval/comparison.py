@@ -127,11 +127,10 @@ class Comparison:
 
     def save(self, folder: PathLike) -> None:
         """Write the results, designs and figures. They replace an earlier comparison's, and nothing else."""
-        from bed_eval.figures import write_figures
-        from bed_eval.tables import task_metrics
+        from bed_eval.figures import figure_names, write_figures
 
         folder, text = Path(folder).expanduser(), io.StringIO()
-        check_replaceable(folder, ["utility", "calibration", *task_metrics(self)])
+        check_replaceable(folder, figure_names(self))
         csv.writer(text, lineterminator="\n").writerows(self._rows())
         write_atomically(folder / EPISODES, text.getvalue())
         write_atomically(folder / DESIGNS, records := packed_records([each.record for each in self.agents.values()]))

@@ -3,6 +3,8 @@
 import inspect
 import time
 from collections import defaultdict
+from collections.abc import Callable
+from copy import deepcopy
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,13 +14,15 @@ from bed_agents.core.agent import Agent
 from bed_envs.adapters.observations import observation_space, to_action, to_observation
 from bed_envs.core.costs import check_costs
 from bed_envs.core.layout import Layout
+from bed_envs.core.model import Mechanistic
 from bed_envs.core.protocols import Predictor
 from bed_envs.core.simulator import Simulator
-from bed_envs.core.state import Problem, State
+from bed_envs.core.state import Problem, State, Truth
 from bed_envs.core.task import Task
 from bed_envs.support.errors import BedError
 
 Curves = dict[str, np.ndarray]  # (episodes, T + 1) each
+AtEnd = Callable[[State, Truth], dict[str, torch.Tensor]]  # further scores (B,) of episodes that have ended
 _TIMED_STEPS = 5
 _OF_ONE_STEP = ("repeated", "cost")  # these are 0 after the end
 
@@ -91,7 +95,14 @@ def batch_size(layout: Layout) -> int:
 
 
 @torch.no_grad()
-def play(task: Task, agent: Agent, problem: Problem, predictor: Predictor | None, record: bool = False) -> Curves:
+def play(
+    task: Task,
+    agent: Agent,
+    problem: Problem,
+    predictor: Predictor | None,
+    at_end: AtEnd | None = None,
+    record: bool = False,
+) -> Curves:
     """Every score at every step, with `predictor` making the decisions. An episode that ends keeps its last scores.
 
     With `record`, also the fields of a `Record`.
@@ -99,7 +110,7 @@ def play(task: Task, agent: Agent, problem: Problem, predictor: Predictor | None
     state, truth = problem
     if isinstance(agent, Outsider) and not agent.batched and len(state) > 1:
         singles = (Problem(state[i : i + 1], truth[i : i + 1]) for i in range(len(state)))
-        return join([play(task, agent, single, predictor, record) for single in singles])
+        return join([play(task, agent, single, predictor, at_end, record) for single in singles])
     check_costs(task, state)
     simulator, playing = Simulator(task, problem, predictor), np.arange(len(state))
     curves: Curves = defaultdict(lambda: np.zeros((len(state), task.layout.horizon + 1)))
@@ -115,6 +126,10 @@ def play(task: Task, agent: Agent, problem: Problem, predictor: Predictor | None
             curves[name][playing, steps] = value.double().cpu().numpy()[:, None]
         if record:
             _record(kept, simulator, playing)
+        if at_end is not None and (ended := simulator.ended).any():
+            rows = playing[ended.cpu().numpy()]
+            for name, value in at_end(simulator.state[ended], simulator.truth[ended]).items():
+                curves[name][rows, :-1], curves[name][rows, -1] = np.nan, value.cpu().numpy()
         if simulator.done:
             return dict(curves) | kept
         if simulator.ended.any() and not isinstance(agent, Outsider):  # whose memory has a row for each episode
@@ -140,7 +155,8 @@ def _record(kept: Curves, simulator: Simulator, playing: np.ndarray) -> None:
 @torch.no_grad()
 def time_design(task: Task, agent: Agent, problem: Problem) -> float:
     """The median seconds for one design of one problem, model fit included, over the first steps of its episode."""
-    simulator = Simulator(task, Problem(problem.state[:1], problem.truth[:1]))
+    apart = deepcopy(task.predictor) if isinstance(task, Mechanistic) else None  # so that it does no work for the agent
+    simulator = Simulator(task, Problem(problem.state[:1], problem.truth[:1]), apart)
     times: list[float] = []
     while not simulator.done and len(times) < _TIMED_STEPS:
         start = time.perf_counter()

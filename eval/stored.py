@@ -61,7 +61,8 @@ def own_figures(folder: Path) -> set[Path]:
     with suppress(BedError, KeyError, AttributeError, TypeError):
         agents = from_json(read_bytes(folder / SUMMARY), KIND, VERSION, SUMMARY)["agents"]
         scores = {name for entry in agents.values() for name, part in entry.items() if isinstance(part, dict)}
-        names = {"calibration", *scores} - {"expected_utility", "log_likelihood", "mean_utility_over_steps"}
+        undrawn = {"expected_utility", "log_likelihood", "mean_utility_over_steps"}
+        names = {"calibration", *scores - undrawn, *["stops"] * ("lead" in scores)}
         return {path for path in folder.iterdir() if path.stem in names and path.suffix[1:] in FIGURES and agents}
     return set()
 
