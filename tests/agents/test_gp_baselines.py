@@ -148,6 +148,19 @@ def test_degenerate_histories_give_finite_scores(name, case, surrogate):
         assert state.action_mask.gather(1, agent.act(state)[:, None]).all(), rule
 
 
+RANKERS = {"random", "gp-us", "edug", "eig", "ucb", "ei", "pi", "binoculars", "tndp", "pfn-pi"}
+RUNS_ON = {
+    "TargetedRegression-v0": {"random", "nearest", "gp-us", "gp-teig", "edug", "binoculars", "tndp", "tndp-rs"},
+    "DecisionAL-v0": {"random", "nearest", "gp-dus", "gp-teig", "gp-deig", "edug", "binoculars", "tndp", "tndp-myopic"},
+    "Diagnosis-v0": {"random", "edug", "eig", "binoculars", "bellman", "tndp", "tndp-myopic"},
+    "BayesOpt-v0": {"random", "gp-us", "edug", "ucb", "ei", "pi", "binoculars", "tndp"},
+    "Quadrature-v0": {"random", "gp-us", "binoculars"},
+    "Trial-v0": {"random", "edug", "edug-per-cost", "kg-star", "fixed-size", "binoculars", "bellman", "tndp"},
+    "Screening-v0": {"random", "edug", "edug-per-cost", "ei", "ei-per-cost", "funnel", "binoculars", "tndp"},
+    **dict.fromkeys(["TopK-v0", "TopKMixed-v0", "TopKHPO-v0", "TopKRoutes-v0", "Table-v0"], RANKERS),
+}
+
+
 def test_every_agent_runs_or_says_why_not(env):
     ran = []
     for name in agent_names():
@@ -160,7 +173,7 @@ def test_every_agent_runs_or_says_why_not(env):
         action = agent.predict(obs, deterministic=True)[0]
         assert action in env.action_space and not env.step(action)[4]["repeated"], name
         ran.append(name)
-    assert {"random", "binoculars"} < set(ran)
+    assert set(ran) >= RUNS_ON.get(env.spec.id, {"random", "edug"})
 
 
 def test_bad_names_and_options():
