@@ -1,27 +1,35 @@
 """What an `Experiment` answers, in the user's own rows and units."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from bed_agents.acquisition.lookahead import Lookahead, shortlist
-from bed_agents.experiment.study import Study
-from bed_envs.core.protocols import Predictor, Ranks
-from bed_envs.core.state import Belief, State
-from bed_envs.core.utility import EXCLUDED
-from bed_envs.data.encoding import Encoding
-from bed_envs.data.tables import Table
-from bed_envs.utilities.best_arm import probability_best
+GO_ON, STOP = "go on", "stop"
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """An outcome's mean and standard deviation, and an interval that holds it nine times in ten."""
+
+    mean: float
+    sd: float
+    low: float
+    high: float
 
 
 @dataclass(frozen=True)
 class Suggestion:
-    """A row to run. `mean` and `sd` predict its result; they and the gain are None until two results differ.
+    """A row to run. The predictions rest on real results alone, and are None until two of those differ.
 
-    The gain is in the outcome's units for a ranking, and a probability for a treatment.
+    Attributes:
+        expected_gain: of this run alone; in the outcome's units for a ranking, and a probability for a treatment.
+        mean: the predicted result, or the score if outcomes are weighed. `low` to `high` holds it nine times in ten.
+        outcomes: each outcome's own prediction, if there are several.
+        probability_feasible: the chance that the run meets the limits, if there are any.
+        assay: the column to measure, if there is a cheap assay.
+        label: the row's label in the DataFrame's index, if that is not its number.
     """
 
     row: int
@@ -29,11 +37,18 @@ class Suggestion:
     expected_gain: float | None
     mean: float | None
     sd: float | None
+    low: float | None = None
+    high: float | None = None
+    outcomes: dict[str, Estimate] = field(default_factory=dict)
+    probability_feasible: float | None = None
+    cost: float | None = None
+    assay: str | None = None
+    label: Any = None
 
 
 @dataclass(frozen=True)
 class Choice:
-    """A recommended row or a treatment, with its estimated outcome in the user's units."""
+    """A recommended row or a treatment, with its estimated outcome in the user's units. See `Suggestion` too."""
 
     mean: float | None
     sd: float | None
@@ -42,13 +57,54 @@ class Choice:
     results: int = 0  # the measurements behind it: of this design, or under this treatment
     treatment: str | None = None
     probability_best: float | None = None
+    measured: float | None = None  # the mean of this design's results, from which `mean` is shrunk if they are noisy
+    outcomes: dict[str, Estimate] = field(default_factory=dict)
+    probability_feasible: float | None = None
+    label: Any = None
+
+
+@dataclass(frozen=True)
+class Prospect:
+    """How sure the decision is, and what more runs would bring. All but the chance are in the outcome's units.
+
+    Attributes:
+        probability_right: the chance that no other decision is better by more than `tolerance`.
+        gains: the expected gain of the decision after 1, 2, ... more runs, as far as the budget goes.
+        costs: what those runs are expected to cost: their number, unless they have costs.
+        price: what one unit of cost is worth, if it was given.
+    """
+
+    probability_right: float
+    tolerance: float
+    gains: list[float]
+    costs: list[float]
+    price: float | None = None
+
+    @property
+    def expected_gain(self) -> float:
+        """The gain from all the runs that were looked at."""
+        return self.gains[-1] if self.gains else 0.0
+
+    @property
+    def worthwhile_runs(self) -> int | None:
+        """The number of further runs whose gain exceeds their price by most; None without a price."""
+        if self.price is None:
+            return None
+        return int(np.argmax([0, *(np.array(self.gains) - self.price * np.array(self.costs))]))
 
 
 @dataclass(frozen=True)
 class Decision:
-    """The decision as it stands: the top rows or all treatments, best first. It is empty before the first result."""
+    """The decision as it stands: the top rows or all treatments, best first. It is empty before the first result.
+
+    Attributes:
+        prospect: None until two results differ.
+        advice: "stop" or "go on", if there is a price.
+    """
 
     choices: list[Choice]
+    prospect: Prospect | None = None
+    advice: str | None = None
 
     @property
     def rows(self) -> list[int]:
@@ -85,67 +141,3 @@ class Units(NamedTuple):
         if not self.scale:
             return None, None
         return float(self.shift + self.scale * float(mean)), float(abs(self.scale) * float(var) ** 0.5)
-
-
-@dataclass(frozen=True)
-class Reader:
-    """Turns a study's states back into statements about the table."""
-
-    study: Study
-    encoding: Encoding
-    table: Table
-    outcome: str
-    y: np.ndarray
-    units: Units
-
-    @torch.no_grad()
-    def suggestion(self, state: State, row: int) -> Suggestion:
-        """What the GP expects of running `row`."""
-        posterior, design = self.study.predictor.fit(state), torch.tensor([[self.study.design_of[row]]])
-        belief = posterior.marginals(state.candidates[:, design[0]])
-        others = shortlist(self.study.utility, posterior, state)  # a result moves these rows' predictions too
-        rows = torch.cat([design, others[others != design][None]], 1)
-        gain = max(float(Lookahead(self.study.utility, posterior, state, rows).gains()[0, 0]), 0.0)
-        gain *= float(abs(self.units.scale)) if self.study.layout.ranks else 1
-        estimate = self.units.estimate(belief.mean, belief.var + belief.noise)
-        return Suggestion(row, self._inputs(row), gain if self.units.scale else None, *estimate)
-
-    @torch.no_grad()
-    def decision(self, state: State, predictor: Predictor) -> Decision:
-        """The top rows or the treatments, under `predictor`."""
-        utility = self.study.utility
-        belief = utility.believe(state, predictor)
-        if isinstance(utility, Ranks):
-            return Decision(self._top_rows(state, utility.settle(state, belief)))
-        return Decision(self._treatments(state, belief))
-
-    def _treatments(self, state: State, belief: Belief) -> list[Choice]:
-        assert self.encoding.treatment is not None
-        names, chance = self.encoding.treatment.levels, probability_best(belief.mean, belief.var)[0]
-        counts = state.history_x[0, :, -len(names) :].sum(0)
-        return [
-            Choice(
-                *self.units.estimate(belief.mean[0, arm], belief.var[0, arm]),
-                results=int(counts[arm]),
-                treatment=names[arm],
-                probability_best=float(chance[arm]),
-            )
-            for arm in chance.argsort(descending=True, stable=True)
-        ]
-
-    def _top_rows(self, state: State, belief: Belief) -> list[Choice]:
-        study, measured, choices = self.study, ~np.isnan(self.y), []
-        counts = np.bincount(study.design_of[measured], minlength=study.layout.n_candidates)
-        order = np.lexsort((-counts, -belief.mean[0].numpy()))[: study.layout.k]  # a tie goes to the measured design
-        for design, noise in zip(order, study.predictor(state, state.candidates[:, order]).noise[0], strict=True):
-            count = int(counts[design])
-            if belief.mean[0, design] > EXCLUDED / 2:  # a failed design is never recommended
-                rows = np.flatnonzero((study.design_of == design) & (measured if count else True))
-                var = noise / count if count else (belief.var + belief.noise)[0, design]
-                mean, sd = self.units.estimate(belief.mean[0, design], var)
-                mean = float(self.y[rows].mean()) if count else mean
-                choices.append(Choice(mean, sd, int(rows[0]), self._inputs(rows[0]), count))
-        return choices
-
-    def _inputs(self, row: int) -> dict[str, str]:
-        return {name: value for name, value in self.table.record(row).items() if name != self.outcome}

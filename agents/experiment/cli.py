@@ -4,53 +4,143 @@ import argparse
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from bed_envs.support.commands import run_command
 from bed_envs.support.errors import BedError
+from bed_envs.support.files import real_path
+
+_OPTIONS = (
+    "top minimize budget agent decision target ignore keep categorical failed seed "
+    "space require cost price tolerance same cheap cheap_cost"
+)
+_OUTPUTS = {"plot": [".png", ".pdf", ".svg"], "report": [".html", ".htm"], "write": [".csv", ".tsv", ".xlsx"]}
+
+
+class _Once(argparse.Action):
+    """Stores a value. A second one would replace the first in silence, so it is refused."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        given = vars(namespace).setdefault("given", {})
+        if given.setdefault(self.dest, values) != values:
+            hint = " Name other outcomes under --require or --weigh." * (self.dest == "outcome")
+            parser.error(f"{option_string} is given twice, and takes one value.{hint}")
+        setattr(namespace, self.dest, values)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Suggest the next experiments from a table. The status is 2 for bad input."""
     parser = argparse.ArgumentParser(
         "bed-suggest",
-        description="Print the next experiment and the decision as it stands. Rows with an outcome are the history, "
-        "and blank ones are candidates. The table is never changed.",
+        description="Print the next experiments, the decision as it stands, and how sure it is. Rows with an outcome "
+        "are the history, and blank ones are candidates. Only --append changes a table.",
     )
-    add = parser.add_argument
+    parser.register("action", None, _Once)
+    several: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
+
+    add = parser.add_argument_group("the table").add_argument
     add("table", type=Path, metavar="TABLE", help="a .csv, .tsv or .xlsx file, of at most 200,000 rows")
+    add("--space", type=Path, metavar="FILE", help="factors in TOML. A TABLE that doesn't exist gets the first plan")
+    add("--ignore", **several, metavar="COLUMN", help="columns that are not inputs")
+    add("--keep", **several, metavar="COLUMN", help="columns to use although they look like ids")
+    add("--categorical", **several, metavar="COLUMN", help="columns whose numbers are labels")
+    add("--failed", action="append", metavar="WORD", help="this word as a result marks a failed run; may be repeated")
+
+    add = parser.add_argument_group("the decision").add_argument
     add("--outcome", required=True, metavar="COLUMN", help="the column of results")
-    add("--top", type=int, default=1, metavar="K", help="how many best rows you will take forward; default: 1")
     add("--minimize", action="store_true", help="smaller outcomes are better")
-    add("--n", type=int, default=1, help="how many different rows to suggest; default: 1")
-    add("--budget", type=int, metavar="T", help="the experiments left, for agents that look ahead")
-    add("--agent", metavar="NAME", help="such as ei or binoculars, or a run folder trained on Table-v0")
+    add("--top", type=int, default=1, metavar="K", help="how many best rows you will take forward; default: 1")
+    add("--require", **several, metavar="LIMIT", help='limits on other outcomes, such as "diameter<=120"')
+    add("--weigh", **several, metavar="COLUMN=WEIGHT", help="other outcomes, to add to the outcome times these weights")
     add("--decision", metavar="COLUMN", help="a column of treatments: choose one for the case in --target")
     add("--target", type=Path, metavar="FILE", help="a table with one row, the new case")
-    for flag, meaning in (
-        ("ignore", "that are not inputs"),
-        ("keep", "to use although they look like ids"),
-        ("categorical", "whose numbers are labels"),
-    ):
-        add(f"--{flag}", nargs="+", action="extend", default=[], metavar="COLUMN", help=f"columns {meaning}")
-    add("--failed", metavar="WORD", help="this word in the outcome column marks a failed run")
-    add("--plot", type=Path, nargs="?", const=Path("suggestion.png"), metavar="FILE", help="draw a .png, .pdf or .svg")
-    add("--overwrite", action="store_true", help="let --plot replace its file")
+    add(
+        "--tolerance",
+        type=float,
+        metavar="X",
+        help="this near to the best is right; default: 5%% of the results' range",
+    )
+
+    add = parser.add_argument_group("the runs").add_argument
+    add("--n", type=int, help="how many different runs to suggest; default: 1, or a whole first plan")
+    add("--same", **several, metavar="COLUMN", help="columns whose setting the runs share, as on one plate")
+    add("--budget", type=_number, metavar="T", help="what is left to spend: runs, or money with --cost or --cheap")
+    add("--cost", metavar="COLUMN", help="the column of each run's cost")
+    add("--price", type=float, metavar="P", help="a run, or a unit of cost, is worth this much outcome: stop or go on?")
+    add("--cheap", metavar="COLUMN", help="the results of a cheap assay, which may be run in place of the outcome")
+    add("--cheap-cost", type=float, metavar="C", help="what that costs, where the outcome costs its --cost, or 1")
+    add("--agent", metavar="NAME", help="such as ei or binoculars, or a run folder trained on Table-v0")
+    add("--seed", type=int, default=0, help="of a space's plans, and of agents that draw at random; default: 0")
+
+    add = parser.add_argument_group("the output").add_argument
     add("--json", action="store_true", help='print {"next": [{"row": ...}], "decision": ...}; rows count from 0')
+    add("--write", type=Path, metavar="FILE", help="write the runs as a .csv, .tsv or .xlsx file")
+    add("--append", action="store_true", help="with --space, add the new runs to the end of TABLE")
+    add("--report", type=Path, metavar="FILE", help="write one .html page on the campaign")
+    add("--plot", type=Path, nargs="?", const=Path("suggestion.png"), metavar="FILE", help="draw a .png, .pdf or .svg")
+    add("--overwrite", action="store_true", help="let --write, --report and --plot replace their files")
     return run_command(parser, _suggest, argv)
 
 
+def _number(text: str) -> float:
+    return int(value) if (value := float(text)).is_integer() else value
+
+
+def _weights(pairs: list[str]) -> dict[str, float]:
+    try:
+        weights = {name: float(weight) for name, weight in (pair.rsplit("=", 1) for pair in pairs)}
+    except ValueError as error:
+        raise BedError(f"--weigh takes COLUMN=WEIGHT, such as impurity=-2, not {' '.join(pairs)!r}.") from error
+    if len(weights) < len(pairs):
+        raise BedError("--weigh names a column twice. Give each one weight.")
+    return weights
+
+
+def _check_outputs(arguments: argparse.Namespace) -> None:
+    """Refuse before any work is done, and before any file is written."""
+    from bed_agents.experiment.records.sheets import check_new
+
+    inputs = {real_path(path) for path in (arguments.table, arguments.space, arguments.target) if path}
+    for flag, suffixes in _OUTPUTS.items():
+        if path := getattr(arguments, flag):
+            if real_path(path) in inputs:
+                raise BedError(f"--{flag} would replace {path}, which holds your data. Name another file.")
+            check_new(path, suffixes, arguments.overwrite)
+    if arguments.append and not arguments.space:
+        raise BedError("--append adds the new runs of a --space. Without one, each run is in the table already.")
+
+
 def _suggest(arguments: argparse.Namespace) -> int:
-    if arguments.plot and arguments.plot.exists() and not arguments.overwrite:
-        raise BedError(f"{arguments.plot} exists. Name another file for --plot, or pass --overwrite.")
+    _check_outputs(arguments)
 
     from bed_agents.experiment import report
     from bed_agents.experiment.experiment import Experiment
+    from bed_agents.experiment.records import sheets
+    from bed_agents.experiment.space.search import plan_size
 
-    names = ["top", "minimize", "budget", "agent", "decision", "target", "ignore", "keep", "categorical", "failed"]
-    experiment = Experiment(arguments.table, arguments.outcome, **{name: getattr(arguments, name) for name in names})
-    answer = experiment, experiment.ask(arguments.n), experiment.decide()
+    options = {name: getattr(arguments, name) for name in _OPTIONS.split()}
+    experiment = Experiment(arguments.table, arguments.outcome, weigh=_weights(arguments.weigh), **options)
+    table, space = experiment.table, experiment.setup.space
+    usual = plan_size(space) if space and not len(table) else 1
+    runs = experiment.ask(usual if arguments.n is None else arguments.n)
+    answer, done = (experiment, runs, experiment.decide()), []
+    if not real_path(arguments.table).exists():
+        experiment.write(arguments.table, runs)
+        done.append(f"Wrote the first plan to {arguments.table}. Enter the results there, and run this again.")
+    elif arguments.append:
+        new = [each.values for each in runs if each.row >= len(table)]
+        sheets.append_runs(arguments.table, table, new, sheets.numeric_columns(experiment.table))
+        done.append(f"Added {len(new)} new runs to {arguments.table}.")
+    if arguments.write:
+        experiment.write(arguments.write, runs, arguments.overwrite)
+        done.append(f"Wrote {arguments.write}")
+    if arguments.report:
+        experiment.report(arguments.report, runs, arguments.overwrite)
+        done.append(f"Wrote {arguments.report}")
     if arguments.plot:
         report.plot(*answer, arguments.plot)
-        print(f"Drew {arguments.plot}", file=sys.stderr)
-    print((report.as_json if arguments.json else report.as_text)(*answer))
+        done.append(f"Drew {arguments.plot}")
+    print((report.as_json if arguments.json else report.as_text)(*answer), flush=True)
+    for line in done:
+        print(line, file=sys.stderr)
     return 0

@@ -1,70 +1,67 @@
 """What `bed-suggest` prints and draws."""
 
 import json
-import math
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from bed_agents.experiment.answers import Decision, Suggestion
+from bed_agents.experiment import wording
+from bed_agents.experiment.answers import STOP, Choice, Decision, Suggestion
 from bed_agents.experiment.experiment import Experiment
+
+_ONLY_IF_SET = {"outcomes", "probability_feasible", "cost", "assay", "label", "measured"}
 
 
 def as_json(experiment: Experiment, suggestions: list[Suggestion], decision: Decision) -> str:
-    """`next` lists the rows to run; `decision` has `rows` or `treatment`, and the `choices` behind it."""
-    verdict = {"treatment": decision.treatment} if experiment.target else {"rows": decision.rows}
+    """`next` lists the rows to run; `decision` has `rows` or `treatment`, the `choices` behind it, and its prospect."""
+    verdict: dict[str, Any] = {"treatment": decision.treatment} if experiment.target else {"rows": decision.rows}
     other_kind = ("row", "values") if experiment.target else ("treatment", "probability_best")
-    choices = [{k: v for k, v in asdict(choice).items() if k not in other_kind} for choice in decision.choices]
-    return json.dumps(
-        {
-            "version": 1,
-            "next": [asdict(suggestion) for suggestion in suggestions],
-            "decision": verdict | {"choices": choices},
-            "agent": experiment.agent_name,
-            "notes": experiment.notes,
-        },
-        indent=1,
-    )
+    verdict["choices"] = [_fields(choice, other_kind) for choice in decision.choices]
+    if prospect := decision.prospect:
+        verdict |= {name: getattr(prospect, name) for name in ("probability_right", "tolerance", "expected_gain")}
+        verdict["runs_ahead"] = len(prospect.gains)
+    if decision.advice:
+        verdict |= {"advice": decision.advice, "worthwhile_runs": prospect and prospect.worthwhile_runs}
+    content = {"next": [_fields(each) for each in suggestions], "decision": verdict, "agent": experiment.agent_name}
+    return json.dumps({"version": 1, **content, "notes": experiment.notes}, indent=1, default=str)
 
 
 def as_text(experiment: Experiment, suggestions: list[Suggestion], decision: Decision) -> str:
     """The same for a person."""
-    name, table = experiment.outcome, experiment.table
-
-    def describe(row: int, values: dict[str, str]) -> str:
-        line = f" (line {table.lines[row]})" if table.lines else ""
-        return f"  row {row}{line}: " + ", ".join(f"{key}={value}" for key, value in values.items())
-
-    count = int((~np.isnan(experiment.y)).sum())
-    lines = [
-        f"{count:,} results in {len(table):,} rows; {'lower' if experiment.minimize else 'higher'} {name} is better."
-    ]
+    name, lines = experiment.setup.goal.label, [wording.aim(experiment)]
     lines += [f"Note: {note}" for note in experiment.notes]
-    lines += ["", f"Run next (chosen by {experiment.agent_name}):" if suggestions else "No candidate is left to run."]
+    informed = any(each.mean is not None for each in suggestions)
+    chooser = f"chosen by {experiment.agent_name}" if informed else "spread out, since no two results differ yet"
+    heading = f"Run next{', if you want more all the same' * (decision.advice == STOP)} ({chooser}):"
+    lines += ["", heading if suggestions else "No candidate is left to run."]
     for each in suggestions:
-        lines.append(describe(each.row, each.values))
-        if each.expected_gain is None:
-            lines.append("    an exploring run: there is no prediction until two results differ")
-        else:
+        lines.append(_described(experiment, each))
+        details = [f"measure {each.assay}"] if each.assay else []
+        if each.mean is not None:
+            details.append(f"predicted {each.assay or name} {wording.estimate(each.mean, each.sd)}")
+        details += _other_outcomes(each, name)
+        if each.expected_gain is not None:
             aim = "chance of the right treatment" if experiment.target else f"top {experiment.top}'s total {name}"
-            gain = f"expected gain {each.expected_gain:.3g} in the {aim}"
-            lines.append(f"    predicted {name} {_estimate(each.mean, each.sd)}; {gain}")
+            details.append(f"expected gain {each.expected_gain:.3g} in the {aim}")
+        details += [] if each.cost is None else [f"cost {each.cost:.6g}"]
+        lines += [f"    {'; '.join(details)}"] * bool(details)
     if not decision.choices:
-        return "\n".join([*lines, "", "There is no decision yet, since there are no results."])
-    verdict = f"treatment {decision.treatment}" if experiment.target else f"the top {experiment.top}"
-    lines += ["", f"The decision as it stands is {verdict} (± one standard deviation):"]
+        lines += ["", "There is no decision yet, since no row that could be named has a result."]
+    else:
+        verdict = f"treatment {decision.treatment}" if experiment.target else f"the top {experiment.top}"
+        lines += ["", f"The decision as it stands is {verdict} (± one standard deviation):"]
     for choice in decision.choices:
-        estimate = f"{name} {_estimate(choice.mean, choice.sd)}"
+        estimate = f"{name} {wording.estimate(choice.mean, choice.sd)}"
         if choice.row is None:
             chance = f"best with probability {choice.probability_best:.2f}"
-            lines.append(f"  {choice.treatment}: {chance}; {estimate}; from {choice.results} results")
+            lines.append(f"  {choice.treatment}: {chance}; {estimate}; {wording.basis(choice)}")
         else:
-            source = {0: "predicted, not yet measured", 1: "measured"}.get(
-                choice.results, f"mean of {choice.results} results"
-            )
-            lines += [describe(choice.row, choice.values), f"    {estimate} ({source})"]
-    return "\n".join(lines)
+            details = [f"{estimate} ({wording.basis(choice)})", *_other_outcomes(choice, name)]
+            lines += [_described(experiment, choice), f"    {'; '.join(details)}"]
+    outlook = wording.outlook(experiment, decision)
+    return "\n".join(lines + [""] * bool(outlook) + outlook)
 
 
 def plot(experiment: Experiment, suggestions: list[Suggestion], decision: Decision, path: Path) -> None:
@@ -93,11 +90,19 @@ def plot(experiment: Experiment, suggestions: list[Suggestion], decision: Decisi
     save_figure(figure, path)
 
 
-def _estimate(mean: float | None, sd: float | None) -> str:
-    return (
-        "unknown"
-        if mean is None
-        else f"{mean:.6g}"
-        if not sd
-        else f"{round(mean, 1 - math.floor(math.log10(sd))):.12g} ± {float(f'{sd:.2g}'):.12g}"
-    )
+def _fields(answer: Suggestion | Choice, dropped: tuple[str, ...] = ()) -> dict[str, Any]:
+    fields = {name: value for name, value in asdict(answer).items() if name not in dropped}
+    return {name: value for name, value in fields.items() if name not in _ONLY_IF_SET or value not in (None, {})}
+
+
+def _described(experiment: Experiment, run: Suggestion | Choice) -> str:
+    lines = experiment.table.lines
+    place = f" (line {lines[run.row]})" if lines and run.row is not None else ""
+    return f"  row {run.row}{place}: " + ", ".join(f"{name}={cell}" for name, cell in run.values.items() if cell)
+
+
+def _other_outcomes(run: Suggestion | Choice, score: str) -> list[str]:
+    details = [f"{name} {wording.estimate(each.mean, each.sd)}" for name, each in run.outcomes.items() if name != score]
+    if run.probability_feasible is not None:
+        details.append(f"chance of meeting the limits {wording.chance(run.probability_feasible)}")
+    return details

@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from bed_agents.experiment.thrifty import ThriftyGP
+from bed_agents.experiment.thrifty import ThriftyTableGP
 from bed_envs.core.layout import MAX_HISTORY, Layout
 from bed_envs.core.state import State
 from bed_envs.core.task import Brief
 from bed_envs.data.encoding import Encoding
-from bed_envs.predictors.gp.model import GP
 from bed_envs.support.errors import BedError, check_int
 from bed_envs.utilities.best_arm import BestArm
 from bed_envs.utilities.ranking import TopPredicted
@@ -26,13 +25,22 @@ class Study(Brief):
     """
 
     env_id = "Table-v0"
-    predictor: GP
+    predictor: ThriftyTableGP
 
-    def __init__(self, x: np.ndarray, encoding: Encoding, target: np.ndarray | None, top: int, minimize: bool) -> None:
+    def __init__(
+        self,
+        x: np.ndarray,
+        encoding: Encoding,
+        target: np.ndarray | None,
+        top: int,
+        minimize: bool,
+        costed: bool = False,
+    ) -> None:
         _, first, design = np.unique(x, axis=0, return_index=True, return_inverse=True)
         self.first_row = np.sort(first)  # designs in the table's own order, so that a tie goes to the earlier row
         self.design_of = np.searchsorted(self.first_row, first)[design.ravel()]
         self.x, self.target = torch.tensor(x), None if target is None else torch.tensor(target)
+        self.pool = self.x[self.first_row][None]
         if target is None and top > len(first):
             raise BedError(f"top={top} is above the table's {len(first)} distinct designs. Ask for fewer.")
         self.layout = Layout(
@@ -44,17 +52,19 @@ class Study(Brief):
             context_is_design=target is not None,
             k=top if target is None else 0,
             unknown_scale=True,
+            has_costs=costed,
         )
         self.utility = TopPredicted(top) if target is None else BestArm(encoding.n_arms)
-        self.predictor = ThriftyGP(n_arms=encoding.n_arms)
+        widths = tuple(len(column.levels) or 1 for column in encoding.inputs)
+        self.predictor = ThriftyTableGP(n_arms=encoding.n_arms, widths=widths)
         identity: dict[str, Any] = {"column encoding": encoding.to_dict(), "value of minimize": minimize}
         self.identity = json.loads(json.dumps(identity))
 
     def state(self, rows: Sequence[int], y: np.ndarray, available: np.ndarray, steps_left: int) -> State:
         """The state after results `y` for table `rows`. `available` marks the designs that may be chosen."""
         check_int("the number of results", len(rows), 0, MAX_HISTORY)
-        pool, index = self.x[self.first_row][None], torch.tensor(list(rows), dtype=torch.long)
-        state = State.start(pool, steps_left, context=self.target, mask=torch.tensor(available)[None])
+        index = torch.tensor(list(rows), dtype=torch.long)
+        state = State.start(self.pool, steps_left, context=self.target, mask=torch.tensor(available)[None])
         designs = torch.tensor(self.design_of)[index]
         return state.with_results(self.x[index][None], torch.tensor(y, dtype=torch.float32)[None], rows=designs[None])
 

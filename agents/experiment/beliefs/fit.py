@@ -1,0 +1,146 @@
+"""One outcome under the table model. Inside, results are standardised, and larger is better."""
+
+import math
+import re
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bed_agents.experiment.answers import Estimate, Units
+from bed_agents.experiment.goal import Limit
+from bed_agents.experiment.study import Study
+from bed_envs.core.state import Belief
+from bed_envs.predictors.table import Forecast, TablePosterior
+
+_PERCENT = re.compile(r"%|per ?cent|(?<![a-z])pct(?![a-z])", re.IGNORECASE)
+_ENOUGH = 10  # with fewer results, noise can't be told from signal
+_NOISY, _NOISY_REPLICATES = 0.35, 0.02  # the share of the results' variance above which noise is taken out of them
+
+
+class Fit:
+    """The results `y (n,)` of the table's rows, NaN where there is none. Designs are `(P, D)`, and rows of the pool.
+
+    Attributes:
+        counts: each design's number of results, `(N,)`.
+        means: their mean `(N,)` in the user's units, NaN where there is none.
+    """
+
+    def __init__(self, study: Study, name: str, y: np.ndarray, units: Units) -> None:
+        self.name, self.y, self.units, self.study = name, y, units, study
+        self.rows, size = np.flatnonzero(~np.isnan(y)), study.layout.n_candidates
+        self.state = study.state(self.rows.tolist(), units.standardised(y[self.rows]), np.ones(size, bool), 1)
+        designs = study.design_of[self.rows]
+        self.counts = np.bincount(designs, minlength=size)
+        self.means = np.bincount(designs, y[self.rows], size) / np.where(self.counts, self.counts, np.nan)
+
+    @property
+    def varies(self) -> bool:
+        """Whether two of the results differ."""
+        return len(np.unique(self.y[self.rows])) > 1
+
+    @cached_property
+    def posterior(self) -> TablePosterior:
+        """The model given the results."""
+        return self.study.predictor.fit(self.state)
+
+    @cached_property
+    def on_pool(self) -> Belief:
+        """The belief `(1, N)` about every design, in tempered units."""
+        return self.posterior.marginals(self.study.pool.double())
+
+    @cached_property
+    def noisy(self) -> bool:
+        """Whether the results show so much noise that the model knows a measured design better than they do."""
+        if len(self.rows) < _ENOUGH or not self.varies:
+            return False
+        y, repeats = self.y[self.rows], len(self.rows) - np.count_nonzero(self.counts)
+        if repeats >= _ENOUGH // 2:
+            scatter = np.square(y - self.means[self.study.design_of[self.rows]]).sum() / repeats
+            return bool(scatter > _NOISY_REPLICATES * y.var() and self.noise_share > _NOISY_REPLICATES)
+        return self.noise_share > _NOISY
+
+    @property
+    def noise_share(self) -> float:
+        """The model's noise variance over the variance of the results."""
+        return float(self.posterior.marginals(self.study.pool[:, :1].double()).noise / self.posterior.scale**2)
+
+    @cached_property
+    def exact(self) -> np.ndarray:
+        """The designs `(N,)` that stand at the mean of their results."""
+        return (self.counts > 0) & (not self.noisy)
+
+    @cached_property
+    def bounds(self) -> tuple[float, float]:
+        """0 to 100, standardised, for a column whose name and results say that it is a percentage."""
+        y = self.y[self.rows]
+        if not (self.units.scale and _PERCENT.search(self.name) and ((y >= 0) & (y <= 100)).all()):
+            return -math.inf, math.inf
+        low, high = sorted(self.units.standardised(np.array([0.0, 100.0])))
+        return low, high
+
+    def forecast(self, designs: Tensor, noisy: bool = True) -> Forecast:
+        """Of a measurement or, unless `noisy`, of the true value."""
+        return self.posterior.forecast(designs[None], noisy, self.bounds)
+
+    def estimates(self, forecast: Forecast) -> list[Estimate]:
+        """A forecast in the user's units."""
+        parts = forecast.mean, forecast.quantile(0.05), forecast.quantile(0.95)
+        mean, *ends = (self.in_own_units(part[0].numpy()) for part in parts)
+        sd = abs(self.units.scale) * forecast.sd[0].numpy()
+        return [Estimate(*row) for row in np.column_stack([mean, sd, *np.sort(ends, 0)]).tolist()]
+
+    def in_own_units(self, z: np.ndarray) -> np.ndarray:
+        """Standardised values in the user's units."""
+        values = self.units.shift + self.units.scale * z
+        return values.clip(0, 100) if math.isfinite(self.bounds[0]) else values
+
+    def settled(self, designs: np.ndarray) -> list[Estimate]:
+        """What the decision takes these designs of the pool to be worth.
+
+        An exact one stands at its results, and its error includes how far the model would shrink it.
+        """
+        x, measured = self.study.pool[0, designs], self.counts[designs] > 0
+        true, result = (self.estimates(self.forecast(x, noisy)) for noisy in (False, not self.noisy))
+        estimates = [each if seen else other for each, other, seen in zip(true, result, measured, strict=True)]
+        for place in np.flatnonzero(self.exact[designs]):
+            model, mean = estimates[place], float(self.means[designs[place]])
+            sd = math.hypot(model.sd, mean - model.mean)
+            estimates[place] = replace(model, mean=mean, sd=sd, low=min(model.low, mean), high=max(model.high, mean))
+        return estimates
+
+    def tempered(self, values: np.ndarray) -> Tensor:
+        """Values `(P,)` in the user's units, as the posterior has them."""
+        return self.posterior.warp(torch.tensor(self.units.standardised(values))[None])[0]
+
+
+class LimitFit(Fit):
+    """An outcome that must stay within a limit. Its good side is the limit's, so that the far side is tempered."""
+
+    def __init__(self, study: Study, y: np.ndarray, limit: Limit) -> None:
+        ends = np.array([limit.low, limit.high])
+        units = Units.of(np.append(y, ends[np.isfinite(ends)]), minimize=math.isinf(limit.low))
+        super().__init__(
+            study, limit.column, y, units if units.scale else Units(float(ends[np.isfinite(ends)][0]), 1.0)
+        )
+        self.limit = limit
+
+    @cached_property
+    def ends(self) -> Tensor:
+        """The limit's lower and upper end `(2,)`, in tempered units."""
+        return self.tempered(np.array([self.limit.low, self.limit.high])).sort().values
+
+    def log_chance(self, belief: Belief) -> np.ndarray:
+        """The log probability `(P,)` that a measurement is within the limit, from a belief `(1, P)`."""
+        sd = (belief.var + belief.noise)[0].sqrt()
+        low, high = (self.ends[:, None] - belief.mean) / sd
+        near, far = torch.special.log_ndtr(torch.stack([high.minimum(-low), low.minimum(-high)]))
+        return (near + (far - near).clamp_max(-1e-12).expm1().neg().log()).numpy()
+
+    @cached_property
+    def chances(self) -> np.ndarray:
+        """Each design's chance `(N,)`. One that was measured outside the limit has none."""
+        modelled, within = np.exp(self.log_chance(self.on_pool)), self.limit.holds(self.means)
+        return np.where(self.exact | ((self.counts > 0) & ~within), within, modelled)

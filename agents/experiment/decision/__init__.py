@@ -1,0 +1,1 @@
+"""The decision as it stands, and whether to go on."""

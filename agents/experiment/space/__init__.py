@@ -1,0 +1,1 @@
+"""A campaign's factors, from which runs are drawn and never listed."""

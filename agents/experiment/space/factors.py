@@ -1,0 +1,183 @@
+"""The kinds of factor. Each fills W columns of a point; a label stands there as its place among the levels."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from typing import Self
+
+import numpy as np
+
+_DIGITS = 4  # of a setting with no step: more than a bench can set
+
+
+def decimals(*numbers: float) -> int:
+    """The decimal places that the numbers are written with."""
+    return max(max(-int(Decimal(repr(float(each))).normalize().as_tuple().exponent), 0) for each in numbers)
+
+
+def written(number: float) -> str:
+    """A number as a person would write it."""
+    return f"{number + 0.0:.15g}"
+
+
+class Single:
+    """A factor of one column. A subclass gives `at`, and its inverse `share`."""
+
+    name: str
+
+    @property
+    def columns(self) -> list[Self]:
+        """The factor itself."""
+        return [self]
+
+    def at(self, share: np.ndarray) -> np.ndarray:
+        """The settings that lie `share`, from 0 to 1, of the way through the factor."""
+        raise NotImplementedError
+
+    def share(self, values: np.ndarray) -> np.ndarray:
+        """How far through the factor each setting lies."""
+        raise NotImplementedError
+
+    def draw(self, shares: np.ndarray, fixed: Mapping[str, float]) -> np.ndarray:
+        """Settings `(n, 1)`, which are uniform if `shares (n, 1)` is."""
+        return np.full_like(shares, fixed[self.name]) if self.name in fixed else self.at(shares)
+
+    def near(self, values: np.ndarray, moves: np.ndarray, fixed: Mapping[str, float]) -> np.ndarray:
+        """The settings `(n, 1)` that lie `moves (n, 1)`, in shares of the factor, from `values`."""
+        return self.draw((self.share(values) + moves).clip(0, 1), fixed)
+
+
+@dataclass(frozen=True)
+class Range(Single):
+    """Numbers from `low` to `high`, perhaps in steps from `low`, perhaps on a log scale."""
+
+    name: str
+    low: float
+    high: float
+    step: float | None = None
+    log: bool = False
+
+    @property
+    def count(self) -> float:
+        """The number of settings; infinite with no step."""
+        return math.floor((self.high - self.low) / self.step + 1e-9) + 1 if self.step else math.inf
+
+    def at(self, share: np.ndarray) -> np.ndarray:
+        """The settings that lie `share` of the way from `low` to `high`. Steps on a linear scale get equal shares."""
+        if self.log:
+            return self.rounded(self.low * (self.high / self.low) ** share)
+        if self.step:
+            return self.rounded(self.low + self.step * np.floor(share * self.count))
+        return self.rounded(self.low + share * (self.high - self.low))
+
+    def share(self, values: np.ndarray) -> np.ndarray:
+        """The inverse of `at`."""
+        if self.step and not self.log:
+            return ((values - self.low) / self.step + 0.5) / self.count
+        return self.encode(values)
+
+    def encode(self, values: np.ndarray) -> np.ndarray:
+        """Settings `(n, 1)` as a model sees them, with `low` at 0 and `high` at 1."""
+        if self.log:
+            return np.log(values / self.low) / math.log(self.high / self.low)
+        return (values - self.low) / (self.high - self.low or 1.0)
+
+    def rounded(self, values: np.ndarray) -> np.ndarray:
+        """The nearest settings that can be made."""
+        if self.step:
+            steps = np.round((values - self.low) / self.step).clip(0, self.count - 1)
+            return np.round(self.low + self.step * steps, decimals(self.low, self.step))
+        width = self.high - self.low
+        size = np.minimum(values, width) if self.log else np.full_like(values, width)
+        unit = 10 ** (np.floor(np.log10(size)) + 1 - _DIGITS)
+        return (np.round(values / unit) * unit).clip(self.low, self.high)
+
+    def text(self, value: float) -> str:
+        """A setting for a table's cell."""
+        return written(value)
+
+
+@dataclass(frozen=True)
+class Levels(Single):
+    """A list of settings: rising numbers, which keep their distances, or else labels with no order."""
+
+    name: str
+    labels: tuple[str, ...] = ()
+    numbers: tuple[float, ...] = ()
+
+    @property
+    def count(self) -> int:
+        """The number of settings."""
+        return len(self.labels or self.numbers)
+
+    def at(self, share: np.ndarray) -> np.ndarray:
+        """The levels that lie `share` of the way through the list."""
+        return self._values[np.minimum(share * self.count, self.count - 1).astype(int)]
+
+    def share(self, values: np.ndarray) -> np.ndarray:
+        """The inverse of `at`."""
+        return (np.interp(values, self._values, np.arange(self.count)) + 0.5) / self.count
+
+    def near(self, values: np.ndarray, moves: np.ndarray, fixed: Mapping[str, float]) -> np.ndarray:
+        """Neighbouring numbers. A label is as near to one level as to another, so a long move takes it to any."""
+        if self.numbers:
+            return super().near(values, moves, fixed)
+        return np.where(abs(moves) > 0.15, self.draw(moves * 1e6 % 1, fixed), values)
+
+    def encode(self, values: np.ndarray) -> np.ndarray:
+        """Numbers `(n, 1)` scaled to 0..1, or labels one-hot `(n, count)` and as far apart as those two ends."""
+        if self.numbers:
+            return Range(self.name, self.numbers[0], self.numbers[-1]).encode(values)
+        return np.eye(self.count)[values[:, 0].astype(int)] * 0.5**0.5
+
+    def text(self, value: float) -> str:
+        """A setting for a table's cell."""
+        return self.labels[int(value)] if self.labels else written(value)
+
+    @property
+    def _values(self) -> np.ndarray:
+        return np.array(self.numbers or range(self.count), float)
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """Parts that sum to `total`, each within its own range, and all in the same steps."""
+
+    name: str
+    columns: list[Range]
+    total: float
+    step: float
+
+    def draw(self, shares: np.ndarray, fixed: Mapping[str, float]) -> np.ndarray:
+        """Blends `(n, W)`, which are uniform over the simplex if `shares (n, W)` is uniform."""
+        low, _ = self._bounds(fixed)
+        weights = -np.log(shares.clip(1e-12, 1 - 1e-12)) * [part.name not in fixed for part in self.columns] + 1e-12
+        return self._mended(low + (self.total - low.sum()) * weights / weights.sum(1, keepdims=True), fixed)
+
+    def near(self, values: np.ndarray, moves: np.ndarray, fixed: Mapping[str, float]) -> np.ndarray:
+        """The blends `(n, W)` that lie about `moves (n, W)`, in shares of each part's range, from `values`."""
+        low, high = self._bounds(fixed)
+        return self._mended(values + moves * (high - low), fixed)
+
+    def _bounds(self, fixed: Mapping[str, float]) -> np.ndarray:
+        parts = [
+            replace(part, low=fixed[part.name], high=fixed[part.name]) if part.name in fixed else part
+            for part in self.columns
+        ]
+        return np.array([(part.low, part.high) for part in parts]).T
+
+    def _mended(self, blends: np.ndarray, fixed: Mapping[str, float]) -> np.ndarray:
+        """Blends within the bounds, summing to the total, in whole steps (by the largest remainders)."""
+        low, high = self._bounds(fixed)
+        blends = blends.clip(low, high)
+        missing = self.total - blends.sum(1, keepdims=True)
+        room = np.where(missing > 0, high - blends, blends - low)
+        steps = (blends + missing * room / room.sum(1, keepdims=True).clip(1e-300)) / self.step
+        whole = np.floor(steps + 1e-7)
+        left_over = round(self.total / self.step) - whole.sum(1, keepdims=True)
+        place = np.argsort(np.argsort(whole - steps, axis=1), axis=1)
+        return np.round((whole + (place < left_over)) * self.step, decimals(self.step))
+
+
+Factor = Range | Levels | Mixture

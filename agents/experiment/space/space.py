@@ -1,0 +1,154 @@
+"""A space: its factors, the rules that exclude combinations, and what a run costs."""
+
+import json
+import tomllib
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from scipy.stats import qmc
+
+from bed_agents.experiment.space.factors import Levels, Range
+from bed_agents.experiment.space.schema import MAX_FACTORS, Condition, Document, factor, label, place_of
+from bed_envs.core.layout import MAX_COLUMNS
+from bed_envs.data.encoding import Column, Encoding
+from bed_envs.data.tables import Table, plain
+from bed_envs.support.errors import BedError, check_choice, check_int, unknown
+from bed_envs.support.files import PathLike, read_bytes, real_path, validated
+
+MAX_BYTES = 1_000_000
+_BLOCK, _BLOCKS = 4096, 16  # draws at a time, and how many times before the rules are taken to leave nothing
+Fixed = Mapping[str, float]  # columns that are held at one setting
+
+
+class Space:
+    """All the runs that could be made. A point is a row of W numbers, one for each column of the factors."""
+
+    def __init__(self, content: Mapping[str, Any]) -> None:
+        document = validated(Document, content, "it", "List each factor under [factors].")
+        self.content = dict(content)
+        self.factors = [factor(name, entry) for name, entry in document.factors.items()]
+        self.columns: list[Range | Levels] = [column for each in self.factors for column in each.columns]
+        self.names = [column.name for column in self.columns]
+        check_int("the number of columns", len(self.names), 1, MAX_FACTORS)
+        check_int("the number of columns and levels", sum(len(_labels(c)) or 1 for c in self.columns), 1, MAX_COLUMNS)
+        for name in self.names:
+            if not name or list(map(plain, self.names)).count(plain(name)) > 1:
+                raise BedError(f"each factor or part needs a name of its own, and {name!r} is not one.")
+        self.rules = [[Condition.of(self.columns, *entry) for entry in rule.items()] for rule in document.exclude]
+        self.prices = document.costs
+        self._ends = np.cumsum([len(each.columns) for each in self.factors])[:-1]
+        points = self.sample(64, np.random.default_rng(0), {})
+        if not len(points):
+            raise BedError("the rules exclude every run, or nearly so: the space is empty. Loosen a rule.")
+        if self.prices and (self.costs(points) <= 0).any():
+            raise BedError("[costs] must give every run a cost above 0. Add base = ... for what each run costs.")
+
+    @classmethod
+    def read(cls, source: PathLike | Mapping[str, Any]) -> Self:
+        """A TOML file, or a dict with the same content. A dict of the factors alone will do."""
+        name = "The space" if isinstance(source, Mapping) else str(source)
+        if not isinstance(source, Mapping) and real_path(source).is_file():
+            check_int(f"the size in bytes of {name}", real_path(source).stat().st_size, 0, MAX_BYTES)
+        text = None if isinstance(source, Mapping) else read_bytes(source)
+        try:
+            if text is not None:
+                content = tomllib.loads(text.decode("utf-8-sig"))
+            else:
+                content = json.loads(json.dumps(source, default=lambda values: np.asarray(values).tolist()))
+                content = content if "factors" in content else {"factors": content}
+            if not content.get("factors"):
+                raise BedError("it is empty. List each factor under [factors].")
+            return cls(content)
+        except ValueError as error:
+            raise BedError(f"{name}: {error}") from error
+
+    @property
+    def encoding(self) -> Encoding:
+        """The columns as a table's encoder would describe them."""
+        ends = [(column, column.at(np.array([0.0, 1.0]))) for column in self.columns]
+        return Encoding([Column(column.name, list(_labels(column)), *span.tolist()) for column, span in ends])
+
+    def draw(self, shares: np.ndarray, fixed: Fixed) -> np.ndarray:
+        """The points for `shares (n, W)` of each factor, less those that a rule excludes."""
+        parts = zip(self.factors, np.split(shares, self._ends, 1), strict=True)
+        return self.allowed(np.hstack([each.draw(share, fixed) for each, share in parts]))
+
+    def sample(self, count: int, rng: np.random.Generator, fixed: Fixed) -> np.ndarray:
+        """Up to `count` different points, spread evenly."""
+        sequence, points = qmc.Sobol(len(self.columns), seed=rng), np.empty((0, len(self.columns)))
+        for _ in range(_BLOCKS):
+            before, points = len(points), distinct(np.vstack([points, self.draw(sequence.random(_BLOCK), fixed)]))
+            if len(points) >= count or len(points) == before > 0:
+                break
+        return points[:count]
+
+    def near(self, points: np.ndarray, reach: float, rng: np.random.Generator, fixed: Fixed) -> np.ndarray:
+        """Points that differ from `points (n, W)` in some columns, by about `reach` of each factor."""
+        moves = reach * rng.normal(size=points.shape) * (rng.random(points.shape) < max(3 / points.shape[1], 0.25))
+        parts = zip(self.factors, np.split(points, self._ends, 1), np.split(moves, self._ends, 1), strict=True)
+        return self.allowed(np.hstack([each.near(values, move, fixed) for each, values, move in parts]))
+
+    def allowed(self, points: np.ndarray) -> np.ndarray:
+        """The points that no rule excludes."""
+        for rule in self.rules:
+            points = points[~np.all([condition.holds(points) for condition in rule], 0)]
+        return points
+
+    def encode(self, points: np.ndarray) -> np.ndarray:
+        """The designs `(n, D)` that models see."""
+        return np.hstack([c.encode(points[:, [place]]) for place, c in enumerate(self.columns)]).astype(np.float32)
+
+    def costs(self, points: np.ndarray) -> np.ndarray:
+        """What each run costs `(n,)`: `base`, plus the price of each level, plus a price for each unit of a number."""
+        total = np.zeros(len(points))
+        for name, price in self.prices.items():
+            if name == "base" and isinstance(price, float) and name not in self.names:
+                total += price
+                continue
+            place = place_of(self.columns, name)
+            labels = _labels(self.columns[place])
+            if isinstance(price, dict) != bool(labels):
+                raise BedError(f"[costs] needs {'a price for each level' if labels else 'one price'} of {name!r}.")
+            if isinstance(price, dict):
+                for level in price:
+                    check_choice(f"level of {name}", level, labels)
+                for level in set(labels) - set(price):
+                    raise BedError(f"[costs] has no price for {name} = {level!r}.")
+                total += np.array([price[level] for level in labels])[points[:, place].astype(int)]
+            else:
+                total += price * points[:, place]
+        return total
+
+    def record(self, point: np.ndarray) -> dict[str, str]:
+        """A point's cells by column."""
+        return {column.name: column.text(value) for column, value in zip(self.columns, point, strict=True)}
+
+    def points(self, table: Table) -> np.ndarray:
+        """The rows of a table `(n, W)`. A number may lie outside its range, since that is what was run."""
+        return np.column_stack([_values(table, column) for column in self.columns])
+
+
+def distinct(points: np.ndarray) -> np.ndarray:
+    """The first of each set of equal rows, in their order."""
+    return points[np.sort(np.unique(points, axis=0, return_index=True)[1])]
+
+
+def _labels(column: Range | Levels) -> tuple[str, ...]:
+    return column.labels if isinstance(column, Levels) else ()
+
+
+def _values(table: Table, column: Range | Levels) -> np.ndarray:
+    name, labels = table.find(column.name), _labels(column)
+    if labels:
+        booleans = {each.title(): each for each in ("true", "false")} | {"TRUE": "true", "FALSE": "false"}
+        text = table.cells[name].map(lambda cell: cell if cell in labels else booleans.get(cell, label(cell)))
+        codes = pd.Index(labels).get_indexer(text)
+        for row in np.flatnonzero(codes < 0):
+            raise table.fault(row, name, unknown("level", text[row], labels) + " Mend it, or add it to the space.")
+        return codes.astype(float)
+    values, positive = table.numbers(name), isinstance(column, Range) and column.log
+    for row in np.flatnonzero(~np.isfinite(values) | ((values <= 0) & positive)):
+        raise table.fault(row, name, f"{table.cells[name][row]!r} is not a number{' above 0' * positive}. Mend it.")
+    return values
