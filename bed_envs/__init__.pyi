@@ -14,6 +14,10 @@ from .core.task import Brief as Brief
 from .core.task import Task as Task
 from .core.utility import Utility as Utility
 from .predictors.gp import GP as GP
+from .predictors.particles import CollapseWarning as CollapseWarning
+from .predictors.particles import Particles as Particles
+from .support.distributions import Censored as Censored
 from .support.errors import BedError as BedError
+from .tasks.model_task import ModelTask as ModelTask
 
 __version__: str

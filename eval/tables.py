@@ -8,10 +8,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from bed_eval.bounds import BOUNDS
 from bed_eval.comparison import Comparison
 from bed_eval.statistics import Estimate
 
-_STANDARD = {"utility", "expected_utility", "log_likelihood", "repeated", "net_utility", "cost", "spent"}
+_STANDARD = {"utility", "expected_utility", "log_likelihood", "repeated", "net_utility", "cost", "spent", *BOUNDS}
 
 
 def number(value: float, sign: str = "") -> str:
@@ -99,6 +100,12 @@ def as_text(comparison: Comparison) -> str:
                 for name in others
             ]
             show(f"Paired difference from {first}, with its 95% interval", ["agent", *kinds], gaps)
+        if "contrastive" in settings:
+            last = {name: [comparison.values(name, bound)[:, -1] for bound in BOUNDS] for name in comparison.agents}
+            rows = [[name, *(with_error(comparison.estimate(each)) for each in last[name])] for name in last]
+            cap = f"L = {settings['contrastive']:,} caps sPCE at {np.log1p(settings['contrastive']):.2f}"
+            header = ["agent", "sPCE (lower)", "sNMC (upper)", "adaptive lower", "adaptive upper"]
+            show(f"Bounds on the information gained, in nats; {cap}", header, rows)
         header = ["agent", "ms a design", "repeated", "expected", "realised", "log-likelihood"]
         show("Speed, and calibration at the end", header, cost)
     for name, reason in comparison.failures.items():

@@ -35,8 +35,10 @@ def clone(tmp_path, monkeypatch, small_data):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr("bed_agents.core.registry._AGENTS", dict(resolve_name("bed_agents.core.registry:_AGENTS")))
+    known = set(gym.registry)
     yield
-    gym.registry.pop("DoseFinding-v0", None)
+    for env_id in set(gym.registry) - known:
+        del gym.registry[env_id]
 
 
 def run_line(line):

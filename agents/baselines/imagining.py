@@ -6,7 +6,7 @@ from torch import Tensor
 from bed_agents.acquisition.imagining import possible_results, told, worth, worth_after
 from bed_agents.baselines.binoculars import Binoculars
 from bed_agents.core.agent import PoolAgent
-from bed_agents.core.needs import POOL
+from bed_agents.core.needs import OUTCOMES, POOL
 from bed_envs.core.protocols import Predictor
 from bed_envs.core.state import State, take
 from bed_envs.core.task import Brief
@@ -18,7 +18,7 @@ _SHORTLIST = 16
 class ImaginedEDUG(PoolAgent):
     """The one-step optimum."""
 
-    needs = (POOL,)
+    needs = (POOL, OUTCOMES)
     predictor: Predictor
 
     def __init__(self, task: Brief) -> None:
@@ -43,7 +43,7 @@ class Information(ImaginedEDUG):
 class ImaginedBinoculars(Binoculars):
     """A greedy batch from the best rows, valued over at most `samples` imagined histories."""
 
-    needs = (POOL,)
+    needs = (POOL, OUTCOMES)
 
     def __init__(self, task: Brief, q: int = 4, pick: str = "best", samples: int = 16) -> None:
         self.edug, self.samples = ImaginedEDUG(task), check_int("samples", samples, 2, 65_536)

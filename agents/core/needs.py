@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from bed_envs.core.model import Mechanistic
 from bed_envs.core.protocols import ComparesArms, CountsSuccesses, Enumerates, LinksAssays
 from bed_envs.core.task import Brief
 from bed_envs.predictors.gp.model import Surrogate
@@ -28,3 +29,5 @@ COSTS = Need("costs, a budget or a price", lambda task: task.layout.costed)
 PRICE = Need("a price, so that it can stop", lambda task: task.layout.can_stop)
 TRIAL = Need("a trial with yes/no outcomes", lambda task: isinstance(task.predictor, CountsSuccesses))
 TWO_ASSAYS = Need("a cheap assay beside a dear one", lambda task: isinstance(task.predictor, LinksAssays))
+MODEL = Need("a mechanistic model, as a ModelTask has", lambda task: isinstance(task, Mechanistic))
+OUTCOMES = Need("a predictor of outcomes, and not of a model's parameters", lambda task: not MODEL.is_met(task))

@@ -18,7 +18,7 @@ Builder = str | Callable[..., Any]
 
 # Each name lists its forms; the first whose needs the task meets is used. Text names a module of this package.
 _AGENTS: dict[str, list[Builder]] = {
-    "random": ["baselines.simple:Random"],
+    "random": ["baselines.fixed:RandomDesigns", "baselines.simple:Random"],
     "nearest": ["baselines.simple:Nearest"],
     "planner": ["baselines.simple:PlannerOrder"],
     "tndp": ["tndp.agents:trained"],
@@ -29,20 +29,22 @@ _AGENTS: dict[str, list[Builder]] = {
     "gp-teig": ["baselines.gp:TargetedInformation"],
     "gp-deig": ["baselines.gp:DecisionInformation"],
     "edug": [
+        "baselines.greedy:GreedyDecision",
         "baselines.trial:TrialEDUG",
         "baselines.costs:NetEDUG",
         "baselines.assays:DearOnly",
         "baselines.gp:EDUG",
         "baselines.panel:PanelEDUG",
-        "baselines.box:BoxEI",
+        "baselines.box:BoxEDUG",
+        "baselines.box:SampledEDUG",
         "baselines.imagining:ImaginedEDUG",
     ],
-    "edug-per-cost": ["baselines.costs:EDUGPerCost"],
+    "edug-per-cost": ["baselines.greedy:GreedyPerCost", "baselines.costs:EDUGPerCost"],
     "ei-per-cost": ["baselines.assays:AssayEIPerCost", "baselines.costs:EIPerCost"],
     "kg-star": ["baselines.trial:KGStar"],
     "fixed-size": ["baselines.trial:ArmsInTurn", "baselines.costs:FixedSize"],
     "funnel": ["baselines.assays:Funnel"],
-    "eig": ["baselines.panel:InformationGain", "baselines.imagining:Information"],
+    "eig": ["baselines.greedy:GreedyInformation", "baselines.panel:InformationGain", "baselines.imagining:Information"],
     "ucb": ["baselines.gp:UCB", "baselines.box:BoxUCB"],
     "ei": ["baselines.gp:EI", "baselines.assays:DearOnly", "baselines.box:BoxEI"],
     "pi": ["baselines.gp:PI", "baselines.box:BoxPI"],
@@ -56,9 +58,12 @@ _AGENTS: dict[str, list[Builder]] = {
         "baselines.panel:PanelBinoculars",
         "baselines.box_binoculars:BatchEI",
         "baselines.quadrature:BatchDeterminant",
+        "baselines.box:SampledBinoculars",
         "baselines.imagining:ImaginedBinoculars",
     ],
     "bellman": ["baselines.panel:Bellman", "baselines.trial:TrialBellman"],
+    "static": ["baselines.contrastive:StaticPlan", "baselines.fixed:StaticRows"],
+    "dad": ["baselines.contrastive:DAD"],
 }
 
 

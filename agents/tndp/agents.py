@@ -6,9 +6,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from bed_agents.baselines.pfns4bo import in_unit_cube
-from bed_agents.baselines.simple import Random
 from bed_agents.core.agent import Agent, PoolAgent, Unsupported
 from bed_agents.core.needs import POOL, RANKING
+from bed_agents.core.registry import make_agent
 from bed_agents.tndp.pretrained import FOLDER, PREDICTOR_ONLY, find_for
 from bed_agents.tndp.sb3.algorithm import TNDP
 from bed_envs.core.state import State
@@ -27,7 +27,7 @@ def myopic(task: Brief) -> TNDP:
 
 def with_random_designs(task: Brief, path: str | None = None) -> Agent:
     """Random designs, and a TNDP's prediction head for the decision."""
-    agent = Random(task)
+    agent: Agent = make_agent("random", task)
     agent.predictor = trained(task, path).predictor
     return agent
 

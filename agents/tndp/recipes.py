@@ -5,6 +5,7 @@ from typing import Any
 
 from bed_agents.acquisition.outlook import outlook_kind
 from bed_agents.tndp.options import Settings
+from bed_envs.core.model import Mechanistic
 from bed_envs.core.protocols import Enumerates
 from bed_envs.core.task import Brief
 from bed_envs.predictors.gp.model import stock_gp
@@ -39,6 +40,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 # Few, discrete results: a plan is found by exploring, with whole returns.
 _EXPLORING = {"gae_lambda": 1.0, "myopic": 0.0, "warmup": 0.65, "ent_coef": 1.5, "exact_labels": True}
+_IMITATING = {"warmup": 0.0, "myopic": 0.9, "pool": None, "horizon": None, "policy_coef": 1.0, "n_epochs": 3}
 _FROM_THE_GP = {"gp_features": True, "warmup": 0.0, "pool": 96, "learning_rate": 2e-3}
 _WITH_HINDSIGHT = {"hindsight_coef": 1.0, "policy_coef": 0.1, "batch_size": 16, "pool": 160, "warmup": 0.5}
 # With costs, each state is cheap and the rewards are small: large batches, reused in parts.
@@ -55,6 +57,8 @@ _BY_OUTLOOK: dict[str, dict[str, Any]] = {
 def recipe(task: Brief) -> dict[str, Any]:
     """What trains best on each kind of task, where that differs from the defaults."""
     layout = task.layout
+    if isinstance(task, Mechanistic):  # about 48 states in a minibatch
+        return _IMITATING | {"n_minibatches": max(2 * layout.horizon // 3, 1)}
     if layout.costed and (kind := outlook_kind(task)):
         return _PLANNING | _BY_OUTLOOK[kind] | {"outlook": kind}
     if isinstance(task.predictor, Enumerates):

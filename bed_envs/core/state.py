@@ -173,10 +173,12 @@ class Truth(Batch):
     group: Tensor  # (B,), the data set that the problem comes from, or -1
     parameters: Tensor  # (B, P), whatever else the task needs, such as a function's coefficients
     repeats: Tensor = _EMPTY  # (B, N, R), what the first R runs of each row would return, if rows can be repeated
+    seed: Tensor = _EMPTY  # (B, 1), of the problem's noise, if that is drawn as the experiments are run
 
     def __post_init__(self) -> None:
-        if self.repeats is None:
-            vars(self)["repeats"] = self.outcomes[:, :0]
+        for name in ("repeats", "seed"):
+            if vars(self)[name] is None:
+                vars(self)[name] = self.outcomes[:, :0]
 
     @classmethod
     def of(

@@ -165,7 +165,7 @@ def test_every_agent_runs_or_says_why_not(env):
     ran = []
     for name in agent_names():
         try:
-            agent = make_agent(name, env)
+            agent = make_agent(name, env, **{"steps": 1} if name in ("static", "dad") else {})
         except Unsupported as error:
             assert "need" in str(error) or "bed-train" in str(error)
             continue
@@ -173,7 +173,7 @@ def test_every_agent_runs_or_says_why_not(env):
         action = agent.predict(obs, deterministic=True)[0]
         assert action in env.action_space and not env.step(action)[4]["repeated"], name
         ran.append(name)
-    assert set(ran) >= RUNS_ON.get(env.spec.id, {"random", "edug"})
+    assert set(ran) >= RUNS_ON.get(env.spec.id, {"random", "edug", "eig"})
 
 
 def test_bad_names_and_options():

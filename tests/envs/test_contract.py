@@ -49,7 +49,7 @@ def test_a_copy_keeps_the_episode_and_no_global_generator_is_used(env):
 def test_a_used_row_pays_nothing_and_bad_actions_raise(env):
     obs, _ = env.reset(seed=0)
     box = isinstance(env.action_space, gym.spaces.Box)
-    for action in [[2.0, 0.0], [np.nan, 0.0], [0.0]] if box else [-1, env.action_space.n, 0.5, "a", [0, 1]]:
+    for action in [[2.0, 0.0], [np.nan, 0.0], [0.0] * 9] if box else [-1, env.action_space.n, 0.5, "a", [0, 1]]:
         with pytest.raises(BedError, match="action"):
             env.step(action)
     if not (box or env.unwrapped.task.layout.repeats):
