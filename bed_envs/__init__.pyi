@@ -16,6 +16,7 @@ from .core.utility import Utility as Utility
 from .predictors.gp import GP as GP
 from .predictors.particles import CollapseWarning as CollapseWarning
 from .predictors.particles import Particles as Particles
+from .predictors.table import TableGP as TableGP
 from .support.distributions import Censored as Censored
 from .support.errors import BedError as BedError
 from .tasks.model_task import ModelTask as ModelTask

@@ -84,6 +84,7 @@ def options(small_data):
         "TopKHPO-v0": {"data": small_data / "hpob"},
         "TopKRoutes-v0": {"data": small_data / "routes.jsonl"},
         "Table-v0": {"data": small_data / "table.csv", "outcome": "y"},
+        "Table-v1": {"data": small_data / "table.csv", "outcome": "y"},
     }
     return lambda env_id: {"horizon": 3, **needed.get(env_id, {})}
 

@@ -48,6 +48,9 @@ _AGENTS: dict[str, list[Builder]] = {
     "ucb": ["baselines.gp:UCB", "baselines.box:BoxUCB"],
     "ei": ["baselines.gp:EI", "baselines.assays:DearOnly", "baselines.box:BoxEI"],
     "pi": ["baselines.gp:PI", "baselines.box:BoxPI"],
+    "table-ei": ["baselines.table:TableEI"],
+    "botorch": ["baselines.peers:BoTorch"],
+    "forest": ["baselines.peers:Forest"],
     "pfns4bo": ["baselines.pfns4bo:PFNs4BO"],
     "pfn-pi": ["tndp.agents:OwnPFN"],
     "binoculars": [
