@@ -22,6 +22,7 @@ EXAMPLES = {
     "stock_ppo": (640, "Paired difference"),
     "maskable_ppo": (1000, "gamma 0.99: right with"),
     "dqn": (400, "Paired difference"),
+    "cleanrl_ppo": (640, "Paired difference"),
     "vector_loop": (8, "update 7"),
     "continuous_control": (64, "Quadrature-v0"),
 }
