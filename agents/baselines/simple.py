@@ -39,7 +39,7 @@ class Nearest(PoolAgent):
         closeness = 1 / (1 + (state.candidates[..., :width] - state.context[:, None]).double().norm(dim=2))
         if not n_arms:
             return closeness
-        turn = (self.layout.horizon - state.steps_left) % n_arms
+        turn = (state.history_mask.sum(1) - self.layout.n_initial) % n_arms
         return closeness + (state.candidates[..., width:].argmax(2) == turn[:, None])
 
 
