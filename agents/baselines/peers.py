@@ -67,9 +67,9 @@ class BoTorch(Peer):
 
 
 class Forest(Peer):
-    """A random forest whose trees' spread is the deviation, as in SMAC."""
+    """A random forest whose trees' spread is the deviation, with SMAC's ten trees."""
 
-    def __init__(self, task: Brief, trees: int = 20) -> None:
+    def __init__(self, task: Brief, trees: int = 10) -> None:
         self.trees = check_int("trees", trees, 2, 10_000)
 
     def moments(self, x: Tensor, y: Tensor, pool: Tensor) -> tuple[Tensor, Tensor]:

@@ -152,6 +152,10 @@ class Posterior:
         cov = (weight * (variance * within + apart * apart.mT)).sum(1) * (arm == arm.mT)
         return (self.shift + self.scale * points.mean).unflatten(1, sets), cov * self.scale[..., None, None] ** 2
 
+    def untempered(self, mean: Tensor, sd: Tensor) -> tuple[Tensor, Tensor]:
+        """A centre and a deviation `(B, P)` in the outcome's own units, which these are already."""
+        return mean, sd
+
     def _chunk(self, designs: Tensor) -> int:
         width = max(self.factor.x.shape[2:])
         return max(CHUNK * (1 if designs.is_cpu else 256) // (math.prod(self.factor.x.shape[:2]) * width), 64)

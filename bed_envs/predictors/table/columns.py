@@ -4,7 +4,7 @@ A table has I inputs. A number is one design column, and a category is one colum
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -27,6 +27,7 @@ class Columns:
     knee: Tensor  # (B, 1, D), the share of the span above which a column is logarithmic; 0 for a linear column
     centre: Tensor  # (B, 1, F), the pool's mean of each feature
     spread: Tensor  # (B, 1, D)
+    varying: Tensor  # (B, 1, 1), how many inputs are not constant
 
     @classmethod
     def of(cls, pool: Tensor, real: Tensor, widths: tuple[int, ...]) -> Self:
@@ -47,14 +48,16 @@ class Columns:
         median = median.minimum(1 - median)
         knee = (median.square() / (1 - 2 * median)).where(median < _CROWDED, 0.0)
         ends = high.where(from_top, low), span.where(~from_top, -span)
-        raw = cls(input_of, numbers, len(widths), *ends, knee, pool.new_zeros(()), torch.ones_like(low))
+        zero = pool.new_zeros(())
+        raw = cls(input_of, numbers, len(widths), *ends, knee, zero, torch.ones_like(low), zero)
 
         weight = (real / real.sum(1, keepdim=True).clamp_min(1).to(pool.dtype))[:, None]
         features = raw.features(pool)
         centre = weight @ features
         variance = weight @ (features - centre)[..., : len(owners)].square()
-        spread = raw.by_input(variance)[..., input_of].sqrt().clamp_min(_LEAST_SPREAD)
-        return cls(input_of, numbers, len(widths), *ends, knee, centre, spread)
+        spread = raw.by_input(variance).sqrt()
+        varying = (spread > 1e-9).sum(2, keepdim=True).clamp_min(1)
+        return replace(raw, centre=centre, spread=spread[..., input_of].clamp_min(_LEAST_SPREAD), varying=varying)
 
     @property
     def column_of(self) -> Tensor:

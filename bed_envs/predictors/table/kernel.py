@@ -40,7 +40,7 @@ class TableKernel(Hyperparameters):
         count, input_of = columns.n_inputs, columns.input_of
         length, noise, effects, relevance, own, level = scores.split([1, 1, 1, count, count, len(input_of)], 2)
         level = level.index_fill(2, columns.numbers, 0.0)
-        weight = (_RELEVANCE * relevance[..., input_of] + _LEVEL * level).exp() / count
+        weight = (_RELEVANCE * relevance[..., input_of] + _LEVEL * level).exp() / columns.varying
         lengthscale = _log_normal(_LENGTHSCALE, length) * weight.rsqrt()
         variance = _log_normal(_EFFECTS, effects) * weight * (_OWN_EFFECT * own[..., input_of]).exp()
         slopes = variance.index_copy(2, columns.numbers, _SLOPE * variance[..., columns.numbers])

@@ -1,13 +1,14 @@
 """The default model of real tables, and its posterior."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from bed_envs.core.state import State, mean_and_deviation
-from bed_envs.predictors.gp.model import Surrogate, real_rows
+from bed_envs.predictors.gp.model import GP, Surrogate, real_rows, stock_gp
 from bed_envs.predictors.gp.posterior import Factor, Posterior, split_arms
 from bed_envs.predictors.table.columns import Columns
 from bed_envs.predictors.table.fitting import PRIOR_COUNT, Evidence, fit_kernel
@@ -33,6 +34,11 @@ class TablePosterior(Posterior):
         """Of a measurement at each of `designs (B, P, D)` or, unless `noisy`, of the true value there."""
         belief = self.marginals(designs.double())
         return Forecast(belief.mean, (belief.var + belief.noise * noisy).sqrt(), self.warp, bounds)
+
+    def untempered(self, mean: Tensor, sd: Tensor) -> tuple[Tensor, Tensor]:
+        """The median and half the 68% interval `(B, P)`, in the outcome's own units."""
+        width = self.warp.inverse(mean.double() + sd) - self.warp.inverse(mean.double() - sd)
+        return self.warp.inverse(mean).to(mean), (width / 2).to(sd)
 
     def left_out(self, bounds: tuple[float, float] = UNBOUNDED) -> Forecast:
         """Each result's forecast `(B, C)` from all the others, under the hyperparameters that all of them gave."""
@@ -126,3 +132,13 @@ class TableGP(Surrogate):
 def table_model(predictor: object) -> TableGP:
     """A task's own predictor if it is a table model, since that knows the categories; or else one for numbers."""
     return predictor if isinstance(predictor, TableGP) else TableGP()
+
+
+def storable_gp(predictor: Any) -> GP | TableGP | None:
+    """The GP with a predictor's answers whose fields a model's card can store, if there is one."""
+    return predictor if isinstance(predictor, TableGP) else stock_gp(predictor)
+
+
+def restored_gp(fields: Mapping[str, Any] | None) -> GP | TableGP | None:
+    """The GP with these stored fields."""
+    return None if not fields else (TableGP if "widths" in fields else GP)(**fields)
