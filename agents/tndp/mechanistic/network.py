@@ -104,6 +104,10 @@ class ModelNetwork(nn.Module):
             value=value,
         )
 
+    def predictor(self) -> "MixturePredictor":
+        """The prediction head."""
+        return MixturePredictor(self)
+
     def log_policy(self, policy: Mixture, state: State, designs: Tensor) -> Tensor:
         """The log density `(B, Q)` of points `(B, Q, D)`; or the log chance of rows `(B, Q)` among those available."""
         if designs.dim() == 3:

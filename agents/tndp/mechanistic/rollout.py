@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from bed_agents.acquisition.reweighting import expected_gains, net_of_costs
-from bed_agents.tndp.mechanistic.network import MixturePredictor, ModelNetwork, Outputs
+from bed_agents.tndp.mechanistic.network import ModelNetwork, Outputs
 from bed_agents.tndp.training.rollout import Transition, generalised_advantage
 from bed_envs.core.costs import or_stop
 from bed_envs.core.model import Draws
@@ -58,7 +58,7 @@ class Collector:
 
     def __init__(self, task: ModelTask, network: ModelNetwork) -> None:
         self.task, self.network, self.settings = task, network, network.featuriser.settings
-        self.predictor = MixturePredictor(network)
+        self.predictor = network.predictor()
         self.latest: Transition | None = None  # for whoever `on_step` calls
 
     @torch.no_grad()
