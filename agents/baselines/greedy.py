@@ -59,7 +59,7 @@ class GreedyDecision(Agent):
             return self.merit(net_of_costs(task, state, x, expected_gains(task.model, points, value, x), price), x)
 
         if task.layout.continuous:
-            x, found = self._search(merits, state, draws)
+            x, found = self._search(merits, draws)
             best = found.argmax(1)
             design = take(x, best[:, None])[:, 0]
         else:
@@ -67,10 +67,10 @@ class GreedyDecision(Agent):
             design = best = best_row(found, state)
         return design if price is None else or_stop(design, found.gather(1, best[:, None])[:, 0] > 0, state)
 
-    def _search(self, merits: Callable[[Tensor], Tensor], state: State, draws: Draws) -> tuple[Tensor, Tensor]:
+    def _search(self, merits: Callable[[Tensor], Tensor], draws: Draws) -> tuple[Tensor, Tensor]:
         """The points tried `(B, Q, D)`, and their merits. The random numbers are fixed, so the agent is too."""
         rng = stream(0, "search")
-        x = self.task.propose(draws.thinned(self.candidates, 0.75), state, rng)
+        x = self.task.propose(draws.thinned(self.candidates, 0.75), rng)
         if self.task.layout.has_costs:
             x = torch.cat([x, self.task.cheapest_design.to(x).expand(len(x), 1, -1)], 1)
         found = merits(x)

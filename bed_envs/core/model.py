@@ -11,7 +11,7 @@ from torch.distributions import Distribution
 
 from bed_envs.core.layout import MAX_MAGNITUDE, Layout
 from bed_envs.core.prior import Prior
-from bed_envs.core.state import Belief, State
+from bed_envs.core.state import Belief
 from bed_envs.support.distributions import quantile, seeded, validation
 from bed_envs.support.errors import BedError
 
@@ -182,6 +182,6 @@ class Mechanistic(Protocol):
         """The `random` agent's points `(size, D)` of the action box."""
         ...
 
-    def propose(self, points: Tensor, state: State, rng: torch.Generator) -> Tensor:
+    def propose(self, points: Tensor, rng: torch.Generator) -> Tensor:
         """A point of the action box `(B, S, D)` that is worth trying, for each of `points (B, S, P)`."""
         ...

@@ -17,12 +17,14 @@ from bed_envs.support.seeding import integers, normal, stream, uniform
 MAX_PARTICLES = 100_000
 RESAMPLE_BELOW = 0.5  # the effective share of the particles under which they are resampled and moved
 TEMPER_TO = 0.25  # a result is taken in stages, none of which leaves a smaller effective share than this
-MAX_STAGES = 40
+MAX_STAGES = 50
+SUSPICIOUS = 12  # stages; a result that needs more may show that the particles had lost the truth
+DISAGREEMENT = 5.0  # nats, between two estimates of one log evidence
 ACCEPTANCE = 0.3  # the rate at which the size of the moves aims
 
 
 class CollapseWarning(UserWarning):
-    """The particles no longer stand for the posterior, so beliefs and rewards are overconfident."""
+    """The particles may no longer stand for the posterior, so beliefs and rewards may be overconfident."""
 
 
 @dataclass(frozen=True)
@@ -96,35 +98,50 @@ class Particles:
         return _Swarm(points.mT, even, log_prior, log_prior.new_zeros(1), log_prior.new_full((1,), 0.5))
 
     def _update(self, swarm: _Swarm, results: Tensor) -> _Swarm:
-        """Take in the last of `results (G, C, D + 1)`, by raising its likelihood to a power that goes from 0 to 1."""
+        """Take in the last of `results (G, C, D + 1)`.
+
+        Where that was a struggle, all the results are also taken in at once, from the prior, and the swarm that
+        explains them better is kept.
+        """
+        swarm, stages = self._temper(swarm, results, known=results.shape[1] - 1)
+        doubtful = (stages > SUSPICIOUS).nonzero()[:, 0]
+        if not len(doubtful):
+            return swarm
+        fresh = self._from_prior(results.device)[torch.zeros_like(doubtful)]
+        fresh, fresh_stages = self._temper(fresh, results[doubtful], known=0)
+        lead = fresh.log_evidence - swarm.log_evidence[doubtful]
+        if (lead.abs() > DISAGREEMENT).any() or (fresh_stages == MAX_STAGES).any():
+            self._warn("a result lay far from all of them, and a second try from the prior did not confirm the first")
+        return swarm.put(doubtful[lead > 0], fresh[lead > 0])
+
+    def _temper(self, swarm: _Swarm, results: Tensor, known: int) -> tuple[_Swarm, Tensor]:
+        """Raise the likelihood of all but the `known` first results to a power that goes from 0 to 1.
+
+        Returns the new swarm, for which the old one is used up, and the stages `(G,)` that each episode took.
+        """
         x, y = results[..., :-1], results[..., -1]
-        news = self.model.log_likelihood(swarm.coordinates.mT, x[:, -1:], y[:, -1:])
+        news = self.model.log_likelihood(swarm.coordinates.mT, x[:, known:], y[:, known:])
         self._check_explained(swarm.log_weights + news, x[:, -1], y[:, -1])
         power, rows = torch.zeros_like(y[:, 0]), torch.arange(len(y), device=y.device)
+        stages = torch.zeros_like(rows)
         for stage in range(MAX_STAGES):
-            part, left = swarm[rows], 1 - power[rows]
-            rise = left if stage == MAX_STAGES - 1 else _largest_rise(part.log_weights, news[rows], left)
-            log_weights = part.log_weights + rise[:, None] * news[rows]
+            stages[rows], left = stage + 1, 1 - power[rows]
+            rise = left if stage == MAX_STAGES - 1 else _largest_rise(swarm.log_weights[rows], news[rows], left)
+            log_weights = swarm.log_weights[rows] + rise[:, None] * news[rows]
             gained = log_weights.logsumexp(1)
+            swarm.log_weights[rows] = log_weights - gained[:, None]
+            swarm.log_evidence[rows] += gained
             power[rows] = torch.where(rise < left, power[rows] + rise, 1.0)
-            swarm.log_weights[rows], swarm.log_evidence[rows] = (
-                log_weights - gained[:, None],
-                part.log_evidence + gained,
-            )
-            share = _effective_share(log_weights)
-            if stage == MAX_STAGES - 1:
-                self._warn(f"a result was still not absorbed after {MAX_STAGES} stages")
-            if len(rows := rows[(share < RESAMPLE_BELOW) | (power[rows] < 1)]):
+            if len(rows := rows[(_effective_share(log_weights) < RESAMPLE_BELOW) | (power[rows] < 1)]):
                 rng = stream(self.seed, "moves", y.shape[1], stage)
-                moved, news[rows] = self._rejuvenate(swarm[rows], news[rows], power[rows], results[rows], rng)
-                for name, value in vars(moved).items():
-                    getattr(swarm, name)[rows] = value
+                moved, news[rows] = self._rejuvenate(swarm[rows], news[rows], power[rows], results[rows], known, rng)
+                swarm = swarm.put(rows, moved)
             if not len(rows := rows[power[rows] < 1]):
                 break
-        return replace(swarm, log_joint=swarm.log_joint + news)
+        return replace(swarm, log_joint=swarm.log_joint + news), stages
 
     def _rejuvenate(
-        self, swarm: _Swarm, news: Tensor, power: Tensor, results: Tensor, rng: torch.Generator
+        self, swarm: _Swarm, news: Tensor, power: Tensor, results: Tensor, known: int, rng: torch.Generator
     ) -> tuple[_Swarm, Tensor]:
         """Resample, and then move each particle along the differences between others (differential evolution)."""
         model, count = self.model, self.n_particles
@@ -139,10 +156,10 @@ class Particles:
             sane = (proposed_prior - log_prior).abs() < FAR  # the likelihood never sees absurd parameters
             proposal = _where(sane, proposal, points)
             each = model.log_prob(model.outcomes(proposal, results[..., :-1]), results[..., -1:])
-            proposed_joint = proposed_prior + each[:, :-1].sum(1)
-            accept = sane & (proposed_joint - log_joint + power[:, None] * (each[:, -1] - news) > threshold)
+            proposed_joint, proposed_news = proposed_prior + each[:, :known].sum(1), each[:, known:].sum(1)
+            accept = sane & (proposed_joint - log_joint + power[:, None] * (proposed_news - news) > threshold)
             points, log_prior = _where(accept, proposal, points), torch.where(accept, proposed_prior, log_prior)
-            log_joint, news = torch.where(accept, proposed_joint, log_joint), torch.where(accept, each[:, -1], news)
+            log_joint, news = torch.where(accept, proposed_joint, log_joint), torch.where(accept, proposed_news, news)
             stride = (stride * (2 * (accept.float().mean(1) - ACCEPTANCE)).exp()).clamp(1e-4, 1.5)
             moved |= accept
         distinct = (moved[:, 1:] | (rows.diff(dim=1) > 0)).float().mean(1).amin()
@@ -177,7 +194,7 @@ class Particles:
 
     def _warn(self, why: str) -> None:
         warnings.warn(
-            f"The particles for {name_of(self.model.likelihood)} have collapsed: {why}. The belief is overconfident. "
+            f"The particles for {name_of(self.model.likelihood)} have collapsed: {why}. The belief may be wrong. "
             f"Raise n_particles (now {self.n_particles}), or check that the model can explain the results.",
             CollapseWarning,
             stacklevel=2,
@@ -200,8 +217,8 @@ def _largest_rise(log_weights: Tensor, news: Tensor, left: Tensor) -> Tensor:
     whole = _effective_share(log_weights + left[:, None] * news) >= TEMPER_TO
     if whole.all():
         return left
-    log_share = torch.full_like(left, -32.0)
-    for step in (16, 8, 4, 2, 1, 0.5, 0.25):  # bisection
+    log_share = torch.full_like(left, -64.0)
+    for step in (32, 16, 8, 4, 2, 1, 0.5, 0.25):  # bisection
         rise = left * (log_share + step).exp()
         log_share = log_share + step * (_effective_share(log_weights + rise[:, None] * news) >= TEMPER_TO)
     return torch.where(whole, left, left * log_share.exp())

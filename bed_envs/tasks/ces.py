@@ -53,7 +53,7 @@ class CES(ModelTask):
         options = {"utility": utility, "horizon": horizon, "n_particles": n_particles}
         super().__init__(prior, rating, bounds=[(0, 100)] * 6, estimate=logs, **options)  # type: ignore[arg-type]
 
-    def propose(self, points: Tensor, state: State, rng: torch.Generator) -> Tensor:
+    def propose(self, points: Tensor, rng: torch.Generator) -> Tensor:
         """Pairs that a draw rates within the slider's ends. Most uniform pairs are clipped, and tell little."""
         count, theta = points.shape[1], self.model.prior.constrain(points)
         first = uniform(rng, count, 3, low=-30, high=130).clamp(0, 100)

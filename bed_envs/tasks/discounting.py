@@ -55,7 +55,7 @@ class Discounting(ModelTask):
         """N(0, I), as in the published figures."""
         return self.model.action(normal(rng, size, 2))
 
-    def propose(self, points: Tensor, state: State, rng: torch.Generator) -> Tensor:
+    def propose(self, points: Tensor, rng: torch.Generator) -> Tensor:
         """Offers that leave a draw nearly indifferent, at delays that cut the value of 100 by a little or a lot."""
         count, theta = points.shape[1], self.model.prior.constrain(points)
         spread = normal(rng, 2, count) * uniform(rng, 2, count, high=3)

@@ -50,7 +50,7 @@ class LocationFinding(ModelTask):
         """N(0, I), as in the published figures."""
         return self.model.action(normal(rng, size, 2))
 
-    def propose(self, points: Tensor, state: State, rng: torch.Generator) -> Tensor:
+    def propose(self, points: Tensor, rng: torch.Generator) -> Tensor:
         """Beside either source of each draw: the peaks are too sharp for a uniform search to find."""
         count = points.shape[1]
         first = uniform(rng, count, 1).to(points.device) < 0.5

@@ -137,7 +137,7 @@ class ModelTask(Task):
         """The `random` agent's points `(size, D)` of the action box: uniform, unless a subclass says otherwise."""
         return uniform(rng, size, self.layout.design_dim, low=-1)
 
-    def propose(self, points: Tensor, state: State, rng: torch.Generator) -> Tensor:
+    def propose(self, points: Tensor, rng: torch.Generator) -> Tensor:
         """Where a search of the box starts: an action `(B, S, D)` for each of the posterior's `points (B, S, P)`.
 
         By default they are uniform, with a share on the faces. Override it if the good designs are hard to find.

@@ -112,16 +112,19 @@ class ModelNetwork(nn.Module):
         """The log density `(B, Q)` of points `(B, Q, D)`; or the log chance of rows `(B, Q)` among those available."""
         if designs.dim() == 3:
             return policy.log_density(self.scales.designs(designs))
+        return self.row_logits(policy, state).gather(1, designs)
+
+    def row_logits(self, policy: Mixture, state: State) -> Tensor:
+        """The log chance `(B, N)` of each row of a pool, in proportion to the policy's density at its design."""
         logits = policy.log_density(self.scales.designs(state.candidates)).clamp_min(-1e6)
-        return logits.masked_fill(~state.action_mask, HIDDEN).log_softmax(1).gather(1, designs)
+        return logits.masked_fill(~state.action_mask, HIDDEN).log_softmax(1)
 
     def designs(self, policy: Mixture, state: State, levels: Tensor) -> Tensor:
         """The policy's draws at uniform `levels (B, Q, 1 + D)`: rows `(B, Q)`, or points, perhaps outside the box."""
-        size, count = state.action_mask.shape
+        count = state.action_mask.shape[1]
         if not count:
             return self.scales.natural(policy.quantiles(levels))
-        every_row = torch.arange(count, device=levels.device).expand(size, -1)
-        total = self.log_policy(policy, state, every_row).exp().cumsum(1)
+        total = self.row_logits(policy, state).exp().cumsum(1)
         return torch.searchsorted(total, levels[..., 0].clamp_min(1e-6) * total[:, -1:]).clamp_max(count - 1)
 
     def log_posterior(self, belief: Mixture, points: Tensor) -> Tensor:

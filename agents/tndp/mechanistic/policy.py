@@ -11,10 +11,8 @@ from bed_agents.tndp.mechanistic.network import ModelNetwork
 from bed_agents.tndp.options import Settings
 from bed_envs.adapters.observations import ObservationSpace, to_state
 from bed_envs.core.costs import or_stop
-from bed_envs.core.state import State, take
+from bed_envs.core.state import State
 from bed_envs.support.seeding import sobol, uniform
-
-DRAWS = 4  # of which the deterministic action is the likeliest
 
 
 class ModelPolicy(Agent, BasePolicy):
@@ -33,23 +31,25 @@ class ModelPolicy(Agent, BasePolicy):
         BasePolicy.__init__(self, observation_space, action_space, optimizer_kwargs=optimizer_kwargs)
         layout = observation_space.layout
         self.network = ModelNetwork(layout, Settings(**settings), parameters, relabellings)
-        self._levels = sobol(DRAWS * layout.horizon, 1 + layout.design_dim).float().unflatten(0, (-1, DRAWS))
+        self._levels = sobol(layout.horizon, 1 + layout.design_dim).float()[:, None]
 
     def act(self, state: State, deterministic: bool = True) -> Tensor:
         """Rows `(B,)` or points `(B, D)`, or stop.
 
-        The mixture's mode would measure one place again and again. So `deterministic` takes the likeliest of a few
-        draws, whose random numbers are fixed for each step.
+        In a box the mixture's mode would measure one place again and again. So `deterministic` takes a draw from a
+        sharper mixture, with random numbers that are fixed for each step.
         """
         network, here = self.network, state.to(self.device)
-        outputs = network(here)
-        if deterministic:
-            levels = self._levels.to(self.device)[here.history_mask.sum(1) % len(self._levels)]
-        else:
+        outputs, rows = network(here), here.action_mask.shape[1]
+        if not deterministic:
             levels = uniform(self.rng, len(here), 1, self._levels.shape[2]).to(self.device)
-        designs = network.designs(outputs.policy, here, levels)
-        design = take(designs, network.log_policy(outputs.policy, here, designs).argmax(1, keepdim=True))[:, 0]
-        design = design.clamp(-1, 1) if design.dim() == 2 else design
+            design = network.designs(outputs.policy, here, levels)[:, 0]
+        elif rows:
+            design = network.row_logits(outputs.policy, here).argmax(1)
+        else:
+            levels = self._levels.to(self.device)[here.history_mask.sum(1) % len(self._levels)]
+            design = network.designs(outputs.policy.sharpened(), here, levels)[:, 0]
+        design = design if rows else design.clamp(-1, 1)
         if network.featuriser.layout.can_stop:
             threshold = 0.5 if deterministic else uniform(self.rng, len(here)).to(self.device)
             design = or_stop(design, torch.sigmoid(outputs.stop) < threshold, here)

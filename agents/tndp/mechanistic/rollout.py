@@ -20,7 +20,7 @@ from bed_envs.tasks.model_task import ModelTask
 
 # A teacher's noise averages out over many states, so it is far smaller than the greedy agent.
 TEACHER_PARTICLES, TEACHER_MOVES, TEACHER_DRAWS, TEACHER_DESIGNS = 160, 4, 48, 8
-SHARPNESS = 4.0  # of the softmax over the designs' gains, in their deviations
+SHARPNESS = 6.0  # of the softmax over the designs' gains, in their deviations
 PARAMETER_LABELS = 3  # beside the truth
 
 
@@ -119,7 +119,8 @@ class Collector:
         """Value the network's own draws beside the task's proposals, so that it can learn to beat both."""
         task, own = self.task, self._draw(state, outputs, TEACHER_DESIGNS, rng)
         if task.layout.continuous:
-            designs = torch.cat([own, task.propose(draws.thinned(TEACHER_DESIGNS, 0.75), state, rng)], 1)
+            sources = draws.thinned(TEACHER_DESIGNS, 0.75).flatten(0, 1)  # as one problem's, so that none are shared
+            designs = torch.cat([own, task.propose(sources[None], rng).reshape(own.shape)], 1)
             x = designs.clamp(-1, 1)
         else:
             merit = uniform(rng, *state.action_mask.shape) + state.action_mask
