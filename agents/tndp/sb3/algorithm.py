@@ -17,7 +17,7 @@ from torch import Tensor
 
 from bed_agents.core.agent import Agent, Unsupported
 from bed_agents.tndp import pretrained, storage
-from bed_agents.tndp.compatibility import mismatch
+from bed_agents.tndp.compatibility import mismatch, reads_tables
 from bed_agents.tndp.options import Architecture, Settings
 from bed_agents.tndp.recipes import make_settings
 from bed_agents.tndp.sb3 import saving
@@ -30,7 +30,7 @@ from bed_envs.adapters.registry import task_of
 from bed_envs.core.layout import Layout
 from bed_envs.core.state import State
 from bed_envs.core.task import Brief
-from bed_envs.predictors.gp.model import GP, stock_gp
+from bed_envs.predictors.table.model import restored_gp, storable_gp, table_model
 from bed_envs.support.devices import resolve_device
 from bed_envs.support.errors import BedError, check_choice, check_int, check_number
 from bed_envs.support.files import PathLike
@@ -94,13 +94,13 @@ class TNDP(Agent, Learner):
             "identity": dict(task.identity),
             "layout": asdict(task.layout),
             "settings": asdict(chosen),
-            "gp": asdict(gp) if chosen.gp_features and (gp := stock_gp(task.predictor)) else None,
+            "gp": asdict(gp) if chosen.gp_features and (gp := storable_gp(task.predictor)) else None,
         }
         self._setup_model()
         self.learning_rate = schedule or self.learning_rate
 
     def _setup_model(self) -> None:
-        layout, gp = Layout(**self.card["layout"]), self.card["gp"] and GP(**self.card["gp"])
+        layout, gp = Layout(**self.card["layout"]), restored_gp(self.card["gp"])
         self.observation_space, self.action_space = observation_space(layout), action_space(layout)
         keywords = {"gp": gp, **self.card["settings"], **self.policy_kwargs}
         with torch.random.fork_rng(devices=[]):
@@ -189,11 +189,13 @@ class TNDP(Agent, Learner):
             owner.observation_space, owner.action_space = observation_space(task.layout), action_space(task.layout)
 
     def adopt(self, task: Brief) -> Self:
-        """Check that the weights suit `task`, and aim at its k."""
+        """Check that the weights suit `task`, and aim at its k and, if they read a table model, at its columns."""
         if reason := mismatch(self.card, task):
             raise Unsupported(f"These weights don't fit: {reason}. Train a TNDP for this task with bed-train.")
         network = self.policy.network
         network.featuriser = replace(network.featuriser, layout=replace(network.featuriser.layout, k=task.layout.k))
+        if reads_tables(self.card):
+            network.featuriser = replace(network.featuriser, gp=table_model(task.predictor))
         return self
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:

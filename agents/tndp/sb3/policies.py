@@ -20,7 +20,7 @@ from bed_envs.adapters.observations import ObservationSpace, to_state
 from bed_envs.adapters.observations import observation_space as space_of
 from bed_envs.core.costs import open_actions, or_stop
 from bed_envs.core.state import State, take
-from bed_envs.predictors.gp.model import GP
+from bed_envs.predictors.gp.model import Surrogate
 from bed_envs.support.devices import resolve_device
 from bed_envs.support.errors import BedError, check_options
 from bed_envs.support.seeding import categorical, sobol
@@ -44,7 +44,7 @@ class TNDPPolicy(Agent, BasePolicy):
         use_sde: bool = False,
         optimizer_class: type[torch.optim.Optimizer] = torch.optim.Adam,
         optimizer_kwargs: dict[str, Any] | None = None,
-        gp: GP | None = None,
+        gp: Surrogate | None = None,
         **settings: Any,
     ) -> None:
         if not isinstance(observation_space, ObservationSpace):
