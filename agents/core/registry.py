@@ -23,6 +23,7 @@ _AGENTS: dict[str, list[Builder]] = {
     "planner": ["baselines.simple:PlannerOrder"],
     "tndp": ["tndp.agents:trained"],
     "tndp-myopic": ["tndp.agents:myopic"],
+    "tndp-untrained": ["tndp.agents:untrained"],
     "tndp-rs": ["tndp.agents:with_random_designs"],
     "gp-us": ["baselines.gp:Uncertainty", "baselines.quadrature:WarpedUncertainty", "baselines.box:BoxUncertainty"],
     "gp-dus": ["baselines.gp:DecisionUncertainty"],

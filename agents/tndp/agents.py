@@ -25,6 +25,13 @@ def myopic(task: Brief) -> TNDP:
     return trained(task, str(find_for(task, myopic=True)))
 
 
+def untrained(task: Brief, path: str | None = None) -> TNDP:
+    """The control for a TNDP: its network as it was before training, which with `gp_features` is the GP's own rule."""
+    agent = trained(task, path)
+    agent._setup_model()
+    return agent.adopt(task)
+
+
 def with_random_designs(task: Brief, path: str | None = None) -> Agent:
     """Random designs, and a TNDP's prediction head for the decision."""
     agent: Agent = make_agent("random", task)

@@ -10,7 +10,13 @@ from bed_agents.acquisition.outlook import outlook_kind
 from bed_envs.adapters.wrappers import skipped_wrappers
 from bed_envs.core.layout import Layout
 from bed_envs.core.task import Brief
+from bed_envs.predictors.table.model import TableGP, restored_gp
 from bed_envs.support.errors import BedError
+
+
+def reads_tables(card: Mapping[str, Any]) -> bool:
+    """Whether the weights take their GP features from a `TableGP`."""
+    return isinstance(restored_gp(card["gp"]), TableGP)
 
 
 def mismatch(card: Mapping[str, Any], task: Brief) -> str | None:

@@ -10,10 +10,10 @@ from bed_agents.tndp.training.planning import PlanningCollector
 from bed_agents.tndp.training.rollout import Collector
 from bed_envs.core.layout import Layout
 from bed_envs.core.task import Task
-from bed_envs.predictors.gp.model import GP
+from bed_envs.predictors.gp.model import Surrogate
 
 
-def make_network(layout: Layout, settings: Settings, gp: GP | None) -> Network:
+def make_network(layout: Layout, settings: Settings, gp: Surrogate | None) -> Network:
     """A new network."""
     return (Planner if settings.outlook else Network)(layout, settings, gp)
 

@@ -8,7 +8,7 @@ from bed_agents.tndp.options import Settings
 from bed_envs.core.model import Mechanistic
 from bed_envs.core.protocols import Enumerates
 from bed_envs.core.task import Brief
-from bed_envs.predictors.gp.model import stock_gp
+from bed_envs.predictors.table.model import storable_gp
 from bed_envs.support.errors import BadOption, BedError, check_choice, unknown
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -64,7 +64,7 @@ def recipe(task: Brief) -> dict[str, Any]:
     if isinstance(task.predictor, Enumerates):
         return dict(_EXPLORING)
     target_in_many_dimensions = layout.context_is_design and layout.context_dim > 1
-    if stock_gp(task.predictor) and (layout.ranks or target_in_many_dimensions):
+    if storable_gp(task.predictor) and (layout.ranks or target_in_many_dimensions):
         ranks_measured_data = layout.ranks and layout.unknown_scale
         return _FROM_THE_GP | (_WITH_HINDSIGHT if ranks_measured_data else {})
     return {}
@@ -80,7 +80,7 @@ def make_settings(task: Brief, preset: str = "default", **overrides: Any) -> Set
     for_the_task = {} if preset == "paper" else recipe(task)
     settings = Settings(**for_the_task | PRESETS[preset] | overrides)
     layout = task.layout
-    if settings.gp_features and not (stock_gp(task.predictor) and (layout.ranks or layout.context_is_design)):
+    if settings.gp_features and not (storable_gp(task.predictor) and (layout.ranks or layout.context_is_design)):
         raise BedError(f"gp_features needs a ranking or a decision at x* with a GP; {task.env_id} has neither.")
     if settings.exact_labels and not isinstance(task.predictor, Enumerates):
         raise BedError(f"exact_labels needs an exact posterior, and {task.env_id} has none.")

@@ -11,7 +11,7 @@ from bed_agents.tndp.options import Settings
 from bed_envs.core.layout import Layout
 from bed_envs.core.state import Batch, State
 from bed_envs.core.utility import with_each_arm
-from bed_envs.predictors.gp.model import GP
+from bed_envs.predictors.gp.model import Surrogate
 from bed_envs.predictors.gp.posterior import Posterior
 
 GP_FEATURES, COST_FEATURES = 6, 2
@@ -42,7 +42,7 @@ class Featuriser:
 
     layout: Layout
     settings: Settings
-    gp: GP | None
+    gp: Surrogate | None
 
     @property
     def arms(self) -> int:
@@ -110,7 +110,8 @@ class Featuriser:
         logit = -8 * torch.asinh(-logit / 8)  # keeps the order of hopeless rows, at a size that a network can correct
         noise_share = belief.noise / (belief.var + belief.noise).clamp_min(1e-30)
         features = [(belief.mean - posterior.shift) / scale, (sd / scale).log(), gap, (gap / reach).asinh(), logit / 4]
-        return torch.stack([*features, noise_share], -1).clamp(-10, 10), torch.stack([belief.mean, sd, logit], -1)
+        anchor = torch.stack([*posterior.untempered(belief.mean, sd), logit], -1)
+        return torch.stack([*features, noise_share], -1).clamp(-10, 10).to(queries), anchor.to(queries)
 
 
 def _of_costs(state: State, targets: Tensor, pool: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from bed_agents.tndp.options import Settings
 from bed_envs.core.layout import Layout
 from bed_envs.core.protocols import Predictor
 from bed_envs.core.state import Belief, State
-from bed_envs.predictors.gp.model import GP
+from bed_envs.predictors.gp.model import Surrogate
 from bed_envs.predictors.gp.posterior import Posterior
 from bed_envs.support.errors import BedError
 
@@ -56,7 +56,7 @@ def mlp(inputs: int, width: int, outputs: int, depth: int = 2) -> nn.Sequential:
 class Network(nn.Module):
     """Section 4.1 of the TNDP paper. One token serves a pool row as both prediction and query."""
 
-    def __init__(self, layout: Layout, settings: Settings, gp: GP | None = None) -> None:
+    def __init__(self, layout: Layout, settings: Settings, gp: Surrogate | None = None) -> None:
         super().__init__()
         self.featuriser = features = Featuriser(layout, settings, gp)
         self.dense = False  # run the reference encoder

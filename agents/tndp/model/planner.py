@@ -16,7 +16,7 @@ from bed_agents.tndp.options import Settings
 from bed_envs.core.layout import Layout
 from bed_envs.core.protocols import Predictor
 from bed_envs.core.state import State
-from bed_envs.predictors.gp.model import GP
+from bed_envs.predictors.gp.model import Surrogate
 from bed_envs.predictors.gp.posterior import Posterior
 
 _OF_A_ROW, _OF_THE_STATE = 12, 8
@@ -76,7 +76,7 @@ class Planner(Network):
 
     featuriser: OutlookFeaturiser
 
-    def __init__(self, layout: Layout, settings: Settings, gp: GP | None = None) -> None:
+    def __init__(self, layout: Layout, settings: Settings, gp: Surrogate | None = None) -> None:
         nn.Module.__init__(self)
         self.featuriser, width = OutlookFeaturiser(layout, settings, gp), settings.width
         self.embed_design = mlp(_OF_A_ROW + _OF_THE_STATE, width, width, settings.embedder_depth)
