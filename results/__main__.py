@@ -9,10 +9,9 @@ from bed_envs.support.commands import keep_heap
 from bed_envs.support.errors import MissingExtra, MissingFile
 from results import page
 
-_SCRIPTS = sorted(
-    Path(__file__).parent.glob("[a-z]*.py"), key=lambda path: (path.stem in ("cards", "leaderboard"), path)
-)
-SECTIONS = [path.stem for path in _SCRIPTS if "\ndef redraw(" in path.read_text()]  # those two sum up the others
+_LAST = {"suite": 1, "cards": 2, "leaderboard": 2}  # these build on the others
+_SCRIPTS = sorted(Path(__file__).parent.glob("[a-z]*.py"), key=lambda path: (_LAST.get(path.stem, 0), path))
+SECTIONS = [path.stem for path in _SCRIPTS if "\ndef redraw(" in path.read_text()]
 
 parser = argparse.ArgumentParser("python -m results", description=__doc__)
 parser.add_argument("sections", nargs="*", help=f"default: {' '.join(SECTIONS)}")

@@ -1,7 +1,7 @@
 """The stored results behind the leaderboard: one JSON file in results/board for each task."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,16 +23,20 @@ def read(task: str) -> dict[str, Any]:
 
 
 def store(
-    task: str, rows: Mapping[str, tuple[str, np.ndarray]], groups: np.ndarray | None = None, **facts: Any
+    task: str, rows: Mapping[str, tuple[str, np.ndarray]], groups: Sequence[str] | None = None, **facts: Any
 ) -> None:
     """Add or replace some of a task's rows: a role, and then an agent's name and its score in each episode.
 
-    `facts` are `env_id`, `options`, `score` (its name), `lower_is_better`, and `best`: the optimum or the published
-    record, as text. Given the myopic rule and a far-sighted agent together, it also stores their paired difference.
+    `facts` are `env_id`, `options` (with `data` relative to the data folder), `score` (a metric's name, or else give
+    `metric` too), `compare` (its further keywords), `lower_is_better`, and `best`: the optimum or the published
+    record, as text.
+
+    Given the myopic rule and a far-sighted agent together, it also stores their paired difference.
     """
     entry = {name: value for name, value in read(task).items() if name not in ("format", "version")} | facts
+    clusters = None if groups is None else np.array(groups)
     for role, (agent, values) in rows.items():
-        score = estimate(values, groups)
+        score = estimate(values, clusters)
         entry["rows"][role] = {
             "agent": agent,
             "mean": float(score.mean),
@@ -42,7 +46,7 @@ def store(
     sign = -1 if entry.get("lower_is_better") else 1
     far_sighted = [sign * rows[role][1] for role in ("ahead", "tndp") if role in rows]
     if far_sighted and "myopic" in rows:
-        gain = estimate(max(far_sighted, key=np.mean) - sign * rows["myopic"][1], groups)
+        gain = estimate(max(far_sighted, key=np.mean) - sign * rows["myopic"][1], clusters)
         entry["gain"] = [float(part) for part in gain]
     write_atomically(FOLDER / f"{task}.json", to_json(KIND, VERSION, entry))
 
@@ -54,6 +58,6 @@ def store_comparison(task: str, comparison: Comparison, metric: str, roles: Mapp
     store(
         task,
         rows,
-        np.array(comparison.data_sets),
+        comparison.data_sets,
         **known | {"lower_is_better": metric in ("regret", "relative_error")} | facts,
     )
