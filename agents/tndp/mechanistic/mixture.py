@@ -9,6 +9,8 @@ from torch.nn.functional import softplus
 
 from bed_envs.core.state import Batch, take
 
+DAMPING = 0.3  # of a head's outputs: a density is so sensitive to them that Adam's steps would throw it about
+
 
 def head_size(dim: int) -> int:
     """The numbers that describe one component in `dim` dimensions."""
@@ -31,10 +33,10 @@ class Mixture(Batch):
         That length also scales the deviations, so a component can close in on its anchor by one output alone.
         """
         dim = anchor.shape[2]
-        logit, reach, offset, spread, shear = raw.split([1, 1, dim, dim, dim * dim], 2)
+        logit, reach, offset, spread, shear = (DAMPING * raw).split([1, 1, dim, dim, dim * dim], 2)
         log_reach = 1.2 - 4 * softplus(-1 - reach)  # about 0 at first, and steep towards the small
         log_scale = (log_reach + spread - 0.7).clamp(-7, 2)
-        log_shares = (2 * logit[..., 0] + hidden).log_softmax(1)
+        log_shares = (3 * logit[..., 0] + hidden).log_softmax(1)
         return cls(log_shares, anchor + log_reach.exp() * offset, log_scale, shear.unflatten(2, (dim, dim)))
 
     def log_density(self, x: Tensor) -> Tensor:

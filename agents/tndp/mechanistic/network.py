@@ -66,13 +66,14 @@ class ModelNetwork(nn.Module):
         self.register_buffer("prior_mean", torch.zeros(parameters))
         self.register_buffer("prior_sd", torch.ones(parameters))
         self.register_buffer("relabellings", torch.zeros(relabellings, parameters, dtype=torch.long))
-        self.embed_result = mlp(3 * (dim + 2), 2 * width, width, settings.embedder_depth)
-        self.embed_global = mlp(2 + 2 * (dim + 2), width, width, settings.embedder_depth)
+        overall, each = 2 + 2 * (dim + 2), 3 * (dim + 2)  # the heads read their token's inputs too, and so start sooner
+        self.embed_result = mlp(each, 2 * width, width, settings.embedder_depth)
+        self.embed_global = mlp(overall, width, width, settings.embedder_depth)
         self.encoder = Encoder(width, settings.layers, settings.heads, settings.feedforward, settings.norm_first)
-        self.prediction_head = mlp(width, 4 * width, BELIEF_COMPONENTS * head_size(parameters))
-        self.free_head = mlp(width, 4 * width, FREE_COMPONENTS * head_size(dim))
-        self.anchored_head = mlp(width + 3 * (dim + 2), width, head_size(dim))
-        self.value_head = mlp(width, width, 2)
+        self.prediction_head = mlp(width + overall, 4 * width, BELIEF_COMPONENTS * head_size(parameters))
+        self.free_head = mlp(width + overall, 4 * width, FREE_COMPONENTS * head_size(dim))
+        self.anchored_head = mlp(width + each, width, head_size(dim))
+        self.value_head = mlp(width + overall, width, 2)
 
     def measure(self, task: Mechanistic) -> None:
         """Take the units of designs, results and parameters from the task."""
@@ -91,6 +92,7 @@ class ModelNetwork(nn.Module):
         overall, results = self.featuriser(state, x, self.scales.results(state.history_y))
         tokens = torch.cat([self.embed_global(overall)[:, None], self.embed_result(results)], 1)
         first, history = self.encoder.linear_pass(tokens, pad(mask, (1, 0), value=True)).split([1, x.shape[1]], 1)
+        first = torch.cat([first, overall[:, None]], 2)
 
         belief = self.prediction_head(first).view(len(x), BELIEF_COMPONENTS, -1)
         free = self.free_head(first).view(len(x), FREE_COMPONENTS, -1)
@@ -100,7 +102,7 @@ class ModelNetwork(nn.Module):
         return Outputs(
             belief=Mixture.from_head(belief, torch.zeros_like(self.prior_sd).expand(*belief.shape[:2], -1)),
             policy=Mixture.from_head(policy, anchors, hidden),
-            stop=stop - 3,  # else it would stop at once, and never learn what going on is worth
+            stop=3 * (stop - 1),  # else it would stop at once, and never learn what going on is worth
             value=value,
         )
 
