@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 RUN := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: demo test lint results
+.PHONY: gpu demo test lint results
 
 demo: .venv/installed
 	$(BIN)/bed-train DecisionAL-v0 --minutes 2 --out $(RUN)/tndp
@@ -19,6 +19,9 @@ lint: .venv/installed
 
 results: .venv/installed
 	$(BIN)/python -m results
+
+gpu: .venv/installed
+	$(BIN)/python -m results.gpu --out runs/gpu-$(shell date +%Y%m%d-%H%M%S).json
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

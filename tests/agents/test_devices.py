@@ -8,8 +8,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from bed_agents import TNDP
+from bed_agents.tndp.recipes import make_settings
+from bed_agents.tndp.training.memory import fitting_batch, token_bytes
 from bed_agents.tndp.training.trainer import Trainer
-from bed_envs import Simulator
+from bed_envs import BedError, Simulator, make_task
 from bed_envs.support.seeding import stream
 from bed_eval import compare
 
@@ -57,14 +59,42 @@ def test_a_rollout_never_waits_for_the_host(env, monkeypatch):
         assert len(collector.episodes(stream(0, "test"), False, lambda: True).inputs) == 4
 
 
-def test_one_batched_pass_equals_a_pass_for_each_step(monkeypatch):
+def test_kept_graphs_one_batched_pass_and_a_pass_for_each_step_are_equal(monkeypatch):
     env = gym.make("DecisionAL-v0", horizon=4)
-    batched = gradient(trainer(env))
-    monkeypatch.setattr("bed_agents.tndp.training.trainer.TOKENS", 1)
-    stepwise, dense = trainer(env), trainer(env)
+    kept, dense = gradient(trainer(env)), trainer(env)
     dense.network.dense = True
-    for other in (stepwise, dense):
-        torch.testing.assert_close(gradient(other), batched, atol=1e-5, rtol=1e-3)
+    torch.testing.assert_close(gradient(dense), kept, atol=1e-5, rtol=1e-3)
+    for name, value in [("KEPT_BYTES", 5e6), ("KEPT_BYTES", 0), ("TOKENS", 1)]:  # the first keeps some steps
+        monkeypatch.setattr(f"bed_agents.tndp.training.trainer.{name}", value)
+        torch.testing.assert_close(gradient(trainer(env)), kept, atol=1e-5, rtol=1e-3)
+
+
+def test_training_that_would_not_fit_is_refused_at_once():
+    with pytest.raises(BedError, match="above the limit"):
+        trainer(gym.make("DecisionAL-v0", n_initial=4000), batch_size=32)
+
+
+@pytest.mark.parametrize(("gigabytes", "size"), [(80, 1024), (7, 1024), (1, 256)])
+def test_the_gpu_preset_s_batch_fits_the_free_memory(gigabytes, size, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (gigabytes * 10**9, 0))
+    for name in ("memory_reserved", "memory_allocated"):
+        monkeypatch.setattr(torch.cuda, name, lambda _: 0)
+    task = make_task("DecisionAL-v0")
+    assert fitting_batch(task.layout, make_settings(task, "gpu"), torch.device("cuda")) == size
+
+
+def test_the_estimate_of_a_token_s_memory_is_an_upper_one():
+    learner, saved = trainer(gym.make("DecisionAL-v0"), preset="gpu", compile=False, bf16=False), {}
+    inputs = learner.collector.random_histories(stream(0, "test")).inputs[0]
+
+    def note(tensor):
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        assert learner.network(inputs).mean.requires_grad
+    estimate = len(inputs) * (inputs.queries.shape[1] + 21) * token_bytes(learner.settings, 20)
+    assert estimate / 2 < sum(saved.values()) < estimate
 
 
 def test_bf16_is_close_to_full_precision():
@@ -98,6 +128,14 @@ def test_every_task_trains_on_cuda_and_checkpoints_move(env, tmp_path):
 
 
 @cuda
-def test_the_gpu_preset_learns():
+def test_the_gpu_preset_learns_on_cuda():
     agent = TNDP("TNDPPolicy", gym.make("DecisionAL-v0"), "gpu", seed=0, device="cuda").learn(3_000_000)
     assert compare("DecisionAL-v0", {"tndp": agent}, 1000, device="cuda").curve("tndp").mean[-1] > 0.85
+
+
+@cuda
+def test_the_vector_env_stays_on_cuda():
+    envs = gym.make_vec("Trial-v0", 8, device="cuda", tensors=True, autoreset_mode="SameStep")
+    envs.reset(seed=0)
+    obs, *arrays, info = envs.step(torch.arange(8, device="cuda") % 3)
+    assert all(each.is_cuda for each in (*obs.values(), *arrays, info["utility"]))

@@ -16,7 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Measure speed and memory on this machine."""
     parser = argparse.ArgumentParser("bed-bench", description="Measure speed and memory. Run nothing else meanwhile.")
     add = parser.add_argument
-    add("--only", nargs="+", choices=PARTS, default=PARTS, help="default: all, in about 10 minutes")
+    add("--only", nargs="+", choices=PARTS, default=PARTS, help="default: all, in about 15 minutes")
     add("--quick", action="store_true", help="tiny sizes, to check that it runs; the figures mean little")
     add("--preset", default="default", help="the preset to measure beside paper; default: %(default)s")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
@@ -32,12 +32,12 @@ def _bench(arguments: argparse.Namespace) -> int:
     if arguments.out and arguments.out.exists():
         raise BedError(f"{arguments.out} exists. Name a new file.")
     set_threads(arguments.threads)
-    report: dict[str, Any] = {"hardware": hardware(resolve_device(arguments.device)), "figures": {}}
+    report: dict[str, Any] = {"hardware": hardware(resolve_device(arguments.device)), "figures": {}, "ran_on": {}}
     print(report["hardware"])
-    for title, figures in _measure(arguments):
-        report["figures"][title] = figures
+    for title, place, figures in _measure(arguments, str(resolve_device(arguments.device))):
+        report["figures"][title], report["ran_on"][title] = figures, place
         print(
-            f"\n{title}",
+            f"\n{title} (on {place})",
             *(f"  {name.replace('_', ' '):30}{_show(value)}" for name, value in figures.items()),
             sep="\n",
             flush=True,
@@ -47,23 +47,29 @@ def _bench(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _measure(arguments: argparse.Namespace) -> Iterator[tuple[str, dict[str, Any]]]:
+def _measure(arguments: argparse.Namespace, device: str) -> Iterator[tuple[str, str, dict[str, Any]]]:
+    """Each part's title, where it ran, and its figures."""
     from bed_train.bench import batches, serving, training
 
-    quick, only, device, preset = arguments.quick, arguments.only, arguments.device, arguments.preset
+    quick, only, preset = arguments.quick, arguments.only, arguments.preset
     if "updates" in only:
         for each in dict.fromkeys([preset] if quick else [preset, "paper"]):
-            yield f"Training, preset {each}", training.updates(each, device, 0 if quick else 3)
+            yield f"Training, preset {each}", device, training.updates(each, device, 0 if quick else 3)
     if "learning" in only:
-        yield "From scratch", training.learning(preset, device, *((1, 500, 20) if quick else (3, 300_000, 2000)))
+        steps = 6_000_000 if preset == "gpu" else 300_000  # its batch is 32 times as large
+        yield "From scratch", device, training.learning(preset, device, *((1, 500, 20) if quick else (5, steps, 2000)))
     if "envs" in only:
-        yield "Env steps a second", serving.env_steps(4 if quick else 256, device, 0 if quick else 2)
+        place = device if device == "cpu" else f"{device} when batched, and otherwise cpu"
+        yield "Env steps a second", place, serving.env_steps(4 if quick else 256, device, 0 if quick else 2)
+        yield "Trial-v0 steps a second", device, serving.trial_steps(4 if quick else 4096, device, 0 if quick else 2)
     if "designs" in only:
         for agent, env_id in serving.DESIGNS[-1 if quick else 0 :]:
+            place = device if agent == "tndp" else "cpu"  # a rule computes where the observation is
             for pool in [300] if quick else [300, 10_000, 100_000]:
-                yield f"{agent} on {env_id}, {pool:,} candidates", serving.design(agent, env_id, pool, device, 0.7)
+                title = f"{agent} on {env_id}, {pool:,} candidates"
+                yield title, place, serving.design(agent, env_id, pool, place, 0.7)
     if "binoculars" in only:
-        yield "BINOCULARS at q = 12", batches.against_cold_start(1 if quick else 10)
+        yield "BINOCULARS at q = 12", "cpu", batches.against_cold_start(1 if quick else 10)
 
 
 def _show(value: Any) -> str:

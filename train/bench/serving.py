@@ -1,6 +1,5 @@
 """The speed of the environments, and the time and memory of one design."""
 
-import resource
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
@@ -8,9 +7,11 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import psutil
 import torch
 
 from bed_agents.core.registry import make_agent
+from bed_envs.support.devices import resolve_device
 from bed_train.bench.timing import median_seconds
 
 DESIGNS = [("tndp", "DecisionAL-v0"), ("tndp", "TopK-v0"), ("ei", "TopK-v0")]
@@ -19,7 +20,7 @@ DESIGNS = [("tndp", "DecisionAL-v0"), ("tndp", "TopK-v0"), ("ei", "TopK-v0")]
 def env_steps(problems: int, device: str, seconds: float) -> dict[str, float]:
     """Steps a second on DecisionAL-v0 with the default GP reward, over whole episodes with their resets."""
 
-    def rate(envs: list[Any], size: int) -> float:
+    def rate(envs: list[Any], size: int, where: str = "cpu") -> float:
         def episode() -> None:
             for env in envs:
                 env.reset()
@@ -27,12 +28,21 @@ def env_steps(problems: int, device: str, seconds: float) -> dict[str, float]:
                 for env in envs:
                     env.step(np.full(size, row))
 
-        return 10 * size * len(envs) / median_seconds(episode, seconds)
+        return 10 * size * len(envs) / median_seconds(episode, seconds, resolve_device(where))
 
     single = rate([gym.make("DecisionAL-v0")], 1)
     looped = rate([gym.make("DecisionAL-v0") for _ in range(problems)], 1)
-    batched = rate([gym.make_vec("DecisionAL-v0", problems, device=device)], problems)
+    batched = rate([gym.make_vec("DecisionAL-v0", problems, device=device)], problems, device)
     return {"single": single, "looped": looped, "batched": batched, "speedup": batched / looped}
+
+
+def trial_steps(problems: int, device: str, seconds: float) -> dict[str, float]:
+    """Steps a second on Trial-v0, where 6% of the actions are stop, so that episodes end and restart apart."""
+    envs = gym.make_vec("Trial-v0", problems, device=device)
+    actions = np.random.default_rng(0).choice(3, (20, problems), p=[0.47, 0.47, 0.06])
+    envs.reset(seed=0)
+    elapsed = median_seconds(lambda: [envs.step(each)[1] for each in actions], seconds, resolve_device(device))
+    return {"batched": actions.size / elapsed}
 
 
 def design(agent: str, env_id: str, pool: int, device: str, seconds: float) -> dict[str, float]:
@@ -47,7 +57,9 @@ def _design(name: str, env_id: str, pool: int, device: str, seconds: float, thre
     agent, (observation, _) = make_agent(name, env, device=device), env.reset(seed=0)
     for row in np.flatnonzero(observation["action_mask"])[:9]:
         observation = env.step(row)[0]
-    milliseconds = 1000 * median_seconds(lambda: agent.predict(observation, deterministic=True), seconds)
+    milliseconds = 1000 * median_seconds(
+        lambda: agent.predict(observation, deterministic=True), seconds, resolve_device(device)
+    )
     return {"milliseconds": milliseconds, "peak_megabytes": _peak_kilobytes() / 1000}
 
 
@@ -55,4 +67,8 @@ def _peak_kilobytes() -> float:
     if sys.platform == "linux":  # getrusage would report the parent's peak, which a child inherits here
         with open("/proc/self/status") as status:
             return next(float(line.split()[1]) for line in status if line.startswith("VmHWM"))
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset / 1000
+    import resource
+
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000

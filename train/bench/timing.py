@@ -11,15 +11,20 @@ from pathlib import Path
 import torch
 
 
+def clock(device: torch.device | str = "cpu") -> float:
+    """The time in seconds, once `device` has finished what it was given."""
+    if torch.device(device).type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
 def median_seconds(work: Callable[[], object], budget: float, device: torch.device | None = None) -> float:
     """The median time of `work`, after one call to warm up, over at least two calls and about `budget` seconds."""
     times: list[float] = []
     while len(times) < 3 or sum(times[1:]) < budget:
-        start = time.perf_counter()
+        start = clock(device or "cpu")
         work()
-        if device is not None and device.type == "cuda":
-            torch.cuda.synchronize(device)
-        times.append(time.perf_counter() - start)
+        times.append(clock(device or "cpu") - start)
     return statistics.median(times[1:])
 
 

@@ -1,7 +1,6 @@
 """Training speed: updates against the dense network, and time from scratch to a given accuracy."""
 
 import math
-import time
 from typing import Any
 
 import numpy as np
@@ -10,8 +9,11 @@ from stable_baselines3.common.callbacks import BaseCallback
 from torch.utils.flop_counter import FlopCounterMode
 
 from bed_agents.tndp.sb3.algorithm import TNDP
+from bed_agents.tndp.training.trainer import Trainer
 from bed_envs.adapters.registry import make_env, make_task
-from bed_train.bench.timing import median_seconds
+from bed_envs.support.devices import resolve_device
+from bed_envs.support.seeding import stream
+from bed_train.bench.timing import clock, median_seconds
 from bed_train.supervisor import validate
 
 ENV_ID, LEVELS = "DecisionAL-v0", (0.85, 0.93)
@@ -22,14 +24,20 @@ def updates(preset: str, device: str, seconds: float) -> dict[str, float]:
     agent = TNDP("TNDPPolicy", make_env(ENV_ID), preset, seed=0, device=device, warmup=0.0)
     episodes = agent.settings.batch_size
 
+    trainer = Trainer(make_task(ENV_ID), agent.policy.network, agent.policy.optimizer)
+    rng = stream(0, "bench", device=agent.device)
+
+    def update() -> None:
+        trainer.update(rng, 0.0, lambda: True)
+
     def timed(dense: bool) -> float:
         agent.policy.network.dense = dense
-        return median_seconds(lambda: agent.learn(1), seconds, agent.device)
+        return median_seconds(update, seconds, agent.device)
 
     # The two take turns, so that a change in the machine's speed falls on both.
     dense, linear = np.median([(timed(True), timed(False)) for _ in range(3 if seconds else 1)], 0)
     with FlopCounterMode(display=False) as counter:
-        agent.learn(1)
+        update()
     matrix = torch.ones(1024, 1024, device=agent.device)
     return {
         "episodes_per_second": episodes / linear,
@@ -51,15 +59,15 @@ class _Stopwatch(BaseCallback):
         self.reached = dict.fromkeys(LEVELS, math.inf)
 
     def check(self) -> None:
-        elapsed = time.perf_counter() - self.started
+        elapsed = clock(self.model.device) - self.started
         accuracy = validate(self.model, make_task(ENV_ID), self.episodes)[:, -1].mean()
         self.reached = {
             level: min(at, elapsed if accuracy >= level else math.inf) for level, at in self.reached.items()
         }
-        self.started, self.due = time.perf_counter() - elapsed, elapsed + self.every
+        self.started, self.due = clock(self.model.device) - elapsed, elapsed + self.every
 
     def _on_rollout_end(self) -> None:
-        if time.perf_counter() - self.started >= self.due:
+        if clock(self.model.device) - self.started >= self.due:
             self.check()
 
     def _on_step(self) -> bool:
@@ -67,10 +75,10 @@ class _Stopwatch(BaseCallback):
 
 
 def learning(preset: str, device: str, seeds: int, steps: int, episodes: int) -> dict[str, Any]:
-    """Seconds from building the agent to each accuracy on validation problems; infinite if it is never reached."""
+    """Seconds from building the agent, compiling included, to each validation accuracy; infinite if never reached."""
     runs = []
     for seed in range(seeds):
-        watch = _Stopwatch(time.perf_counter(), 15.0, episodes)
+        watch = _Stopwatch(clock(), 15.0 if resolve_device(device).type == "cpu" else 3.0, episodes)
         TNDP("TNDPPolicy", make_env(ENV_ID), preset, seed=seed, device=device).learn(steps, watch)
         if math.isinf(watch.reached[LEVELS[-1]]):
             watch.check()

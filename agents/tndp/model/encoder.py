@@ -52,10 +52,10 @@ class Encoder(nn.TransformerEncoder):
         for layer in self.layers:
             if layer.norm_first:
                 tokens = tokens + _attend(layer.self_attn, layer.norm1(tokens), key_bias, self_bias)
-                tokens = tokens + layer.linear2(layer.linear1(layer.norm2(tokens)).relu())
+                tokens = tokens + _feed_forward(layer, layer.norm2(tokens))
             else:
                 tokens = layer.norm1(tokens + _attend(layer.self_attn, tokens, key_bias, self_bias))
-                tokens = layer.norm2(tokens + layer.linear2(layer.linear1(tokens).relu()))
+                tokens = layer.norm2(tokens + _feed_forward(layer, tokens))
         return tokens if self.norm is None else self.norm(tokens)
 
     def dense_pass(self, tokens: Tensor, visible: Tensor) -> Tensor:
@@ -64,6 +64,11 @@ class Encoder(nn.TransformerEncoder):
         seen = pad(visible[:1] if alike else visible, (0, length - visible.shape[1]))
         hidden = ~(seen[:, None] | torch.eye(length, device=tokens.device).bool())
         return self(tokens, mask=hidden[0] if alike else hidden.repeat_interleave(self.heads, 0))
+
+
+def _feed_forward(layer: nn.TransformerEncoderLayer, tokens: Tensor) -> Tensor:
+    """In two dimensions, where the product is no view and so ReLU can work in place at no cost."""
+    return layer.linear2(layer.linear1(tokens.flatten(0, 1)).relu_()).view_as(tokens)
 
 
 def _attend(attention: nn.MultiheadAttention, tokens: Tensor, key_bias: Tensor, self_bias: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ import torch
 from bed_agents.tndp.options import Settings
 from bed_envs.core.layout import Layout
 
+KEPT_BYTES = 2e9  # of a rollout's graphs, by `token_bytes`
 _SHARE = 0.5  # of the free memory; the rest is for the rollout, CUDA graphs and fragmentation
 
 

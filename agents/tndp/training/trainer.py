@@ -5,7 +5,7 @@ import os
 import shutil
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from importlib.util import find_spec
 from typing import Any
@@ -18,9 +18,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from bed_agents.tndp.families import make_collector
 from bed_agents.tndp.model.inputs import Inputs
-from bed_agents.tndp.model.network import TOKENS, Network
+from bed_agents.tndp.model.network import TOKENS, Network, Outputs
 from bed_agents.tndp.training.losses import losses
-from bed_agents.tndp.training.memory import fitting_tokens
+from bed_agents.tndp.training.memory import KEPT_BYTES, fitting_tokens, token_bytes
 from bed_agents.tndp.training.rollout import Labels, Rollout
 from bed_envs.core.task import Task
 from bed_envs.support.errors import BedError
@@ -71,7 +71,14 @@ class Trainer:
             mode = "reduce-overhead" if self.device.type == "cuda" else None
             acting = torch.compile(network, dynamic=False, mode=mode)
             self.forward = torch.compile(self.forward, dynamic=False)
+        self._kept: list[tuple[Inputs, Outputs]] = []
+        if self.settings.algo == "reinforce" and self.shared is None and not self.compiled:
+            acting = self._act_and_keep
         self.collector = make_collector(task, network, acting)
+        if self.device.type == "cpu" and hasattr(network, "encoder"):  # refuse before any rollout
+            history, rows = task.layout.n_initial + self.collector.horizon, task.layout.n_candidates
+            length = history + min(self.settings.pool or rows, rows)
+            network.encoder.check_fits(self.settings.batch_size, history, length)
 
     def compile_now(self) -> None:
         """Run each kind of pass once and learn nothing, so that compiling is over before a budget's clock starts."""
@@ -86,7 +93,7 @@ class Trainer:
         self, rng: torch.Generator, progress: float, on_step: Callable[[], bool], rate: float | None = None
     ) -> dict[str, Tensor] | None:
         """Train on one new batch at `progress` from 0 to 1. Returns figures for the log, or None if stopped."""
-        settings, self.collector.progress = self.settings, progress
+        settings, self.collector.progress, self._kept = self.settings, progress, []
         if progress < settings.warmup:
             rollout = self.collector.random_histories(rng) if on_step() else None
         else:
@@ -105,25 +112,45 @@ class Trainer:
         logged = {f"train/{name}": value for name, value in figures.items()}
         return logged | {f"rollout/{name}": value for name, value in rollout.figures.items()}
 
-    def _gradient(self, rollout: Rollout, problems: slice, progress: float) -> dict[str, Tensor]:
-        """The clipped gradient. A pass takes as many time steps as fit the cache, so memory is flat in the horizon."""
-        inputs, labels = [each[problems] for each in rollout.inputs], [each[problems] for each in rollout.labels]
-        last = inputs[-1]
-        tokens = len(last) * (last.queries.shape[1] + last.mask.shape[1])
+    def _act_and_keep(self, inputs: Inputs) -> Outputs:
+        """A rollout's pass. While they fit, it keeps its graph, which saves the gradient a second pass."""
+        memory = inputs.mask.shape[1]
+        tokens = (len(self._kept) + 1) * len(inputs) * (memory + inputs.queries.shape[1])
+        if self.network.dense or tokens * token_bytes(self.settings, memory) > KEPT_BYTES:
+            return self.network(inputs)
+        with torch.enable_grad():
+            self._kept.append((inputs, self.network(inputs)))
+        return self._kept[-1][1]
+
+    def _passes(self, rollout: Rollout, problems: slice) -> Iterator[tuple[Outputs, Labels]]:
+        """The outputs for a rollout's states, with their labels. A new pass takes as many steps as fit the cache."""
+        kept, self._kept = {id(inputs): outputs for inputs, outputs in self._kept}, []
+        steps = []
+        for inputs, labels in zip(rollout.inputs, rollout.labels, strict=True):
+            if id(inputs) in kept:
+                yield kept.pop(id(inputs)), labels
+            else:
+                steps.append((inputs[problems], labels[problems]))
+        last = rollout.inputs[-1][problems]
         if self.device.type == "cuda" and not self._tokens:  # measured once, so that compiled shapes stay the same
             self._tokens = fitting_tokens(self.settings, last.mask.shape[1], self.device)
-        group = max((self._tokens or TOKENS) // tokens, 1)
+        group = max((self._tokens or TOKENS) // (len(last) * (last.queries.shape[1] + last.mask.shape[1])), 1)
+        for start in range(0, len(steps), group):
+            some_inputs, some_labels = zip(*steps[start : start + group], strict=True)
+            batch = Inputs.cat([each.padded(some_inputs[-1].mask.shape[1]) for each in some_inputs])
+            with self.shared.no_sync() if self.shared and start + group < len(steps) else nullcontext():
+                yield self.forward(batch), Labels.cat(some_labels)
+
+    def _gradient(self, rollout: Rollout, problems: slice, progress: float) -> dict[str, Tensor]:
+        """Leave the clipped gradient of the mean loss in the network, and return the losses."""
+        states = len(rollout.inputs) * len(rollout.inputs[-1][problems])
         totals: dict[str, Any] = defaultdict(float)
         self.optimizer.zero_grad()
-        for start in range(0, len(inputs), group):
-            part = inputs[start : start + group]
-            batch = Inputs.cat([each.padded(part[-1].mask.shape[1]) for each in part])
-            with self.shared.no_sync() if self.shared and start + group < len(inputs) else nullcontext():
-                parts = losses(self.forward(batch), Labels.cat(labels[start : start + group]), self.settings, progress)
-                means = {name: value / (len(last) * len(inputs)) for name, value in parts.items()}
-                means["loss"].backward()
-            for name, value in means.items():
-                totals[name] += value.detach()
+        for outputs, labels in self._passes(rollout, problems):
+            parts = losses(outputs, labels, self.settings, progress)
+            (parts["loss"] / states).backward()
+            for name, value in parts.items():
+                totals[name] += value.detach() / states
         limit = self.settings.max_grad_norm
         totals["grad_norm"] = torch.nn.utils.clip_grad_norm_(self.network.parameters(), limit or math.inf, foreach=True)
         if not (totals["grad_norm"] + totals["loss"]).isfinite():  # the update's one wait for the host
