@@ -11,7 +11,7 @@ from bed_agents import TNDP
 from bed_agents.tndp.recipes import make_settings
 from bed_agents.tndp.training.memory import fitting_batch, token_bytes
 from bed_agents.tndp.training.trainer import Trainer
-from bed_envs import BedError, Simulator, make_task
+from bed_envs import BedError, ModelTask, Simulator, make_task
 from bed_envs.support.seeding import stream
 from bed_eval import compare
 
@@ -19,6 +19,8 @@ cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUD
 
 
 def trainer(env, **settings):
+    if isinstance(env.unwrapped.task, ModelTask):
+        pytest.skip("a mechanistic task has a trainer of its own")
     agent = TNDP("TNDPPolicy", env, **{"seed": 0, "batch_size": 4, "device": "cpu"} | settings)
     return Trainer(env.unwrapped.task, agent.policy.network, agent.policy.optimizer)
 

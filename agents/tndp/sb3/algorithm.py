@@ -18,6 +18,7 @@ from torch import Tensor
 from bed_agents.core.agent import Agent, Unsupported
 from bed_agents.tndp import pretrained, storage
 from bed_agents.tndp.compatibility import mismatch, reads_tables
+from bed_agents.tndp.mechanistic.policy import ModelPolicy
 from bed_agents.tndp.options import Architecture, Settings
 from bed_agents.tndp.recipes import make_settings
 from bed_agents.tndp.sb3 import saving
@@ -28,6 +29,7 @@ from bed_agents.tndp.training.trainer import make_optimizer
 from bed_envs.adapters.observations import action_space, observation_space
 from bed_envs.adapters.registry import task_of
 from bed_envs.core.layout import Layout
+from bed_envs.core.model import Mechanistic
 from bed_envs.core.state import State
 from bed_envs.core.task import Brief
 from bed_envs.predictors.table.model import restored_gp, storable_gp, table_model
@@ -96,16 +98,27 @@ class TNDP(Agent, Learner):
             "settings": asdict(chosen),
             "gp": asdict(gp) if chosen.gp_features and (gp := storable_gp(task.predictor)) else None,
         }
+        if isinstance(task, Mechanistic):
+            if self.policy_class is not TNDPPolicy:
+                raise Unsupported(f'On {task.env_id}, TNDP has a network of its own. Pass "TNDPPolicy" as the policy.')
+            self.card["prior"] = {
+                "parameters": task.model.prior.dim,
+                "relabellings": len(task.model.prior.relabellings),
+            }
         self._setup_model()
+        if isinstance(self.policy, ModelPolicy):
+            self.policy.network.measure(task)
         self.learning_rate = schedule or self.learning_rate
 
     def _setup_model(self) -> None:
         layout, gp = Layout(**self.card["layout"]), restored_gp(self.card["gp"])
         self.observation_space, self.action_space = observation_space(layout), action_space(layout)
-        keywords = {"gp": gp, **self.card["settings"], **self.policy_kwargs}
+        prior = self.card.get("prior")  # a mechanistic task's network has heads of its own
+        build = ModelPolicy if prior else self.policy_class
+        keywords = {**(prior or {"gp": gp}), **self.card["settings"], **self.policy_kwargs}
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self.seed or 0)
-            policy: Any = self.policy_class(self.observation_space, self.action_space, **keywords)
+            policy: Any = build(self.observation_space, self.action_space, **keywords)
         self.policy = policy.to(self.device)
         chosen = self.policy_kwargs.get("optimizer_class")
         self.policy.optimizer = make_optimizer(policy.network, policy.parameters(), chosen, policy.optimizer_kwargs)

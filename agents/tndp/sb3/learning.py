@@ -13,11 +13,13 @@ from stable_baselines3.common.utils import FloatSchedule, safe_mean
 from tqdm.auto import tqdm
 
 from bed_agents.tndp.compatibility import check_trainable
+from bed_agents.tndp.mechanistic.trainer import ModelTrainer
 from bed_agents.tndp.options import Settings
 from bed_agents.tndp.sb3.policies import TNDPPolicy
 from bed_agents.tndp.sb3.reporting import Reporter
 from bed_agents.tndp.training.trainer import Trainer, cosine_rate
 from bed_envs.adapters.registry import task_of
+from bed_envs.core.model import Mechanistic
 from bed_envs.support.errors import BedError, check_int, check_number
 from bed_envs.support.seeding import stream
 
@@ -136,7 +138,8 @@ class Learner(BaseAlgorithm):
 
     def _prepare(self) -> tuple[Trainer, Reporter]:
         task = task_of(self.env)
-        trainer = Trainer(task, self.policy.network, self.policy.optimizer)
+        kind: Any = ModelTrainer if isinstance(task, Mechanistic) else Trainer
+        trainer = kind(task, self.policy.network, self.policy.optimizer)
         trainer.compile_now()
         return trainer, Reporter(task, self.settings.batch_size, self.device)
 
