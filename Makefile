@@ -2,11 +2,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 RUN := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: gpu demo test lint results
+.PHONY: demo docs gpu test lint results
 
 demo: .venv/installed
-	$(BIN)/bed-train DecisionAL-v0 --minutes 2 --out $(RUN)/tndp
-	$(BIN)/bed-eval DecisionAL-v0 --agents random nearest gp-deig $(RUN)/tndp --out $(RUN)/comparison
+	$(BIN)/bed-train Trial-v0 --gamma 0 --steps 100000 --out $(RUN)/myopic
+	$(BIN)/bed-train Trial-v0 --gamma 0.99 --steps 700000 --out $(RUN)/far-sighted
+	$(BIN)/bed-eval Trial-v0 --agents $(RUN)/myopic $(RUN)/far-sighted bellman --episodes 4000 --exact --out $(RUN)/comparison
+
+docs: .venv/installed
+	$(BIN)/mkdocs build
 
 test: .venv/installed
 	$(BIN)/pytest -q -n 2

@@ -31,6 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--overwrite", action="store_true", help="replace the results in DIR")
     add("--batch", type=int, metavar="N", help="problems played, and saved, together")
     add("--contrastive", type=int, metavar="L", help="mechanistic tasks: add sPCE and sNMC at L, and adaptive bounds")
+    add("--exact", action="store_true", help="Diagnosis-v0 and Trial-v0: add each agent's value with no sampling error")
     parser.set_defaults(seed=0, device="cpu")
     return run_command(parser, _evaluate, argv)
 
@@ -50,5 +51,12 @@ def _evaluate(arguments: argparse.Namespace) -> int:
     comparison = compare(
         env, arguments.agents, arguments.episodes, arguments.seed, out=out, progress=sys.stderr.isatty(), **options
     )
-    print(f"{comparison}\n\nResults and figures are in {out}")
+    print(comparison)
+    if arguments.exact:
+        from bed_eval.exact import exact_value
+
+        print("\nExact value, net of any price")
+        for name in dict.fromkeys(name for name in arguments.agents if name in comparison.agents):
+            print(f"  {exact_value(env, name):.4f}  {name}")
+    print(f"\nResults and figures are in {out}")
     return 1 if comparison.failures else 0
