@@ -210,6 +210,16 @@ def test_a_computed_formula_is_its_value(workbook, edits, value):
     np.testing.assert_array_equal(workbook(FORMULA, *edits).outcomes("y"), [1, value])
 
 
+@pytest.mark.parametrize(("other", "values"), [(0.315, [0.08, 0.315]), (31.5, [8, 31.5])])
+def test_a_cell_shown_as_a_percentage_agrees_with_its_column(tmp_path, other, values):
+    book = Workbook()
+    for row in (["a", "y"], [5, 0.08], [6, other]):
+        book.active.append(row)
+    book.active["B2"].number_format = "0.0%"
+    book.save(tmp_path / "t.xlsx")
+    assert Table.read(tmp_path / "t.xlsx", ["y"]).outcomes("y").tolist() == values
+
+
 def test_a_far_stray_cell_and_a_damaged_workbook_are_refused(workbook):
     with pytest.raises(BedError, match="limit"):
         workbook([["a", "y"], [1, 1]], ('r="B2"', 'r="XFD1048576"'))
