@@ -12,7 +12,7 @@ from bed_agents.acquisition.lookahead import Lookahead, squared_correlations
 from bed_agents.acquisition.runs import best_other, posterior_mean, run_gains
 from bed_envs.core.layout import Layout
 from bed_envs.core.protocols import Assays, ComparesArms, CountsSuccesses, LinksAssays
-from bed_envs.core.state import Batch, State, mean_and_deviation
+from bed_envs.core.state import State, mean_and_deviation
 from bed_envs.core.task import Brief
 from bed_envs.predictors.beta import BetaRates
 from bed_envs.predictors.gp import Surrogate
@@ -20,11 +20,11 @@ from bed_envs.predictors.gp.assays import TwoAssayGP
 from bed_envs.predictors.gp.model import GP, stock_gp
 from bed_envs.utilities import BestArm
 
-_FOR_EACH_ASSAY, _FOR_A_RANKING = 2, 6  # rows on the shortlist
+_FOR_EACH_ASSAY, _FOR_A_RANKING = 1, 6  # rows on the shortlist
 
 
 @dataclass(frozen=True)
-class Outlook(Batch):
+class Outlook:
     """P rows of the pool. Each bears on one target: its arm, or its candidate. Fields are `(B, P)` unless noted."""
 
     rows: Tensor
@@ -37,6 +37,7 @@ class Outlook(Batch):
     trust: Tensor  # (B, 1), the correlation of two assays, or 0
     scale: Tensor  # (B, 1), the unit of gap, reach and spread
     worth: Tensor  # (B, 1), the size of a large gain
+    lean: Tensor | float = 0.0  # a logit for what is plain without learning
 
 
 def outlook_kind(task: Brief) -> str | None:
@@ -92,6 +93,10 @@ def _of_two_assays(model: LinksAssays, layout: Layout, state: State) -> Outlook:
     def both(of_dear: Tensor, of_cheap: Tensor) -> Tensor:
         return torch.cat([of_dear.gather(1, dear), of_cheap.gather(1, cheap)], 1)
 
+    # A cheap result is free if as many dear ones can follow it as before, and useless if none can.
+    dear_cost, cheap_cost = state.costs.chunk(2, 1)
+    before, after = (((state.budget_left - paid) / dear_cost + 1e-5).floor() for paid in (0, cheap_cost))
+    lean = 8.0 * (after == before) - 8.0 * (after < 1)
     confirmed, screened = state.observed()[0].chunk(2, 1)
     scale = mean_and_deviation(belief.dear.mean, confirmed)[1].maximum(spread.mean(1, keepdim=True))
     return Outlook(
@@ -105,6 +110,7 @@ def _of_two_assays(model: LinksAssays, layout: Layout, state: State) -> Outlook:
         trust=belief.correlation,
         scale=scale,
         worth=scale,
+        lean=both(0 * lean, lean),
     )
 
 

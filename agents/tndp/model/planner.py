@@ -66,7 +66,7 @@ class OutlookFeaturiser(Featuriser):
             (10 * price / outlook.worth).asinh(),
         ]
         queries, context = torch.stack(of_rows, 2).float().clamp(-8, 8), torch.cat(of_state, 1).float().clamp(-8, 8)
-        anchor = behind_the_best.clamp_min(-4).float()[..., None].expand(-1, -1, 3)
+        anchor = (behind_the_best.clamp_min(-4) + outlook.lean).float()[..., None].expand(-1, -1, 3)
         none = queries[:, :0]
         return outlook, Inputs(none, none[..., 0], none[..., 0] > 0, queries, context, state.steps_left, anchor)
 

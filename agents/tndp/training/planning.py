@@ -25,7 +25,7 @@ class PlanningCollector(Collector):
         problem = self._draw(size, rng)
         simulator, unit = Simulator(self.task, problem), self._reward_unit(problem)
         skips = self.skips_ended and rng.device.type == "cpu" and not self.settings.compile
-        inputs, labels, values, signals, rewards = [], [], [], [], []
+        inputs, labels, values, signals, rewards, costs = [], [], [], [], [], []
         for _ in range(self.horizon):
             playing = ~simulator.ended
             live = playing.nonzero()[:, 0] if skips else torch.arange(size, device=rng.device)
@@ -39,6 +39,7 @@ class PlanningCollector(Collector):
             rows = pad(outlook.rows, (0, 1), value=state.action_mask.shape[1]).gather(1, chosen)[:, 0]
             action = _spread(rows, live, size)
             rewards.append(simulator.step(action))
+            costs.append(simulator.cost.float())
             signal = rewards[-1] / unit
             if self.settings.expected_rewards:
                 net_gain = (outlook.gain - price * state.costs.gather(1, outlook.rows)) / outlook.worth
@@ -50,7 +51,9 @@ class PlanningCollector(Collector):
             self.latest = Transition(action, rewards[-1], simulator)
             if not on_step():
                 return None
-        labels = self._credit(labels, torch.stack(signals), torch.stack(values), myopic)
+        # Time is counted in cost, or gamma would count against a run of cheap steps.
+        lengths = (torch.stack(costs) / problem.state.costs.amax(1).clamp_min(1e-30)).clamp_min(1e-3)
+        labels = self._credit(labels, torch.stack(signals), torch.stack(values), myopic, lengths)
         if skips:
             inputs, labels = _without_ended(rng, inputs, labels)
         return Rollout(inputs, labels, self._figures(simulator, torch.stack(rewards)))

@@ -95,10 +95,15 @@ class Collector:
         action, acted = categorical(rng, log_policy), label.available.any(1) & playing
         return replace(label, acted=acted.float(), action=action, log_prob=log_policy.gather(1, action[:, None])[:, 0])
 
-    def _credit(self, labels: list[Labels], reward: Tensor, value: Tensor, myopic: bool) -> list[Labels]:
-        """The labels with their advantages and value targets, from `reward (T, B)` and `value (T, B)`."""
+    def _credit(
+        self, labels: list[Labels], reward: Tensor, value: Tensor, myopic: bool, lengths: Tensor | float = 1.0
+    ) -> list[Labels]:
+        """The labels with their advantages and value targets, from `reward (T, B)` and `value (T, B)`.
+
+        A step is discounted as `lengths (T, B)` of one.
+        """
         settings, value = self.settings, value * self.settings.baseline
-        advantage = generalised_advantage(reward.float(), value, settings.gamma, settings.gae_lambda)
+        advantage = generalised_advantage(reward.float(), value, settings.gamma**lengths, settings.gae_lambda**lengths)
         target = advantage + value
         if myopic and settings.gamma:
             advantage = reward.float()
@@ -173,10 +178,10 @@ class Collector:
         return mean_and_deviation(problem.truth.outcomes, problem.state.action_mask)[1][:, 0]
 
 
-def generalised_advantage(reward: Tensor, value: Tensor, gamma: float, gae_lambda: float) -> Tensor:
+def generalised_advantage(reward: Tensor, value: Tensor, gamma: Tensor | float, gae_lambda: Tensor | float) -> Tensor:
     """GAE `(T, B)` for episodes that end after step T. With zero values and lambda 1 it is the discounted return."""
     errors = reward + gamma * torch.cat([value[1:], torch.zeros_like(value[:1])]) - value
-    advantages = [errors[-1]]
-    for error in errors.flip(0)[1:]:
-        advantages.append(error + gamma * gae_lambda * advantages[-1])
+    decay, advantages = gamma * gae_lambda * torch.ones_like(reward), [errors[-1]]
+    for step in reversed(range(len(errors) - 1)):
+        advantages.append(errors[step] + decay[step] * advantages[-1])
     return torch.stack(advantages[::-1])
