@@ -136,7 +136,10 @@ class State(Batch):
     def packed(self, width: int) -> State:
         """The same state with its results at the start of a history of `width` slots, which must hold them."""
         order = self.history_mask.byte().argsort(dim=1, descending=True, stable=True)[:, :width]
-        history = {name: take(value, order) for name, value in vars(self).items() if name.startswith("history_")}
+        history = {name: vars(self)[name].gather(1, order) for name in ("history_y", "history_mask", "history_row")}
+        size, slots, dim = self.history_x.shape  # whole rows are copied several times faster than they are indexed
+        rows = order + slots * torch.arange(size, device=order.device)[:, None]
+        history["history_x"] = self.history_x.flatten(0, 1).index_select(0, rows.flatten()).view(*order.shape, dim)
         return replace(self, **history).padded(width)
 
     def untried(self) -> Tensor:

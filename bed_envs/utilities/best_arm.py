@@ -4,11 +4,20 @@ import math
 from dataclasses import dataclass
 from functools import cache
 
+import numpy as np
 import torch
+from scipy.special import ndtr
 from torch import Tensor
 
 from bed_envs.core.state import Belief, State, Truth
 from bed_envs.core.utility import Utility, with_each_arm
+
+# Breakpoints in standard deviations, and the three Gauss-Legendre nodes and weights of an interval.
+_RULE = (
+    np.array([-5.0, -2.5, -0.8, 0.8, 2.5, 5.0]),
+    0.5 + np.array([-1, 0, 1]) * math.sqrt(0.6) / 2,
+    np.array([5, 8, 5]) / 18,
+)
 
 
 def normal_cdf(z: Tensor) -> Tensor:
@@ -17,11 +26,8 @@ def normal_cdf(z: Tensor) -> Tensor:
 
 
 @cache
-def _quadrature(device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    node = math.sqrt(0.6) / 2
-    rule = [-5.0, -2.5, -0.8, 0.8, 2.5, 5.0], [0.5 - node, 0.5, 0.5 + node], [5 / 18, 8 / 18, 5 / 18]
-    breaks, nodes, weights = (torch.tensor(part, device=device) for part in rule)
-    return breaks, nodes, weights
+def _quadrature(device: torch.device) -> tuple[Tensor, ...]:
+    return tuple(torch.tensor(part, dtype=torch.float32, device=device) for part in _RULE)
 
 
 def probability_best(mean: Tensor, var: Tensor) -> Tensor:
@@ -30,6 +36,8 @@ def probability_best(mean: Tensor, var: Tensor) -> Tensor:
     Gauss-Legendre runs between breakpoints taken from every arm, so a narrow arm is resolved as well as a wide one.
     """
     arms = mean.shape[-1]
+    if mean.shape == (1, arms) and mean.is_cpu and not (mean.requires_grad or var.requires_grad):
+        return torch.from_numpy(_for_one_problem(mean.numpy()[0], var.numpy()[0])[None])
     step = max((1 << 18 if mean.is_cpu else 1 << 26) // (18 * arms**2), 1)  # there are about 18 K nodes for each arm
     parts = zip(mean.reshape(-1, arms).split(step), var.reshape(-1, arms).split(step), strict=True)
     return torch.cat([_probability_best(*part) for part in parts]).view_as(mean)
@@ -48,6 +56,20 @@ def _probability_best(mean: Tensor, var: Tensor) -> Tensor:
     joint = cdf.prod(-2, keepdim=True) * (width * weights).flatten(-2)[..., None, :]
     mass = ((-0.5 * z.square()).exp() / cdf * joint).sum(-1) / sd[..., 0]
     return mass / mass.sum(-1, keepdim=True)
+
+
+def _for_one_problem(mean: np.ndarray, var: np.ndarray) -> np.ndarray:
+    """`_probability_best` of `(K,)` arrays. In a single env the time goes into calls, and NumPy's are cheaper."""
+    breaks, nodes, weights = _RULE
+    sd = np.sqrt(np.maximum(var, 1e-30), dtype=float)[:, None]
+    unit = sd.max()
+    centre, sd = np.maximum((mean - mean.max())[:, None] / unit, -50), np.maximum(sd / unit, 1e-4)
+    edges = np.sort(centre + sd * breaks, None)[:, None]
+    width = edges[1:] - edges[:-1]
+    z = np.maximum(np.minimum(((edges[:-1] + width * nodes).ravel() - centre) / sd, 8), -8)
+    cdf = ndtr(z)
+    mass = (np.exp(-0.5 * z * z) / (cdf * sd) * (cdf.prod(0) * (width * weights).ravel())).sum(1)
+    return (mass / mass.sum()).astype(mean.dtype)
 
 
 @dataclass(frozen=True)
