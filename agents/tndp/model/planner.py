@@ -75,6 +75,7 @@ class Planner(Network):
     """A global token and one token for each row. It starts as the rule that takes the most promising row."""
 
     featuriser: OutlookFeaturiser
+    dense = True
 
     def __init__(self, layout: Layout, settings: Settings, gp: Surrogate | None = None) -> None:
         nn.Module.__init__(self)
