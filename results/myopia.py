@@ -2,17 +2,18 @@
 
 from pathlib import Path
 
-import numpy as np
-
 from bed_agents import make_agent
 from bed_agents.tndp.pretrained import FOLDER
 from bed_envs import make_task
 from bed_eval import Comparison, exact_value
 from bed_eval.comparison import AgentResult
 from bed_eval.figures import draw_curves
-from bed_eval.statistics import estimate
 from bed_eval.tables import with_error, with_interval
+from bed_train import StudyResults
 from results import page
+
+MODELS = {"Diagnosis-v0": "diagnosis", "DecisionAL-v0": "decision-al", "TopK-v0": "top-k"}
+AGENTS = {"far-sighted": "", "myopic": "-myopic"}  # the study's names, and the ends of their folders' names
 
 
 def seeds(model: str) -> list[str]:
@@ -37,43 +38,49 @@ def diagnosis() -> None:
     page.table("diagnosis-tndp", ["TNDP by", "gamma", "Seed 0", "Seed 1", "Seed 2"], rows)
 
 
-def pooled(comparison: Comparison) -> Comparison:
-    """The comparison with each kind's three seeds averaged, problem by problem."""
-    merged = Comparison(comparison.settings, comparison.data_sets)
-    for kind in ("tndp", "tndp-myopic"):
-        utility = np.mean([comparison.values(f"{kind} {seed}") for seed in range(3)], 0)
-        merged.agents[kind] = AgentResult({"utility": utility}, "TNDP", 0.0)
-    merged.agents |= {name: result for name, result in comparison.agents.items() if not name.startswith("tndp")}
-    return merged
+def gammas() -> StudyResults:
+    """The study in examples/myopia.toml, with the stored weights in place of its training."""
+    stored = {
+        (env_id, agent, seed): folder
+        for env_id, model in MODELS.items()
+        for agent, kind in AGENTS.items()
+        for seed, folder in enumerate(seeds(model + kind))
+    }
+    results = page.study("myopia", stored)
+    means, rows = results.summary.set_index(["env", "agent"]), []
+    for pair in results.pairs[results.pairs["env"].isin(MODELS)].itertuples():
+        far, near = (results.values(pair.env, agent)[:, :, -1].mean(1) for agent in AGENTS)
+        scores = [page.interval(means.loc[pair.env, agent], "mean") for agent in AGENTS]
+        gap, chance = page.interval(pair, "difference", "+"), page.interval(pair, "improvement")
+        rows.append([pair.env, *scores, gap, ", ".join(f"{each:+.3f}" for each in far - near), chance])
+    header = ["Task", "gamma 0.99", "gamma 0", "Difference", "Each seed", "Probability of improvement"]
+    page.table("myopia", header, rows)
+    return results
+
+
+def pooled(results: StudyResults, env_id: str) -> Comparison:
+    """A task's comparison with the three seeds averaged, problem by problem."""
+    first = results.comparison(env_id, 0)
+    means = {f"tndp{kind}": results.values(env_id, agent).mean(0) for agent, kind in AGENTS.items()}
+    agents = {name: AgentResult({"utility": utility}, "TNDP", 0.0) for name, utility in means.items()}
+    return Comparison(first.settings, first.data_sets, agents)
 
 
 def redraw(data: Path) -> None:
     """Diagnosis-v0, then the two GP tasks."""
     diagnosis()
-    (figure, axes), rows = page.panels(1, 3, 3.8), []
+    figure, axes = page.panels(1, 3, 3.8)
     planners = {name: name for name in ("edug", "binoculars", "random")}
     shipped = page.run("myopia-diagnosis", "Diagnosis-v0", ["tndp", "tndp-myopic", *planners, "bellman"], 4000)
     draw_curves(axes[0, 0], shipped)
     axes[0, 0].set_title("Diagnosis-v0")
-    for panel, (env_id, model, episodes) in zip(
-        axes[0, 1:], [("DecisionAL-v0", "decision-al", 2000), ("TopK-v0", "top-k", 1000)], strict=True
-    ):
-        agents = {
-            f"tndp{kind} {seed}": path for kind in ("", "-myopic") for seed, path in enumerate(seeds(model + kind))
-        }
-        comparison = page.run(f"myopia-{model}", env_id, agents, episodes, seed=1)
-        merged = pooled(comparison)
-        draw_curves(panel, merged)
+    results = gammas()
+    for panel, env_id in zip(axes[0, 1:], ["DecisionAL-v0", "TopK-v0"], strict=True):
+        draw_curves(panel, pooled(results, env_id))
         panel.set_title(f"{env_id}, mean of 3 seeds")
-        by_seed = np.array([comparison.difference(f"tndp {seed}", f"tndp-myopic {seed}").mean for seed in range(3)])
-        finals = [with_error(merged.estimate(merged.values(kind)[:, -1])) for kind in merged.agents]
-        gaps = [with_interval(merged.difference("tndp", "tndp-myopic")), with_interval(estimate(by_seed))]
-        rows.append([env_id, *finals, *gaps, ", ".join(f"{gap:+.3f}" for gap in by_seed)])
-        page.score_card(f"{model}-myopic", page.final(comparison, "tndp-myopic 0"))
-    page.score_card("top-k", page.final(comparison, "tndp 0"))
+        page.score_card(f"{MODELS[env_id]}-myopic", page.final(results.comparison(env_id, 0), "myopic"))
+    page.score_card("top-k", page.final(results.comparison("TopK-v0", 0), "far-sighted"))
     page.publish(figure, "myopia")
-    header = ["Task", "gamma 0.99", "gamma 0", "Difference, over problems", "Difference, over seeds", "Each seed"]
-    page.table("myopia", header, rows)
     rows = []
     for env_id in ("DecisionAL-v0", "TopK-v0"):
         comparison = page.run(f"planners-{env_id}", env_id, planners, 200, seed=1)
