@@ -57,8 +57,10 @@ def test_a_rollout_never_waits_for_the_host(env, monkeypatch):
     collector, task = trainer(env).collector, env.unwrapped.task
     problem = task.sample_training(4, stream(0, "test"), 20)
     monkeypatch.setattr(task, "sample_training", lambda *_: problem)
+    collector.skips_ended = False  # as on a GPU
     with Watch():
-        assert len(collector.episodes(stream(0, "test"), False, lambda: True).inputs) == 4
+        rollout = collector.episodes(stream(0, "test"), False, lambda: True)
+    assert len(rollout.inputs) == (3 if collector.settings.outlook else 4)  # a planner has no use for the last state
 
 
 def test_kept_graphs_one_batched_pass_and_a_pass_for_each_step_are_equal(monkeypatch):
