@@ -50,6 +50,7 @@ def run_line(line):
     cheap = {
         "bed-train": ["--validation-episodes", "1"],
         "bed-eval": ["--episodes", "2"],
+        "bed-study": ["--workers", "0"],
         "bed-bench": ["--quick", "--only", "envs"],
     }
     assert resolve_name(COMMANDS[program])(arguments + cheap.get(program, [])) == 0, line
@@ -66,7 +67,7 @@ def test_a_page_runs_and_its_links_lead_somewhere(page, clone):
         elif language == "toml":
             tomllib.loads(block)
             if named := re.match(r"# (\S+\.toml)\n", block):
-                Path(named[1]).write_text(block)
+                Path(named[1]).write_text(re.sub(r"(?m)^(steps|episodes) = \S+", r"\1 = 8", block))
         else:
             for line in block.splitlines():
                 run_line(line)
