@@ -21,6 +21,10 @@ def redraw(data: Path) -> None:
         "TopKMixed-v0": ("ei", {"dim": 2}),
         "BayesOpt-v0": ("ei", {"horizon": 20}),
         "Quadrature-v0": ("gp-us", {"horizon": 20}),
+        "LocationFinding-v0": ("eig", {"horizon": 15}),
+        "CES-v0": ("eig", {}),
+        "Discounting-v0": ("edug", {}),
+        "Dosing-v0": ("edug", {"horizon": 4}),
         "TopKHPO-v0": ("ei", {"data": data / "hpob", "split": "test", "horizon": 20}),
         "TopKRoutes-v0": ("edug", {"data": data / "routes", "split": "test"}),
         "Table-v0": (
