@@ -85,9 +85,9 @@ class BEDVectorEnv(VectorEnv[Observation, Any, np.ndarray]):
         final[rows] = [{name: value[row] for name, value in last.items()} for row in rows]
         episodes, rng = self.episodes, self.np_random
         observation, fresh = episodes.reset(rng) if ended.all() else episodes.restart(rows, rng)
-        fresh |= {"repeated": info["repeated"] & self._own(~ended), "final_obs": final}
-        fresh |= {"final_info": self._marked(info, **dict.fromkeys(info, ended))}
-        return observation, self._marked(fresh, repeated=~ended, final_obs=ended, final_info=ended)
+        finals = {"final_obs": final, "final_info": self._marked(info, **dict.fromkeys(info, ended))}
+        merged = {**fresh, "repeated": info["repeated"] & self._own(~ended), **finals}
+        return observation, self._marked(merged, repeated=~ended, final_obs=ended, final_info=ended)
 
     def _marked(self, info: dict[str, Any], **partial: np.ndarray) -> dict[str, Any]:
         """`info` with Gymnasium's masks, which are true everywhere unless `partial` gives one."""

@@ -43,7 +43,11 @@ class Outcome(NamedTuple):
         """The content of a result file."""
         ((name, result),) = self.comparison.agents.items()
         assert result.record is not None
-        about = {"agent": name, "settings": self.comparison.settings, "data_sets": self.comparison.data_sets}
+        about: dict[str, Any] = {
+            "agent": name,
+            "settings": self.comparison.settings,
+            "data_sets": self.comparison.data_sets,
+        }
         about |= {"predictor": result.predictor, "design_seconds": result.design_seconds, "learning": self.learning}
         text = np.frombuffer(to_json(KIND, VERSION, about).encode(), np.uint8)
         arrays: dict[str, Any] = {"about": text, **result.curves, **result.record._asdict()}

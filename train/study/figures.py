@@ -102,6 +102,6 @@ def _panels(envs: Iterable[str], height: float = 3.0) -> tuple[Figure, dict[str,
 
 
 def _with_legend(figure: Figure) -> Figure:
-    lines = {line.get_label(): line for axes in figure.axes for line in axes.get_legend_handles_labels()[0]}
+    lines = {str(line.get_label()): line for axes in figure.axes for line in axes.get_legend_handles_labels()[0]}
     figure.legend(lines.values(), list(lines), loc="outside right center", frameon=False, fontsize=9)
     return figure

@@ -122,8 +122,9 @@ def _on_processes(cells: list[Cell], workers: int) -> Answers:
             yield from _on(pool, cells, lost)
         lost.sort(key=cells.index)
         for suspect in lost[:workers]:
+            died: list[Cell] = []
             with _pool(1, suspect.threads) as pool:
-                yield from _on(pool, [suspect], died := [])
+                yield from _on(pool, [suspect], died)
             if died:
                 yield suspect, "Its process died. It may have run out of memory."
         cells = lost[workers:]

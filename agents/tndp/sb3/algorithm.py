@@ -219,7 +219,7 @@ class TNDP(Agent, Learner):
     ) -> None:
         """Take weights, and any optimiser's state, from `get_parameters` or from what `load` reads."""
         if isinstance(load_path_or_dict, dict):
-            own_optimizer = {"policy.optimizer": self.policy.optimizer.state_dict()}
+            own_optimizer: Any = {"policy.optimizer": self.policy.optimizer.state_dict()}
             return super().set_parameters(own_optimizer | load_path_or_dict, exact_match, device)
         card, weights, optimizer = storage.read(load_path_or_dict)
         different = [name for name in _FIXED if card["settings"].get(name) not in (None, getattr(self, name))]

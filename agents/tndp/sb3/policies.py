@@ -59,13 +59,13 @@ class TNDPPolicy(Agent, BasePolicy):
             self.optimizer = optimizer_class(self.parameters(), lr=lr_schedule(1), **self.optimizer_kwargs)  # type: ignore[call-arg]
 
     @property
-    def rng(self) -> torch.Generator:  # type: ignore[override]
+    def rng(self) -> torch.Generator:
         """Torch's global generator, which a stock algorithm's `set_random_seed` seeds, until `reseed` gives another."""
         return self._rng or torch.default_generator
 
     def reseed(self, rng: torch.Generator) -> None:
         """Replace the stream from which designs are sampled."""
-        self._rng = rng
+        self._rng = None if rng is torch.default_generator else rng  # which a copy of the policy must not duplicate
 
     def place(self, device: torch.device | str) -> None:
         """Move the network."""
