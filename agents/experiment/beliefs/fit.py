@@ -17,7 +17,7 @@ from bed_envs.predictors.table import Forecast, TablePosterior
 
 _PERCENT = re.compile(r"%|per ?cent|(?<![a-z])pct(?![a-z])", re.IGNORECASE)
 _ENOUGH = 10  # with fewer results, noise can't be told from signal
-_NOISY, _NOISY_REPLICATES = 0.35, 0.02  # the share of the results' variance above which noise is taken out of them
+_NOISY, _NOISY_REPLICATES = 0.6, 0.02  # the share of the results' variance above which noise is taken out of them
 
 
 class Fit:

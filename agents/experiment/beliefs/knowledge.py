@@ -14,8 +14,6 @@ from bed_agents.experiment.thrifty import ThriftyTableGP
 from bed_envs.data.tables import Table
 from bed_envs.predictors.table import chance_to_work
 
-SPACE_SAMPLE = 1024  # points that stand for a space in its pool
-
 
 class Pool:
     """The designs of a table, and then a sample of its space, as the `study` that models and agents work on.
@@ -34,7 +32,7 @@ class Pool:
         self.allowed = np.all([np.ones(len(table), bool), *meets], 0)
         costs, points = self.row_costs, np.empty((len(x), 0))
         if space := setup.space:
-            sample = space.sample(SPACE_SAMPLE, np.random.default_rng(0), {})
+            sample = space.representatives
             x, points = np.vstack([x, space.encode(sample)]), np.vstack([space.points(table), sample])
             costs = np.concatenate([costs, setup.point_costs(sample)])
         self.study = Study(x, setup.encoding, setup.covariates(), setup.top, setup.goal.minimize, bool(setup.cost))

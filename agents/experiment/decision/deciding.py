@@ -109,7 +109,6 @@ def _ranking(knowledge: Knowledge) -> Ranking:
         top=len(decided),
         open=torch.tensor(can_run),
         costs=torch.tensor(np.concatenate([pool.costs[designs], costs])).float(),
-        results=len(fit.rows),
     )
 
 

@@ -17,6 +17,9 @@ from bed_envs.utilities.best_arm import normal_cdf
 
 WORLDS = 192
 HORIZON, MOST_RUNS = 20, 48  # runs that are looked at with no budget, and at most
+# Chosen on the tuning tables of docs/campaigns.md. A model is too sure of some tables and too unsure of others, so each
+# world scales its spread by a log-normal factor. And a real campaign, whose model is never right, gains less.
+LOG_SCALE, DOUBT, REALISED = -0.1, 0.55, 0.7
 
 
 @dataclass(frozen=True)
@@ -27,21 +30,21 @@ class Gaussian:
     cov: Tensor  # (R, R)
     noise: float
 
-    def draws(self, doubt: float, rng: torch.Generator) -> Tensor:
-        """Values `(S, R)`. Each world's spread is the model's times a log-normal factor, of log deviation `doubt`."""
+    def draws(self, rng: torch.Generator) -> Tensor:
+        """Values `(S, R)`, in mirrored pairs."""
         var = self.cov.diagonal()
         root = torch.linalg.cholesky_ex(self.cov + (1e-6 * var + 1e-12 * var.max() + 1e-30).diag()).L
         z = normal(rng, WORLDS // 2, len(var)).double()
         levels = torch.special.ndtri((torch.arange(WORLDS // 2) + 0.5) / (WORLDS // 2))
-        moves = (doubt * levels).exp()[:, None] * (z @ root.T) * (var > 0)
+        moves = (LOG_SCALE + DOUBT * levels).exp()[:, None] * (z @ root.T) * (var > 0)
         return (self.mean + torch.cat([moves, -moves])).float()
 
 
 class Learner:
     """The belief about one outcome in each of S worlds, as runs are made there. Each result updates it by rank one."""
 
-    def __init__(self, prior: Gaussian, doubt: float, steps: int, rng: torch.Generator) -> None:
-        self.truth, self.cov, self.noise, self.rng = prior.draws(doubt, rng), prior.cov.float(), prior.noise, rng
+    def __init__(self, prior: Gaussian, steps: int, rng: torch.Generator) -> None:
+        self.truth, self.cov, self.noise, self.rng = prior.draws(rng), prior.cov.float(), prior.noise, rng
         self.mean, self.var = prior.mean.float().repeat(WORLDS, 1), self.cov.diagonal().repeat(WORLDS, 1)
         self.factors, self.count = torch.zeros(WORLDS, steps, len(prior.mean)), 0
 
@@ -82,15 +85,14 @@ class Ranking:
     top: int
     open: Tensor  # (R,), the designs that can still be run
     costs: Tensor  # (R,)
-    results: int
 
     def play(self, budget: float | None, rng: torch.Generator) -> Played:
         """Run the default rule in each world until the budget ends, and score its decision after each run."""
         cheapest = float(self.costs[self.open].min()) if self.open.any() else math.inf
         wanted = HORIZON if budget is None else budget / max(cheapest, 1e-30) + 1e-6
         steps = int(min(wanted, MOST_RUNS, int(self.open.sum())))
-        score = Learner(self.score, _doubt(self.results), steps, rng)
-        limits = [(Learner(prior, 0.0, steps, rng), ends.float()) for prior, ends in self.limits]
+        score = Learner(self.score, steps, rng)
+        limits = [(Learner(prior, steps, rng), ends.float()) for prior, ends in self.limits]
         worth = self._above_floor(score.truth)
         for learner, (low, high) in limits:
             worth = worth * ((low <= learner.truth) & (learner.truth <= high))
@@ -110,7 +112,7 @@ class Ranking:
             still_open[made, rows[made]] = False
             spent, chance = spent + (self.costs[rows] * made)[:, None], _chance_within(limits)
             decision = (self._above_floor(score.mean) * chance).topk(self.top).indices
-            gains.append(float((worth.gather(1, decision).sum(1) - today).mean()))
+            gains.append(REALISED * float((worth.gather(1, decision).sum(1) - today).mean()))
             costs.append(float(spent.mean()))
         return Played(worth.topk(self.top).values.sum(1) - today, _rising(gains), costs)
 
@@ -158,10 +160,6 @@ class Treatments:
             gains.append(float(later.amax(1).mean() - mean.max()))
             costs.append(float(spent))
         return Played(truth.amax(1) - truth[:, self.chosen], _rising(gains), costs)
-
-
-def _doubt(results: int) -> float:
-    return 0.3 + 1.5 / math.sqrt(results)
 
 
 def _chance_within(limits: list[tuple[Learner, Tensor]]) -> Tensor:

@@ -18,12 +18,17 @@ from bed_envs.support.errors import BedError, check_choice, check_int, unknown
 from bed_envs.support.files import PathLike, read_bytes, real_path, validated
 
 MAX_BYTES = 1_000_000
+_REPRESENTATIVES = 1024
 _BLOCK, _BLOCKS = 4096, 16  # draws at a time, and how many times before the rules are taken to leave nothing
 Fixed = Mapping[str, float]  # columns that are held at one setting
 
 
 class Space:
-    """All the runs that could be made. A point is a row of W numbers, one for each column of the factors."""
+    """All the runs that could be made. A point is a row of W numbers, one for each column of the factors.
+
+    Attributes:
+        representatives: a fixed, even sample `(P, W)`, which stands for the space wherever a pool is needed.
+    """
 
     def __init__(self, content: Mapping[str, Any]) -> None:
         document = validated(Document, content, "it", "List each factor under [factors].")
@@ -39,10 +44,10 @@ class Space:
         self.rules = [[Condition.of(self.columns, *entry) for entry in rule.items()] for rule in document.exclude]
         self.prices = document.costs
         self._ends = np.cumsum([len(each.columns) for each in self.factors])[:-1]
-        points = self.sample(64, np.random.default_rng(0), {})
-        if not len(points):
+        self.representatives = self.sample(_REPRESENTATIVES, np.random.default_rng(0), {})
+        if not len(self.representatives):
             raise BedError("the rules exclude every run, or nearly so: the space is empty. Loosen a rule.")
-        if self.prices and (self.costs(points) <= 0).any():
+        if self.prices and (self.costs(self.representatives) <= 0).any():
             raise BedError("[costs] must give every run a cost above 0. Add base = ... for what each run costs.")
 
     @classmethod
