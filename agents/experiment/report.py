@@ -44,7 +44,10 @@ def as_text(experiment: Experiment, suggestions: list[Suggestion], decision: Dec
         details += _other_outcomes(each, name)
         if each.expected_gain is not None:
             aim = "chance of the right treatment" if experiment.target else f"top {experiment.top}'s total {name}"
-            details.append(f"expected gain {each.expected_gain:.3g} in the {aim}")
+            details.append(
+                f"expected gain {each.expected_gain:.3g}"
+                + f" in the {aim}" * bool(experiment.target or experiment.top > 1)
+            )
         details += [] if each.cost is None else [f"cost {each.cost:.6g}"]
         lines += [f"    {'; '.join(details)}"] * bool(details)
     if not decision.choices:
@@ -104,5 +107,5 @@ def _described(experiment: Experiment, run: Suggestion | Choice) -> str:
 def _other_outcomes(run: Suggestion | Choice, score: str) -> list[str]:
     details = [f"{name} {wording.estimate(each.mean, each.sd)}" for name, each in run.outcomes.items() if name != score]
     if run.probability_feasible is not None:
-        details.append(f"chance of meeting the limits {wording.chance(run.probability_feasible)}")
+        details.append(f"chance of meeting the limits {wording.feasibility(run)}")
     return details

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from bed_agents.experiment.answers import STOP, Choice, Decision
+from bed_agents.experiment.answers import STOP, Choice, Decision, Suggestion
 from bed_agents.experiment.campaign import Campaign
 from bed_agents.experiment.decision.stopping import MOST_RUNS
 
@@ -26,6 +26,14 @@ def amount(value: float, digits: int = 2) -> str:
 def chance(probability: float) -> str:
     """A probability in percent. A model is never certain."""
     return "over 99%" if probability > 0.99 else "under 1%" if probability < 0.01 else f"{probability:.0%}"
+
+
+def feasibility(run: Choice | Suggestion) -> str:
+    """A run's chance of meeting the limits, unless its results have settled that."""
+    if run.probability_feasible is None:
+        return ""
+    settled = isinstance(run, Choice) and run.results and run.probability_feasible in (0, 1)
+    return f"{run.probability_feasible:.0%}, as measured" if settled else chance(run.probability_feasible)
 
 
 def counted(count: int, noun: str) -> str:

@@ -12,10 +12,11 @@ from bed_agents.core.agent import Agent
 from bed_agents.experiment.beliefs.knowledge import Knowledge
 from bed_agents.experiment.choosing.choosers import Acting, Chooser, Improving, Spreading
 from bed_agents.experiment.space.schema import place_of
-from bed_agents.experiment.space.search import climb, even_point, plan_size
+from bed_agents.experiment.space.search import climb, crowding, even_point, plan_size
 from bed_envs.core.costs import affordable
 
 _BEST_RUNS, _NEIGHBOURS = 4, 128  # a search of a space starts near the best runs too
+_FINE_RUNS = 8  # the later runs of a batch are there to spread out, and need no fine search
 
 
 class Pick(NamedTuple):
@@ -116,6 +117,7 @@ class Planner:
         setup, pool, space = self.knowledge.setup, self.knowledge.pool, self.knowledge.setup.space
         assert space is not None
         taken = pool.points[pool.design_of]
+        under_way = np.flatnonzero(self.knowledge.ledger.has_room([setup.goal.outcome])).tolist()
         size, used = max(plan_size(space), len(taken) + n), {design.tobytes() for design in space.encode(taken)}
         rng, places = np.random.default_rng([self.seed, len(taken)]), [place_of(space.columns, c) for c in self.same]
 
@@ -127,7 +129,7 @@ class Planner:
         def score(points: np.ndarray) -> np.ndarray:
             assert isinstance(chooser, Improving)
             scores = chooser.scores(torch.tensor(space.encode(points)), setup.point_costs(points))
-            return np.where(is_open(points), scores, -np.inf)
+            return np.where(is_open(points), scores - crowding(space, points, taken[under_way]), -np.inf)
 
         starts = None
         for place in range(n):
@@ -137,7 +139,7 @@ class Planner:
             elif isinstance(chooser, Improving):
                 if starts is None or (place == 1 and fixed):
                     starts = np.vstack([space.sample(1024, rng, fixed), near_the_best(self.knowledge, rng, fixed)])
-                point, starts = climb(space, score, starts, rng, fixed)
+                point, starts = climb(space, score, starts, rng, fixed, rough=place >= _FINE_RUNS)
             else:
                 point = even_point(space, taken, size, is_open, rng, fixed)
             if point is None:
@@ -148,6 +150,7 @@ class Planner:
                 space.encode(point[None]),
             )
             used.add(design[0].tobytes())
+            under_way.append(len(taken) - 1)
             yield self._paid(Pick(None, float(setup.point_costs(point[None])[0]), point))
             if place < n - 1:
                 chooser.assume(torch.tensor(design))

@@ -4,13 +4,14 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-from scipy.spatial.distance import cdist
+import torch
 
 from bed_agents.experiment.space.factors import Levels, Single
 from bed_agents.experiment.space.space import Fixed, Space, distinct
 
 Judge = Callable[[np.ndarray], np.ndarray]  # points (n, W) to a verdict or a score for each
 _TRIES = 128  # points among which each run of a first plan is chosen
+_ROOM, _CROWDING = 0.2, 4.0  # the distance that a run keeps to itself, and the power of the penalty inside it
 _REACHES = (0.3, 0.15, 0.07, 0.03, 0.01)
 _PARENTS, _CHILDREN, _KEPT = 6, 192, 512
 
@@ -45,25 +46,38 @@ def even_point(
     for place, column, uses in counted:
         weight = len(counted) if isinstance(column, Levels) else 1
         overuse += weight * uses[_part(column, points[:, place], len(uses))]
-    distance = cdist(space.encode(points), space.encode(taken)).min(1, initial=math.inf)
-    return points[np.lexsort((-distance, overuse))[0]]
+    return points[np.lexsort((-_distances(space, points, taken), overuse))[0]]
+
+
+def crowding(space: Space, points: np.ndarray, under_way: np.ndarray) -> np.ndarray:
+    """What the log score of each of `points (n, W)` loses for lying near a run that is `under_way (m, W)`.
+
+    A model expects a gain from noise alone, and so would fill a plate with what are replicates in all but name.
+    """
+    return -_CROWDING * np.log((_distances(space, points, under_way) / _ROOM).clip(1e-9, 1))
 
 
 def climb(
-    space: Space, score: Judge, starts: np.ndarray, rng: np.random.Generator, fixed: Fixed
+    space: Space, score: Judge, starts: np.ndarray, rng: np.random.Generator, fixed: Fixed, rough: bool
 ) -> tuple[np.ndarray | None, np.ndarray]:
     """The best point `(W,)` that ever shorter random moves from the best of `starts` find; None if all score -inf.
 
-    Also returns the starts that are worth trying for the next run of the batch.
+    Also returns the starts that are worth trying for the next run of the batch. A `rough` climb makes fewer moves.
     """
     points, scores = starts, score(starts)
     promising = starts[np.argsort(-scores, kind="stable")[:_KEPT]]
-    for reach in _REACHES:
+    for reach in _REACHES[1:3] if rough else _REACHES:
         parents = points[np.argsort(-scores, kind="stable")[:_PARENTS]]
         children = distinct(space.near(np.resize(parents, (_CHILDREN, parents.shape[1])), reach, rng, fixed))
         if len(children):
             points, scores = np.vstack([points, children]), np.concatenate([scores, score(children)])
     return points[scores.argmax()] if np.isfinite(scores.max()) else None, promising
+
+
+def _distances(space: Space, points: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """From each point to the nearest of `others`, where a factor's whole range is 1."""
+    pairs = torch.cdist(*(torch.tensor(space.encode(each)).double() for each in (points, others)))
+    return pairs.numpy().min(1, initial=math.inf)
 
 
 def _part(column: Single, values: np.ndarray, parts: int) -> np.ndarray:

@@ -7,7 +7,6 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-from scipy.stats import qmc
 
 from bed_agents.experiment.space.factors import Levels, Range
 from bed_agents.experiment.space.schema import MAX_FACTORS, Condition, Document, factor, label, place_of
@@ -16,6 +15,7 @@ from bed_envs.data.encoding import Column, Encoding
 from bed_envs.data.tables import Table, plain
 from bed_envs.support.errors import BedError, check_choice, check_int, unknown
 from bed_envs.support.files import PathLike, read_bytes, real_path, validated
+from bed_envs.support.seeding import sobol
 
 MAX_BYTES = 1_000_000
 _REPRESENTATIVES = 1024
@@ -82,9 +82,10 @@ class Space:
 
     def sample(self, count: int, rng: np.random.Generator, fixed: Fixed) -> np.ndarray:
         """Up to `count` different points, spread evenly."""
-        sequence, points = qmc.Sobol(len(self.columns), seed=rng), np.empty((0, len(self.columns)))
+        points = np.empty((0, len(self.columns)))
         for _ in range(_BLOCKS):
-            before, points = len(points), distinct(np.vstack([points, self.draw(sequence.random(_BLOCK), fixed)]))
+            shares = sobol(_BLOCK, len(self.columns), int(rng.integers(2**31))).numpy()
+            before, points = len(points), distinct(np.vstack([points, self.draw(shares, fixed)]))
             if len(points) >= count or len(points) == before > 0:
                 break
         return points[:count]
