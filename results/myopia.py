@@ -8,11 +8,13 @@ from bed_envs import make_task
 from bed_eval import Comparison, exact_value
 from bed_eval.comparison import AgentResult
 from bed_eval.figures import draw_curves
+from bed_eval.statistics import estimate
 from bed_eval.tables import with_error, with_interval
 from bed_train import StudyResults
 from results import page
 
 MODELS = {"Diagnosis-v0": "diagnosis", "DecisionAL-v0": "decision-al", "TopK-v0": "top-k"}
+GP_TASKS = ["DecisionAL-v0", "TopK-v0"]
 AGENTS = {"far-sighted": "", "myopic": "-myopic"}  # the study's names, and the ends of their folders' names
 
 
@@ -47,13 +49,13 @@ def gammas() -> StudyResults:
         for seed, folder in enumerate(seeds(model + kind))
     }
     results = page.study("myopia", stored)
-    means, rows = results.summary.set_index(["env", "agent"]), []
-    for pair in results.pairs[results.pairs["env"].isin(MODELS)].itertuples():
-        far, near = (results.values(pair.env, agent)[:, :, -1].mean(1) for agent in AGENTS)
-        scores = [page.interval(means.loc[pair.env, agent], "mean") for agent in AGENTS]
-        gap, chance = page.interval(pair, "difference", "+"), page.interval(pair, "improvement")
-        rows.append([pair.env, *scores, gap, ", ".join(f"{each:+.3f}" for each in far - near), chance])
-    header = ["Task", "gamma 0.99", "gamma 0", "Difference", "Each seed", "Probability of improvement"]
+    rows = []
+    for env_id in GP_TASKS:
+        far, near = (results.values(env_id, agent)[:, :, -1] for agent in AGENTS)
+        scores, by_seed = [with_error(estimate(each.mean(0))) for each in (far, near)], (far - near).mean(1)
+        gaps = [with_interval(estimate(each)) for each in ((far - near).mean(0), by_seed)]
+        rows.append([env_id, *scores, *gaps, ", ".join(f"{gap:+.3f}" for gap in by_seed)])
+    header = ["Task", "gamma 0.99", "gamma 0", "Difference, over problems", "Difference, over seeds", "Each seed"]
     page.table("myopia", header, rows)
     return results
 
@@ -75,14 +77,14 @@ def redraw(data: Path) -> None:
     draw_curves(axes[0, 0], shipped)
     axes[0, 0].set_title("Diagnosis-v0")
     results = gammas()
-    for panel, env_id in zip(axes[0, 1:], ["DecisionAL-v0", "TopK-v0"], strict=True):
+    for panel, env_id in zip(axes[0, 1:], GP_TASKS, strict=True):
         draw_curves(panel, pooled(results, env_id))
         panel.set_title(f"{env_id}, mean of 3 seeds")
         page.score_card(f"{MODELS[env_id]}-myopic", page.final(results.comparison(env_id, 0), "myopic"))
     page.score_card("top-k", page.final(results.comparison("TopK-v0", 0), "far-sighted"))
     page.publish(figure, "myopia")
     rows = []
-    for env_id in ("DecisionAL-v0", "TopK-v0"):
+    for env_id in GP_TASKS:
         comparison = page.run(f"planners-{env_id}", env_id, planners, 200, seed=1)
         finals = [with_error(comparison.estimate(comparison.values(name)[:, -1])) for name in planners]
         rows.append([env_id, *finals, with_interval(comparison.difference("binoculars", "edug"))])

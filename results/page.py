@@ -12,7 +12,7 @@ from bed_agents.tndp.pretrained import FOLDER
 from bed_envs.support.figures import save_figure
 from bed_envs.support.files import to_json, write_atomically
 from bed_eval import Comparison, compare
-from bed_eval.tables import number, with_error, with_interval
+from bed_eval.tables import with_error, with_interval
 from bed_train import StudyResults, run_study
 
 ROOT = Path(__file__).parent.parent
@@ -39,11 +39,6 @@ def study(name: str, stored: Mapping[tuple[str, str, int], str]) -> StudyResults
     if results.failures:
         raise RuntimeError(results.failures)
     return results
-
-
-def interval(row: Any, column: str, sign: str = "") -> str:
-    """An estimate from a row of a study's table, with its 95% interval."""
-    return "{} [{}, {}]".format(*(number(getattr(row, column + end), sign) for end in ("", "_low", "_high")))
 
 
 def table(name: str, header: Sequence[object], rows: Iterable[Sequence[object]]) -> None:
