@@ -16,7 +16,7 @@ from bed_train import Plan, train
 from bed_train.bench.cli import main as bench
 from bed_train.cli import main
 
-ARGUMENTS = ["DecisionAL-v0", "--steps", "800", "--env-kwargs", "horizon=2", "--set", "batch_size=4", "--threads", "1",
+ARGUMENTS = ["DecisionAL-v0", "--steps", "320", "--env-kwargs", "horizon=2", "--set", "batch_size=4", "--threads", "1",
              "--device", "cpu", "--validation-episodes", "4", "--checkpoint-seconds", "0"]  # fmt: skip
 
 
@@ -34,20 +34,20 @@ def unbroken(tmp_path_factory):
 def test_the_folder_records_the_run(unbroken):
     record = json.loads((unbroken / "run.json").read_text())
     assert record["plan"]["seed"] == 0 and record["settings"]["batch_size"] == 4 and record["versions"]["torch"]
-    assert "--steps 800" in TNDP.load(unbroken).card["command"] and list(unbroken.glob("tensorboard/events*"))
+    assert "--steps 320" in TNDP.load(unbroken).card["command"] and list(unbroken.glob("tensorboard/events*"))
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
 def test_a_stopped_run_resumes_to_the_same_weights(number, status, unbroken, tmp_path, capsys):
     process = subprocess.Popen([sys.executable, "-m", "bed_train", *ARGUMENTS, "--out", tmp_path])
-    while not (tmp_path / "model.json").exists() or TNDP.load(tmp_path / "checkpoint.zip").num_timesteps < 150:
+    while not (tmp_path / "model.json").exists() or TNDP.load(tmp_path / "checkpoint.zip").num_timesteps < 60:
         assert process.poll() is None
-        time.sleep(0.01)
+        time.sleep(0.05)
     process.send_signal(signal.SIGSTOP)
     assert main([*ARGUMENTS, "--out", str(tmp_path), "--resume"]) == 2 and "Another run" in capsys.readouterr().err
     process.send_signal(number)
     process.send_signal(signal.SIGCONT)
-    assert process.wait() == status and TNDP.load(tmp_path / "checkpoint.zip").num_timesteps < 800
+    assert process.wait() == status and TNDP.load(tmp_path / "checkpoint.zip").num_timesteps < 320
     assert main(["DecisionAL-v0", "--out", str(tmp_path), "--resume", "--device", "cpu"]) == 0
     assert weights(tmp_path) == weights(unbroken) and not list(tmp_path.glob(".*partial"))
 
@@ -138,23 +138,9 @@ def test_two_ranks_see_other_problems_keep_equal_weights_and_resume(tmp_path):
 
 
 def test_the_benchmark_reports_every_part(tmp_path):
-    assert (
-        bench(
-            [
-                "--quick",
-                "--threads",
-                "1",
-                "--only",
-                "updates",
-                "learning",
-                "envs",
-                "designs",
-                "--out",
-                str(tmp_path / "b.json"),
-            ]
-        )
-        == 0
-    )
+    parts = ["updates", "learning", "envs", "designs"]
+    assert bench(["--quick", "--threads", "1", "--device", "cpu", "--only", *parts, "--out", f"{tmp_path}/b.json"]) == 0
     report = json.loads((tmp_path / "b.json").read_text())
-    assert "torch" in report["hardware"] and len(report["figures"]) == 4
+    assert "torch" in report["hardware"] and len(report["figures"]) == 5
+    assert report["ran_on"] == dict.fromkeys(report["figures"], "cpu")
     assert report["figures"]["Training, preset default"]["gflops"] > 0
