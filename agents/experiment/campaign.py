@@ -1,6 +1,7 @@
 """The state that an `Experiment` keeps, and what follows from it: the models, the agent and the budget."""
 
 from collections.abc import Iterator
+from copy import copy
 from functools import partial
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from bed_agents.experiment.records.storage import Options
 from bed_agents.experiment.setup import Setup, is_run_folder
 from bed_agents.experiment.space.schema import place_of
 from bed_agents.experiment.study import Study
+from bed_agents.tndp.storage import read
 from bed_envs.core.layout import MAX_HISTORY
 from bed_envs.core.task import Brief
 from bed_envs.data.encoding import Encoding
@@ -44,6 +46,10 @@ class Campaign:
         agent_name, seed, budget, price, tolerance, same: as `Experiment` takes them. They may be changed.
     """
 
+    _pool: LastCall[Pool]
+    _knowledge: LastCall[Knowledge]
+    _agent: LastCall[Agent]
+
     def __init__(self, setup: Setup, ledger: Ledger, notes: list[str]) -> None:
         self.setup, self.ledger, self._notes = setup, ledger, notes
         self.agent_name, self.seed = RANKING_RULE, 0
@@ -53,8 +59,10 @@ class Campaign:
         self.same: list[str] = []
         self._shortfall: list[str] = []  # why the last batch was short
         self._on_disk = b""  # the file as this object last read or wrote it
-        self._pool, self._knowledge = LastCall(Pool), LastCall(Knowledge, key=_results_key)
-        self._agent = LastCall(_agent_for)
+        vars(self).update(_memories())
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | _memories()
 
     @property
     def table(self) -> Table:
@@ -214,6 +222,11 @@ class Campaign:
         return validated(Options, kept | {"notes": self._notes}, "The experiment", "Nothing was saved.")
 
 
+def _memories() -> dict[str, object]:
+    """Empty ones, for what is slow to work out. A copy or a pickle starts with these too."""
+    return {"_pool": LastCall(Pool), "_knowledge": LastCall(Knowledge, _results_key), "_agent": LastCall(_agent_for)}
+
+
 def _check_counts(ledger: Ledger) -> None:
     for values in ledger.results.values():
         check_int("the number of results", int((~np.isnan(values)).sum()), 0, MAX_HISTORY)
@@ -224,6 +237,9 @@ def _results_key(setup: Setup, ledger: Ledger, pool: Pool) -> list[object]:
 
 
 def _agent_for(name: str, study: Brief) -> Agent:
+    if isinstance(study, Study) and is_run_folder(name) and read(name)[0]["env_id"] == "Table-v1":
+        study = copy(study)
+        study.env_id = "Table-v1"  # the two versions have the same designs
     try:
         agent = make_agent(name, study)
     except BedError as error:

@@ -40,6 +40,8 @@ def choices(knowledge: Knowledge) -> list[Choice]:
     if knowledge.setup.target is not None:
         return reader_of(knowledge).decision(fit.state, pool.study.predictor).choices
     designs, found = best_designs(knowledge), []
+    if not len(designs):
+        return []
     scores = fit.settled(designs) if knowledge.informed else None
     several = len(knowledge.fits) > 1
     outcomes = {name: each.settled(designs) for name, each in knowledge.fits.items() if several and each.varies}

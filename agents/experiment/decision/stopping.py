@@ -19,7 +19,7 @@ WORLDS = 192
 HORIZON, MOST_RUNS = 20, 48  # runs that are looked at with no budget, and at most
 # Chosen on the tuning tables of docs/campaigns.md. A model is too sure of some tables and too unsure of others, so each
 # world scales its spread by a log-normal factor. And a real campaign, whose model is never right, gains less.
-LOG_SCALE, DOUBT, REALISED = -0.1, 0.55, 0.7
+LOG_SCALE, DOUBT, REALISED = -0.1, 0.55, 0.45
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
@@ -46,11 +47,14 @@ def append_runs(path: PathLike, table: Table, runs: Runs, numeric: Collection[st
     if Path(path).suffix.lower() not in SEPARATORS or table.separator is None:
         raise BedError(f"--append adds to a .csv or .tsv file. For {path}, use --write and paste the rows in.")
     content, header = read_bytes(path), list(table.cells.columns)
-    lines = csv.reader(io.StringIO(content.decode("utf-8-sig", "replace")), delimiter=table.separator)
+    text = io.StringIO(content.decode("utf-8-sig", "replace"), newline="")
+    lines = list(csv.reader(text, delimiter=table.separator))
     if list(map(guard_text, header)) not in ([" ".join(cell.split()) for cell in line] for line in lines):
         raise BedError(f"--append needs a plain header, with a name in each cell. For {path}, use --write.")
     rows = _cells(header, runs, numeric)
-    if table.separator == ";":  # such a file has decimal commas
+    cells = (cell for line in lines for name, cell in zip(header, line, strict=False) if name in numeric)
+    marks = {found[1] for cell in cells if (found := re.fullmatch(r"-?\d+([.,])\d+", cell.strip()))}
+    if marks == {","} or (not marks and table.separator == ";"):
         rows = [[c.replace(".", ",") if n in numeric else c for n, c in zip(header, row, strict=True)] for row in rows]
     end = "\r\n" if b"\r\n" in content else "\n"
     added = end * (not content.endswith(b"\n")) + _lines(rows, table.separator, end)

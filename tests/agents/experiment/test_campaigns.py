@@ -1,5 +1,6 @@
 import json
 import math
+import pickle
 from html.parser import HTMLParser
 from itertools import product
 
@@ -60,6 +61,9 @@ def test_a_limit_on_a_condition_rules_rows_out(full):
     experiment = Experiment(begun(full), "loading", ignore="size", require="heat<=45")
     assert {each.values["heat"] for each in experiment.ask(40)} == {"20.5", "40.5"}
     assert float(experiment.decide().choices[0].values["heat"]) <= 45
+    assert pickle.loads(pickle.dumps(experiment)).pending == experiment.pending
+    nothing = Experiment(begun(full), "loading", ignore="size", require="heat<=5")
+    assert (nothing.ask(), nothing.decide().rows) == ([], []) and "No row meets" in " ".join(nothing.notes)
 
 
 def test_weights_and_a_row_that_lacks_an_outcome(full):

@@ -131,10 +131,11 @@ def test_a_treatment_for_a_new_case(age, expected, tmp_path, capsys):
     assert f"treatment {expected}" in run(capsys, tmp_path / "t.csv", *options, "--plot", tmp_path / "t.svg")[1]
 
 
-def test_a_trained_run_brings_its_own_encoding(reactions, started, tmp_path):
+@pytest.mark.parametrize("env_id", ["Table-v0", "Table-v1"])
+def test_a_trained_run_brings_its_own_encoding(env_id, reactions, started, tmp_path):
     reactions.to_csv(tmp_path / "past.csv", index=False)
     options = {"data": str(tmp_path / "past.csv"), "outcome": "yield", "horizon": 2}
-    train(Plan("Table-v0", options, steps=40), tmp_path / "run", validation_episodes=0)
+    train(Plan(env_id, options, steps=40), tmp_path / "run", validation_episodes=0)
     part = started[started.solvent == "water"].iloc[3:, ::-1]
     experiment = Experiment(part, "yield", agent=tmp_path / "run")
     assert experiment.study.layout.design_dim == 5 and np.isnan(part["yield"].iloc[experiment.ask()[0].row])

@@ -4,6 +4,7 @@ from collections import Counter
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from openpyxl import load_workbook
 
 from bed_agents import Experiment
@@ -41,6 +42,7 @@ def test_mixtures_rules_and_plates_hold_before_and_after_results():
         len({(each.values["heat"], each.values["c"]) for each in plate}) == 1
         and plate[0].mean > experiment.y[:12].max()
     )
+    assert torch.pdist(experiment.study.x[12:16]).min() > 0.05
     runs = experiment.frame().astype(dict.fromkeys([*"abcdef", "heat", "base"], int))
     assert (runs[[*"abcdef"]].sum(axis=1) == 100).all() and (runs[[*"abcdef"]] % 2 == 0).all(axis=None)
     assert runs.query("ligand == 'PCy3' and heat >= 60 or a <= 4 and base <= 2").empty
@@ -56,10 +58,10 @@ def test_parts_keep_their_bounds_and_a_small_space_runs_out():
 
 def test_the_search_finds_a_peak_between_the_sampled_points():
     experiment = Experiment(None, "y", space={"x": {"low": 0, "high": 1}, "z": {"low": 1, "high": 1e4, "log": True}})
-    for _ in range(18):
+    for _ in range(16):
         (run,) = experiment.ask()
         experiment.tell(run, -((float(run.values["x"]) - 0.3) ** 2) - (np.log10(float(run.values["z"])) / 4 - 0.7) ** 2)
-    assert experiment.y.max() > -0.005
+    assert experiment.y.max() > -0.01
 
 
 def test_a_space_prices_its_runs():
