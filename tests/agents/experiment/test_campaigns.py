@@ -147,7 +147,7 @@ def test_imagined_gains_match_closed_forms(monkeypatch):
     for name, value in {"WORLDS": 20_000, "LOG_SCALE": 0.0, "DOUBT": 0.0, "REALISED": 1.0}.items():
         monkeypatch.setattr(f"bed_agents.experiment.decision.stopping.{name}", value)
     belief = Gaussian(torch.zeros(4).double(), torch.tensor([0.0, 1, 1, 1]).double().diag(), 0.0)
-    plain = Tempering(torch.tensor([[-99.0]]), torch.ones(1, 1))
+    plain = Tempering(torch.zeros(1, 1), torch.ones(1, 1), torch.zeros(1, 1))
     problem = Ranking(belief, plain, (-math.inf, math.inf), [], -9.0, 1, torch.arange(4) > 0, torch.ones(4))
     played, z = problem.play(None, stream(0, "test")), np.linspace(0, 8, 8001)
     assert played.gains == pytest.approx([np.trapezoid(1 - norm.cdf(z) ** m, z) for m in (1, 2, 3)], abs=0.02)
