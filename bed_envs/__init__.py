@@ -9,7 +9,7 @@ import lazy_loader
 from bed_envs import released
 from bed_envs.adapters.registry import register_task
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 _lazy, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 __getattr__ = released.install(__name__, _lazy)
 

@@ -7,7 +7,7 @@ import sys
 
 USE = """
 import json, sys
-sys.modules.update(rdkit=None, pfns=None, sb3_contrib=None)
+sys.modules.update(rdkit=None, pfns=None, sb3_contrib=None, dask=None, distributed=None)
 import bed_agents, bed_envs, bed_eval, bed_train
 from importlib.metadata import distribution
 
@@ -22,6 +22,8 @@ assert not {"torch", "matplotlib", "stable_baselines3", "pandas"} & set(sys.modu
 
 assert main["bed-train"](["DecisionAL-v0", "--steps", "40", "--out", "run", "--validation-episodes", "0"]) == 0
 assert main["bed-eval"](["DecisionAL-v0", "--agents", "tndp", "run", "--episodes", "2"]) == 0
+assert main["bed-eval"](["Trial-v0", "--agents", "tndp-myopic", "tndp", "bellman", "--episodes", "9", "--exact"]) == 0
+assert main["bed-suggest"](["planned.csv", "--outcome", "yield", "--report", "report.html"]) == 0
 assert main["bed-suggest"](["planned.csv", "--outcome", "yield", "--agent", "tndp"]) == 0
 json.dump([{"type": "mol", "smiles": "C"}], open("routes.json", "w"))
 assert main["bed-eval"](["TopKRoutes-v0", "--agents", "ei", "--env-kwargs", "data=routes.json"]) == 2
@@ -40,6 +42,7 @@ def test_the_wheel_works_alone(root, tmp_path):
         [sys.executable, "-m", "build", "--wheel", "--no-isolation", source], check=True, capture_output=True
     )
     wheel = next(source.glob("dist/*.whl"))
+    assert wheel.stat().st_size < 15e6
     subprocess.run(
         [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--target", site, wheel],
         check=True,
