@@ -73,15 +73,21 @@ class Forest(Peer):
         self.trees = check_int("trees", trees, 2, 10_000)
 
     def moments(self, x: Tensor, y: Tensor, pool: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean and deviation of the trees' predictions."""
-        from sklearn.ensemble import RandomForestRegressor
+        """The mean and deviation of the trees' predictions.
 
-        votes = []
-        for designs, results, rows in zip(x.numpy(), y.numpy(), pool.float().numpy(), strict=True):
-            forest = RandomForestRegressor(
-                self.trees, max_features=5 / 6, random_state=int(integers(self.rng, 1 << 30, 1))
-            )
-            trees = forest.fit(designs, results).estimators_
-            votes.append([tree.predict(rows, check_input=False) for tree in trees])
-        stacked = torch.from_numpy(np.array(votes))
+        The trees are bagged here, since on a few rows `RandomForestRegressor` spends most of its time on checks.
+        """
+        from sklearn import config_context
+        from sklearn.tree import DecisionTreeRegressor
+
+        rng = np.random.RandomState(int(integers(self.rng, 1 << 30, 1)))
+        tree = DecisionTreeRegressor(max_features=5 / 6, random_state=rng)
+        votes = np.zeros((len(pool), self.trees, pool.shape[1]))
+        with config_context(skip_parameter_validation=True):
+            for own, designs, results, rows in zip(
+                votes, x.float().numpy(), y.numpy(), pool.float().numpy(), strict=True
+            ):
+                for vote, bag in zip(own, rng.randint(len(results), size=(self.trees, len(results))), strict=True):
+                    vote[:] = tree.fit(designs[bag], results[bag], check_input=False).predict(rows, check_input=False)
+        stacked = torch.from_numpy(votes)
         return stacked.mean(1), stacked.std(1).maximum(1e-3 * y.std(1, correction=0, keepdim=True))
