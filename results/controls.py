@@ -1,0 +1,98 @@
+"""Each model that reads GP features, beside its untrained control. Untrained, such a network is the GP's own rule."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from bed_agents import make_agent
+from bed_agents.tndp.pretrained import FOLDER
+from bed_envs import Simulator, Task, make_task
+from bed_envs.data.hpob import SPACES
+from bed_envs.support.seeding import stream
+from bed_eval.playing import batch_size
+from bed_eval.statistics import Estimate, estimate
+from bed_eval.tables import number, with_interval
+from results import page
+
+STEP = 10
+
+
+class Trial(NamedTuple):
+    """A model, and where it is tried."""
+
+    model: Path
+    label: str
+    env_id: str
+    options: dict[str, Any]
+    episodes: int | None = None  # by default, the task's own evaluation set
+
+
+def trials(data: Path) -> Iterator[Trial]:
+    """Every model with `gp_features` whose results are published."""
+    yield Trial(FOLDER / "routes", "routes", "TopKRoutes-v0", {"data": data / "routes", "split": "test"})
+    yields = {"outcome": "yield", "data": data / "reactions/buchwald_hartwig.csv"}
+    halides = yields | {"task_column": "Aryl_halide_SMILES", "split": "test"}
+    yield Trial(page.EXTRA / "buchwald-hartwig", "5 new halides", "Table-v0", halides, 100)
+    arylation = yields | {"data": data / "reactions/direct_arylation.csv"}
+    yield Trial(FOLDER / "general", "direct_arylation", "Table-v0", arylation, 50)
+    yield Trial(FOLDER / "decision-al-dim5", "DecisionAL-v0, `dim=5`", "DecisionAL-v0", {"dim": 5}, 300)
+    for model in ("top-k", "top-k-myopic"):
+        yield Trial(FOLDER / model, "TopK-v0", "TopK-v0", {}, 200)
+    yield Trial(FOLDER / "bayes-opt", "BayesOpt-v0", "BayesOpt-v0", {}, 60)
+    for space in SPACES:
+        yield Trial(FOLDER / f"hpo-{space}", f"HPO-B, {space}", "TopKHPO-v0", hpob(data, space))
+
+
+def hpob(data: Path, space: str) -> dict[str, Any]:
+    """The options of a space's test tasks."""
+    return {"data": data / "hpob", "space": space, "split": "test"}
+
+
+class Paired:
+    """The same evaluation problems for any agent, played only as far as `STEP`."""
+
+    def __init__(self, task: Task, episodes: int | None = None) -> None:
+        count, size = episodes or task.n_cases or len(task.groups), batch_size(task.layout)
+        self.task = task
+        self.batches = [
+            task.cases(start, min(size, count - start), stream(0, "evaluation", start))
+            for start in range(0, count, size)
+        ]
+        self.groups = torch.cat([batch.truth.group for batch in self.batches]).numpy()
+
+    @torch.no_grad()
+    def utility(self, name: str) -> np.ndarray:
+        """The realised utility `(episodes,)`, with the agent's own predictor deciding."""
+        agent, scores = make_agent(name, self.task), []
+        for batch in self.batches:
+            simulator = Simulator(self.task, batch)
+            for _ in range(STEP):
+                simulator.step(agent.act(simulator.state, deterministic=True))
+            deciding = Simulator(self.task, batch._replace(state=simulator.state), agent.predictor)
+            scores.append(deciding.scores()["utility"])
+        return torch.cat(scores).double().numpy()
+
+    def difference(self, first: np.ndarray, second: np.ndarray) -> Estimate:
+        """Clustered by data set, where there are several."""
+        return estimate(first - second, self.groups)
+
+
+def row(trial: Trial) -> list[object]:
+    """One line of the table."""
+    paired = Paired(make_task(trial.env_id, **trial.options), trial.episodes)
+    trained, untrained = (paired.utility(f"{name}:path={trial.model}") for name in ("tndp", "tndp-untrained"))
+    gap = paired.difference(trained, untrained)
+    verdict = "yes" if gap.low > 0 else "no"
+    means = number(trained.mean()), number(untrained.mean())
+    return [f"`{trial.model.name}`", trial.label, len(trained), *means, with_interval(gap), verdict]
+
+
+HEADER = ["Model", "Task", "Episodes", "Trained", "Untrained", "Difference", "Clear of zero"]
+
+
+def redraw(data: Path) -> None:
+    """All models."""
+    page.table("controls", HEADER, map(row, trials(data)))
