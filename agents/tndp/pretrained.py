@@ -8,10 +8,9 @@ from bed_agents.tndp.compatibility import mismatch
 from bed_agents.tndp.storage import CARD, read_card
 from bed_envs.core.layout import Layout
 from bed_envs.core.task import Brief
-from bed_envs.predictors.table import TableGP
 
 FOLDER = Path(__file__).parent.parent / "weights"
-GENERAL, GENERAL_FOR_TABLES, PREDICTOR_ONLY = "general", "general-tables", "pfn"
+GENERAL, PREDICTOR_ONLY = "general", "pfn"
 
 
 def shipped() -> dict[Path, dict[str, Any]]:
@@ -36,15 +35,10 @@ def find_variant(env_id: str, **variant: Any) -> Path:
 
 
 def find_for(task: Brief, myopic: bool) -> Path:
-    """The folder of the model made for a task, or else a general one if the task is a ranking.
-
-    Each general model goes with the predictor that it was trained on.
-    """
+    """The folder of the model made for a task, or else the general one if the task is a ranking."""
     cards = {folder: card for folder, card in shipped().items() if myopic in card.get("variant", {}).get("myopic", [])}
     layouts = {folder: Layout(**card["layout"]) for folder, card in cards.items()}
-    last = [GENERAL_FOR_TABLES, GENERAL] if isinstance(task.predictor, TableGP) else [GENERAL, GENERAL_FOR_TABLES]
-    place = {name: index for index, name in enumerate(last, 1)}
-    for folder in sorted(cards, key=lambda folder: (not layouts[folder].costed, place.get(folder.name, 0))):
+    for folder in sorted(cards, key=lambda folder: (not layouts[folder].costed, folder.name == GENERAL)):
         if layouts[folder].can_stop == task.layout.can_stop and mismatch(cards[folder], task) is None:
             return folder
     raise Unsupported(
