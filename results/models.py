@@ -31,10 +31,11 @@ class Benchmark(NamedTuple):
     model: str
     random: float
     record: str
+    greedy: tuple[str, ...] = ("edug", "eig")
 
 
 BENCHMARKS = {
-    "LocationFinding-v0": Benchmark(100, 100, 10**5, "location-finding", 8.30, "18.56 (Action-BED)"),
+    "LocationFinding-v0": Benchmark(100, 100, 10**5, "location-finding", 8.30, "18.56 (Action-BED)", ("eig",)),
     "CES-v0": Benchmark(100, 50, 10**5, "ces", 9.70, "15.77 (Action-BED)"),
     "Discounting-v0": Benchmark(200, 200, 10**4, "discounting", 2.06, "4.81 (DAD)"),
     "Dosing-v0": Benchmark(200, 200, 10**4, "dosing", 3.37, "4.08 (DAD)"),
@@ -60,10 +61,10 @@ def training_seconds(agent: Any) -> str:
 
 def bounds(env_id: str) -> list[str]:
     """One task's table, and its row of the summary. The particle posterior decides for all agents."""
-    task, (episodes, fewer, contrastive, model, random, record) = make_task(env_id), BENCHMARKS[env_id]
+    task, (episodes, fewer, contrastive, model, random, record, greedy) = make_task(env_id), BENCHMARKS[env_id]
     options = {"contrastive": contrastive, "predictor": "env", "batch": BATCH}
     result = run(model, env_id, AGENTS[:-2], episodes, **options)
-    result.agents |= run(f"{model}-greedy", env_id, AGENTS[-2:], fewer, **options).agents
+    result.agents |= run(f"{model}-greedy", env_id, greedy, fewer, **options).agents
     own_head = run(f"{model}-head", env_id, ["tndp"], episodes, batch=BATCH)
     digits = 4 if env_id == "Dosing-v0" else 2
     rows = [
@@ -75,7 +76,7 @@ def bounds(env_id: str) -> list[str]:
             shown(-last(result, name, "utility"), digits),
             training_seconds(make_agent(name, task)),
         ]
-        for name in AGENTS
+        for name in result.agents
     ]
     rows.append(
         [
