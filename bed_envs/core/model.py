@@ -120,7 +120,7 @@ class Model:
     def log_prob(self, outcomes: Distribution, y: Tensor) -> Tensor:
         """The log density of results `y`, which is minus infinity outside the support and never NaN."""
         with validation(False):
-            log_prob, possible = outcomes.log_prob(y).float(), outcomes.support.check(y)
+            log_prob, possible = outcomes.log_prob(y).float(), outcomes.support.check(y)  # type: ignore[union-attr]
         if not possible.all():
             log_prob = log_prob.masked_fill(~possible, -math.inf)
         if not log_prob.amax() < math.inf:

@@ -19,7 +19,7 @@ _TAIL = -12.0  # below this, erfc leaves float32
 class Censored(Distribution):
     """What an instrument reads when `base` is clipped to [low, high]. Each end holds all the mass beyond it."""
 
-    arg_constraints: ClassVar[dict[str, Any]] = {}  # type: ignore[misc]
+    arg_constraints: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, base: Distribution, low: float = -math.inf, high: float = math.inf) -> None:
         if not low < high:

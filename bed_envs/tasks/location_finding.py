@@ -61,9 +61,11 @@ class LocationFinding(ModelTask):
         """The readings, the posterior's sources and the true ones."""
         draws, true = self.glimpse(state, truth, 300)
         sensors, readings = self.model.design(state.history_x[state.history_mask]), state.history_y[state.history_mask]
-        dots = axes.scatter(*sensors.T, c=readings, s=30, vmin=-2, vmax=9, edgecolors="black", linewidths=0.5)
-        axes.scatter(*draws.flatten(0, 1).T, s=3, c=COLOURS[5], alpha=0.4, linewidths=0, label="posterior")
-        axes.scatter(*true[0].T, s=160, c=COLOURS[1], marker="+", linewidths=1, label="sources")
+        dots = axes.scatter(
+            sensors[:, 0], sensors[:, 1], c=readings, s=30, vmin=-2, vmax=9, edgecolors="black", linewidths=0.5
+        )
+        axes.scatter(draws[..., 0], draws[..., 1], s=3, c=COLOURS[5], alpha=0.4, linewidths=0, label="posterior")
+        axes.scatter(true[..., 0], true[..., 1], s=160, c=COLOURS[1], marker="+", linewidths=1, label="sources")
         axes.set(xlim=(-3, 3), ylim=(-3, 3), xlabel="east", ylabel="north")
         axes.figure.colorbar(dots, ax=axes, label="log intensity")
         axes.legend(fontsize=8)
