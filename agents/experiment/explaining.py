@@ -130,7 +130,7 @@ def _assayed(knowledge: Knowledge, found: list[Suggestion]) -> list[Suggestion]:
     study = AssayStudy(knowledge, None)
     beliefs = dict(zip(study.names, zip(study.fits, study.belief()[:2], strict=True), strict=True))
     for place, each in enumerate(found):
-        (fit, belief), design = beliefs[each.assay], knowledge.pool.design_of[each.row]
+        (fit, belief), design = beliefs[str(each.assay)], knowledge.pool.design_of[each.row]
         mean, sd = fit.units.estimate(belief.mean[0, design], belief.var[0, design])
         if mean is not None and sd is not None:
             found[place] = replace(each, **asdict(Estimate(mean, sd, mean - _Z_90 * sd, mean + _Z_90 * sd)))

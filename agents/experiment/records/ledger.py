@@ -71,7 +71,7 @@ class Ledger:
     def has_room(self, columns: Iterable[str]) -> np.ndarray:
         """The rows `(n,)` that haven't failed, and are blank in `columns`. A failure needs a blank main outcome."""
         names = [next(iter(self.results)) if name == FAILED else name for name in columns]
-        return np.isnan([self.results[name] for name in [FAILED, *names]]).all(0)
+        return np.all([np.isnan(self.results[name]) for name in [FAILED, *names]], axis=0)
 
     def add(self, records: Sequence[Mapping[str, str]]) -> list[int]:
         """Add blank rows, and return their numbers."""
@@ -98,7 +98,8 @@ class Ledger:
 
     def merge(self, other: "Ledger") -> list[tuple[int, list[str]]]:
         """Take in what another copy has and this one lacks. Returns each run that is new here: its row and outcomes."""
-        known, unseen, home = {stamp[0]: cell for cell, stamp in self._entries()}, {}, {}
+        known, home = {stamp[0]: cell for cell, stamp in self._entries()}, {}
+        unseen: dict[int, list[str]] = {}
         for (row, name), stamp in other._entries():
             if stamp[0] in known:
                 home[row] = known[stamp[0]][0]

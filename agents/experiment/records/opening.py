@@ -70,7 +70,7 @@ class Request:
 
         encoding, notes = self._encoding(table, outcomes, cost)
         target = None if self.target is None else read_case(self.target, encoding.inputs, table, "The target", False)
-        options = {"top": self.top, "space": self.space, "cheap_cost": self.cheap_cost}
+        options: dict[str, Any] = {"top": self.top, "space": self.space, "cheap_cost": self.cheap_cost}
         setup = Setup(goal=goal, encoding=encoding, target=target, cost=cost, cheap=cheap, **options)
         return setup, Ledger(table, results), notes + [note for each in columns.values() for note in each.notes]
 

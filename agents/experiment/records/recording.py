@@ -47,8 +47,10 @@ def row_number(ledger: Ledger, run: object) -> int:
         and run.values
         and (run.row >= len(ledger) or ledger.conditions(run.row) != run.values)
     ):
-        rows = ledger.rows_with(run.values) if run.values.keys() <= ledger.table.fields.keys() else []
-        if not len(rows):
+        rows: list[int] = (
+            ledger.rows_with(run.values).tolist() if run.values.keys() <= ledger.table.fields.keys() else []
+        )
+        if not rows:
             raise BedError("This experiment has no row with that suggestion's values. Tell its .values instead.")
         row = rows[0]
     if isinstance(row, bool) or not isinstance(row, Integral) or not 0 <= int(row) < len(ledger):

@@ -97,7 +97,11 @@ class _Document(Options):
     @model_validator(mode="after")
     def _agrees_with_itself(self) -> Self:
         size, outcomes = len(next(iter(self.columns.values()))), {self.outcome: self.results, **self.other_results}
-        lists = [*self.columns.items(), *(("results", each) for each in outcomes.values()), ("labels", self.labels)]
+        lists: list[tuple[str, list[Any] | None]] = [
+            *self.columns.items(),
+            *(("results", each) for each in outcomes.values()),
+            ("labels", self.labels),
+        ]
         for name, values in lists:
             if values is not None and len(values) != size:
                 raise ValueError(f"{name} has {len(values)} entries for {size} rows")

@@ -143,6 +143,7 @@ class Condition:
         place = place_of(columns, name)
         column, source = columns[place], f"The rule on {name!r}"
         listed = entry if isinstance(entry, list) else [entry]
+        bounds: list[Mapping[str, Any]]
         if isinstance(column, Levels) and column.labels:
             for level in listed:
                 check_choice(f"level of {name}", label(level), column.labels)

@@ -76,8 +76,8 @@ def climb(
 
 def _distances(space: Space, points: np.ndarray, others: np.ndarray) -> np.ndarray:
     """From each point to the nearest of `others`, where a factor's whole range is 1."""
-    pairs = torch.cdist(*(torch.tensor(space.encode(each)).double() for each in (points, others)))
-    return pairs.numpy().min(1, initial=math.inf)
+    first, second = (torch.tensor(space.encode(each)).double() for each in (points, others))
+    return torch.cdist(first, second).numpy().min(1, initial=math.inf)
 
 
 def _part(column: Single, values: np.ndarray, parts: int) -> np.ndarray:
