@@ -17,7 +17,7 @@ from bed_envs.core.task import Brief
 from bed_envs.predictors.beta import BetaRates
 from bed_envs.predictors.gp import Surrogate
 from bed_envs.predictors.gp.assays import TwoAssayGP
-from bed_envs.predictors.gp.model import GP, stock_gp
+from bed_envs.predictors.gp.model import stock_gp
 from bed_envs.utilities import BestArm
 
 _FOR_EACH_ASSAY, _FOR_A_RANKING = 1, 6  # rows on the shortlist
@@ -51,7 +51,7 @@ def outlook_kind(task: Brief) -> str | None:
     return "ranking" if task.layout.ranks else "treatments" if isinstance(task.utility, ComparesArms) else None
 
 
-def outlook_model(kind: str, gp: GP | None) -> Any:
+def outlook_model(kind: str, gp: Surrogate | None) -> Any:
     """The posterior that an outlook of this kind reads."""
     return {"trial": BetaRates(), "assays": TwoAssayGP()}.get(kind, gp)
 

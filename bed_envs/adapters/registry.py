@@ -60,7 +60,9 @@ def _sorted_options(
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The options that `build` takes, and the price and budget where it has none of its own."""
     named = inspect.signature(build).parameters
-    terms = {name: options[name] for name in ("price", "budget") if name in options and name not in named}
+    terms: dict[str, Any] = {
+        name: options[name] for name in ("price", "budget") if name in options and name not in named
+    }
     own = {name: value for name, value in options.items() if name not in terms}
     check_options(env_id, build, own)
     return own, terms

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from bed_envs.core.costs import affordable, funded, split_stop, within_budget
 from bed_envs.core.protocols import Predictor, following
-from bed_envs.core.state import Problem, State
+from bed_envs.core.state import Belief, Problem, State
 from bed_envs.core.task import Task
 
 _BATCHES = ("state", "truth", "belief")
@@ -119,5 +119,5 @@ class Simulator:
 
     @torch.no_grad()
     def _assess(self) -> None:
-        self.belief = self.task.utility.believe(self.state, self.predictor)
+        self.belief: Belief = self.task.utility.believe(self.state, self.predictor)
         self.decision, self.expected_utility = self.task.utility.decide(self.state, self.belief)

@@ -108,3 +108,8 @@ class Planner(Network):
     def predictor(self) -> Predictor:
         """The posterior that the outlook reads."""
         return self.featuriser.model
+
+
+def make_network(layout: Layout, settings: Settings, gp: Surrogate | None) -> Network:
+    """A new network of the kind that the settings call for."""
+    return (Planner if settings.outlook else Network)(layout, settings, gp)

@@ -14,7 +14,7 @@ from torch.distributions import Categorical
 
 from bed_agents.acquisition.ascent import ascend
 from bed_agents.core.agent import Agent, Unsupported
-from bed_agents.tndp.families import make_network
+from bed_agents.tndp.model.planner import make_network
 from bed_agents.tndp.options import Settings
 from bed_envs.adapters.observations import ObservationSpace, to_state
 from bed_envs.adapters.observations import observation_space as space_of

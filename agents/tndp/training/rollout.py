@@ -119,7 +119,9 @@ class Collector:
     @staticmethod
     def _figures(simulator: Simulator, reward: Tensor) -> dict[str, Tensor]:
         scores = simulator.scores()
-        shown = {name: scores[name].mean() for name in ("utility", "net_utility", "spent") if name in scores}
+        shown: dict[str, Tensor] = {
+            name: scores[name].mean() for name in ("utility", "net_utility", "spent") if name in scores
+        }
         return {"ep_rew_mean": reward.sum(0).mean(), **shown}
 
     @torch.no_grad()

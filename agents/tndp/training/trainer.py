@@ -16,12 +16,12 @@ from stable_baselines3.common.utils import update_learning_rate
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from bed_agents.tndp.families import make_collector
 from bed_agents.tndp.model.inputs import Inputs
 from bed_agents.tndp.model.network import TOKENS, Network, Outputs
 from bed_agents.tndp.training.losses import losses
 from bed_agents.tndp.training.memory import KEPT_BYTES, fitting_tokens, token_bytes
-from bed_agents.tndp.training.rollout import Labels, Rollout
+from bed_agents.tndp.training.planning import PlanningCollector
+from bed_agents.tndp.training.rollout import Collector, Labels, Rollout
 from bed_envs.core.task import Task
 from bed_envs.support.errors import BedError
 from bed_envs.support.seeding import stream
@@ -74,7 +74,7 @@ class Trainer:
         self._kept: list[tuple[Inputs, Outputs]] = []
         if self.settings.algo == "reinforce" and self.shared is None and not self.compiled:
             acting = self._act_and_keep
-        self.collector = make_collector(task, network, acting)
+        self.collector = (PlanningCollector if self.settings.outlook else Collector)(task, network.featuriser, acting)
         if self.device.type == "cpu" and hasattr(network, "encoder"):  # refuse before any rollout
             history, rows = task.layout.n_initial + self.collector.horizon, task.layout.n_candidates
             length = history + min(self.settings.pool or rows, rows)

@@ -145,16 +145,21 @@ def _dear_stage(dear: _Results, c: Belief, c_cov: Tensor) -> tuple[Tensor, Tenso
     parts = torch.stack([second, through_cheap], 1)
 
     r, sd = _table(_GRID, centred.device).T[..., None]  # (S, 1) each
-    cov = _LEVEL + torch.lerp(*dear.among(parts).split(1, 1), r[..., None].double().square())
+    cov = _LEVEL + _mixed(dear.among(parts), r.double())
     root, whitened, log_det = dear.factor(cov, dear.y[:, None] / sd - r * at_results[:, None])
     evidence = (-0.5 * whitened.square().sum((2, 3)) - log_det - dear.real.sum(1, keepdim=True) * sd.log().T).float()
     slope, correlation = (evidence.softmax(1) @ each for each in (sd * r, r))
 
     evidence, kept = evidence.topk(_KEPT)
     weight, r, sd = evidence.softmax(1)[:, None], r[kept], sd[kept]
-    projection = dear.project(take(root, kept), _LEVEL + torch.lerp(*parts.split(1, 1), r[..., None].square()))
+    projection = dear.project(take(root, kept), _LEVEL + _mixed(parts, r))
     means = sd * (r * centred[:, None] + (take(whitened, kept).float().mT @ projection)[:, :, 0])
     prior = _LEVEL + 1 + r.square() * (c.var + _SLOPE * centred.square() - 1)[:, None]
     within = sd.square() * (prior - projection.square().sum(2)).clamp_min(1e-6)
     mean = weight @ means
     return mean[:, 0], (weight @ (within + (means - mean).square()))[:, 0], slope, correlation
+
+
+def _mixed(parts: Tensor, r: Tensor) -> Tensor:
+    """(1 - r^2) times the first of `parts (B, 2, P, Q)` plus r^2 times the second, for each of `r (..., S, 1)`."""
+    return torch.lerp(parts[:, :1], parts[:, 1:], r[..., None].square())
