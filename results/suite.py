@@ -29,6 +29,9 @@ ROWS: dict[str, tuple[dict[str, Any], int, str, list[str | None]]] = {
         "regret",
         ["edug", "binoculars", "tndp"],
     ),
+    "TopKMixed-v1": ({}, 20, "regret", ["table-ei", None, "tndp"]),
+    "TopKHPO-v0": ({"data": "hpob", "split": "test", "horizon": 10}, 30, "regret", ["ei", None, "tndp"]),
+    "TopKRoutes-v0": ({"data": "routes/ref-lng-84.jsonl.gz", "split": "test"}, 15, "regret", ["edug", None, "tndp"]),
 }
 BEST = {"Diagnosis-v0": "optimum 0.920"}  # the exact value of `bellman`, from the section "myopia"
 

@@ -14,6 +14,7 @@ from bed_envs.predictors.table.kernel import LENGTH, NOISE, TableKernel, n_score
 PRIOR_COUNT = 2.0  # pseudo-observations behind a signal variance of 1, in standardised units
 FITTED_ROWS = 384  # a longer history is sampled for the hyperparameters. The posterior uses every row.
 _FIRST_NUGGET = 0.7
+_FEWEST_STEPS, _MOST_STEPS = 4, 30
 _LENGTH_GRID, _NOISE_GRID = (0.0, -1.5, -3.0, -4.5), (-2.0, -1.0, 0.0, 1.0, 2.0)
 
 
@@ -79,12 +80,8 @@ def _varied(scores: Tensor, place: int, offsets: tuple[float, ...]) -> Tensor:
 
 def _climb(evidence: Evidence, scores: Tensor) -> Tensor:
     """RMSprop with a falling rate. Each problem counts its own steps, more with more results."""
-
-    def steps_for(count: Tensor) -> Tensor:
-        return (4 + count // 8).clamp_max(30)
-
-    steps, square = steps_for(evidence.count), torch.zeros_like(scores)
-    for step in range(int(steps_for(torch.tensor(evidence.mask.shape[1], device="cpu")))):
+    steps, square = (_FEWEST_STEPS + evidence.count // 8).clamp_max(_MOST_STEPS), torch.zeros_like(scores)
+    for step in range(min(_FEWEST_STEPS + evidence.mask.shape[1] // 8, _MOST_STEPS)):
         slope = evidence.slope(scores)
         square = square.lerp(slope.square(), 0.3)
         rate = 0.8 * (1 - step / steps).clamp_min(0)
