@@ -82,8 +82,9 @@ def record(
     task: str, model: str, result: Comparison, metric: str, myopic: str, ahead: Sequence[str], **facts: Any
 ) -> None:
     """Store the leaderboard's row, and score the two shipped models' cards."""
-    best = max(ahead, key=lambda name: result.values(name, "net_utility")[:, -1].mean())
-    roles = {"random": "random", "myopic": myopic, "ahead": best, "tndp": "tndp"}
+    roles = {"random": "random", "myopic": myopic, "tndp": "tndp"}
+    if ahead:
+        roles["ahead"] = max(ahead, key=lambda name: result.values(name, "net_utility")[:, -1].mean())
     board.store_comparison(task, result, metric, roles, options=result.settings["env_kwargs"], **facts)
     for suffix in ("", "-myopic"):
         page.score_card(model + suffix, page.final(result, f"tndp{suffix}", metric))
@@ -91,7 +92,7 @@ def record(
 
 def against_cost(name: str, result: Comparison, agents: Sequence[str], metric: str, title: str) -> None:
     """A score against what was spent."""
-    figure, axes = page.panels(1, 1, 6.4, 3.4)
+    figure, axes = page.panels(1, 1, 7.8, 3.6)
     draw_curves(axes[0, 0], result, metric, agents)
     axes[0, 0].set_title(title)
     page.publish(figure, name)
@@ -126,9 +127,9 @@ def large_trial() -> None:
 def patients() -> None:
     """DecisionAL-v0 at a price."""
     env = gym.make("DecisionAL-v0", price=0.005)
-    rules = ["random", "edug", "fixed-size:tune=600", "binoculars"]
-    result = contest("patients", "decision-al-priced", env, rules, 1500, "net_utility")
-    record("DecisionAL-v0, priced", "decision-al-priced", result, "net_utility", "edug", ["binoculars"])
+    rules = ["random", "edug", "fixed-size"]
+    result = contest("patients", "decision-al-priced", env, rules, 700, "net_utility")
+    record("DecisionAL-v0, priced", "decision-al-priced", result, "net_utility", "edug", [])
 
 
 def screening() -> None:

@@ -48,7 +48,7 @@ class OwnPFN(PoolAgent):
         model = TNDP.load(FOLDER / PREDICTOR_ONLY, device="cpu")
         self.network, self.width = model.predictor, model.card["layout"]["design_dim"]
         if task.layout.design_dim > self.width:
-            raise Unsupported(f"pfn-pi takes up to {self.width} columns, and this task has {task.layout.design_dim}.")
+            raise Unsupported(f"pfn-pi needs at most {self.width} columns, and this task has {task.layout.design_dim}.")
 
     def score(self, state: State) -> Tensor:
         """The z-score `(B, N)` whose normal cdf is the probability of beating the best result."""

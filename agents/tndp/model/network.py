@@ -22,13 +22,25 @@ TOKENS = 6_000  # in one pass on a CPU: more would leave the cache
 
 
 class Outputs(NamedTuple):
-    """The heads' outputs: `(B, Q)` each, `value (B,)`, and with a price the log odds of stopping, `stop (B, 1)`."""
+    """The heads' outputs: `(B, Q)` each, and `value (B,)`."""
 
     mean: Tensor
     var: Tensor
     logits: Tensor
     value: Tensor
-    stop: Tensor | None = None
+
+    @property
+    def stop(self) -> Tensor | None:
+        """With a price, the log odds of stopping, `(B, 1)`."""
+        return None
+
+    def with_stop(self, stop: Tensor | None) -> "Outputs":
+        """The same four outputs, with `stop` beside them."""
+        if stop is None:
+            return self
+        outputs = _Stopping(*self)
+        outputs.stop = stop
+        return outputs
 
     def belief(self, part: slice = slice(None)) -> Belief:
         """The prediction for some of the queries."""
@@ -40,6 +52,10 @@ class Outputs(NamedTuple):
         if self.stop is None:
             return rows
         return torch.cat([rows, rows.logsumexp(1, keepdim=True) + self.stop - stop_penalty], 1)
+
+
+class _Stopping(Outputs):
+    stop: Tensor | None = None
 
 
 def masked(logits: Tensor, available: Tensor) -> Tensor:
@@ -98,8 +114,7 @@ class Network(nn.Module):
             var=(sd * (0.01 + softplus(spread + 0.525))).square(),  # the factor is 1 where the head gives 0
             logits=self.query_head(queries)[..., 0] + self.trust.exp() * logit,
             value=self.value_head(first)[:, 0, 0],
-            stop=None if self.stop_head is None else self.stop_head(first)[:, 0],
-        )
+        ).with_stop(None if self.stop_head is None else self.stop_head(first)[:, 0])
 
     def read(self, state: State, targets: Tensor, pool: Tensor, posterior: Posterior | None = None) -> Outputs:
         """The outputs for `targets (B, M, D)` and `pool (B, P, D)`. Many queries go through in chunks."""
@@ -113,7 +128,7 @@ class Network(nn.Module):
             for queries, anchor in zip(inputs.queries.split(chunk, 1), inputs.anchor.split(chunk, 1), strict=True)
         ]
         mean, var, logits = (torch.cat([part[field] for part in parts], 1) for field in range(3))
-        return Outputs(mean, var, logits, parts[0].value, parts[0].stop)
+        return Outputs(mean, var, logits, parts[0].value).with_stop(parts[0].stop)
 
     def predictor(self) -> Predictor:
         """What makes this network's decisions."""

@@ -97,13 +97,14 @@ class Planner(Network):
         tokens = self.encoder(torch.cat([first, rows], 1))
         logits = self.query_head(tokens[:, 1:])[..., 0] + self.trust.exp() * inputs.anchor[..., 2]
         stop = None if self.stop_head is None else self.stop_head(tokens[:, 0])
-        return Outputs(inputs.outcomes, inputs.outcomes, logits, self.value_head(tokens[:, 0])[:, 0], stop)
+        return Outputs(inputs.outcomes, inputs.outcomes, logits, self.value_head(tokens[:, 0])[:, 0]).with_stop(stop)
 
     def read(self, state: State, targets: Tensor, pool: Tensor, posterior: Posterior | None = None) -> Outputs:
         """The outputs for the state's own pool. A row outside the outlook has no chance."""
         outlook, inputs = self.featuriser.look(state)
         outputs, hopeless = self(inputs), torch.full_like(state.costs, HIDDEN / 2)
-        return outputs._replace(logits=hopeless.scatter(1, outlook.rows, outputs.logits))
+        logits = hopeless.scatter(1, outlook.rows, outputs.logits)
+        return Outputs(outputs.mean, outputs.var, logits, outputs.value).with_stop(outputs.stop)
 
     def predictor(self) -> Predictor:
         """The posterior that the outlook reads."""

@@ -152,7 +152,9 @@ class Collector:
     def _forward(self, state: State) -> tuple[Inputs, Outputs]:
         inputs = self._inputs(state)
         # The copies outlive a CUDA graph's next replay, which overwrites its outputs.
-        return inputs, Outputs(*(output.clone() for output in self.network(inputs) if output is not None))
+        outputs = self.network(inputs)
+        stop = None if outputs.stop is None else outputs.stop.clone()
+        return inputs, Outputs(*(output.clone() for output in outputs)).with_stop(stop)
 
     def _label(self, state: State, truth: Truth) -> Labels:
         layout, available = self.task.layout, state.action_mask
