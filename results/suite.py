@@ -13,7 +13,7 @@ from bed_envs.adapters.registry import make_env, task_of
 from bed_eval import compare
 from results import board
 
-PPO_STEPS, PPO_POOL = 10_240, 32
+PPO_STEPS, PPO_POOL, PPO_EPISODES = 10_240, 32, 500
 # A task's options, its number of problems, its score, its myopic rule, and its look-ahead rule and TNDP if it has them.
 ROWS: dict[str, tuple[dict[str, Any], int, str, list[str | None]]] = {
     "Diagnosis-v0": ({}, 4000, "utility", ["edug", "binoculars", "tndp"]),
@@ -43,7 +43,7 @@ def redraw(data: Path) -> None:
         if (task := part.removeprefix("ppo ")) == part:
             rules(task, data)
         else:
-            add_row(task, "ppo", "PPO", stock_ppo(task, data), data)
+            add_row(task, "ppo", "PPO", stock_ppo(task, data), data, PPO_EPISODES)
 
 
 def located(options: dict[str, Any], data: Path) -> dict[str, Any]:
@@ -63,11 +63,11 @@ def rules(task: str, data: Path) -> None:
     board.store_comparison(task, result, metric, roles, options=options, best=BEST.get(task, ""))
 
 
-def add_row(task: str, role: str, name: str, agent: Any, data: Path) -> None:
-    """Play one more agent on the problems of a stored entry."""
+def add_row(task: str, role: str, name: str, agent: Any, data: Path, most: int = 10**6) -> None:
+    """Play one more agent on the problems of a stored entry, or on `most` if those are more."""
     entry = board.read(task)
     env = make_env(entry["env_id"], default_split="test", **located(entry.get("options", {}), data))
-    episodes = min(row["episodes"] for row in entry["rows"].values())
+    episodes = min(most, *(row["episodes"] for role, row in entry["rows"].items() if role != "ppo"))
     result = compare(env, {name: agent}, episodes, **entry.get("compare", {}))
     if result.failures:
         raise RuntimeError(result.failures)

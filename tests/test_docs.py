@@ -88,7 +88,8 @@ def test_an_example_runs(name, monkeypatch, capsys):
 
 def test_the_other_examples_stand_in_the_guide():
     others = {path for path in (ROOT / "examples").glob("*.py") if path.stem not in EXAMPLES}
-    assert others and all(path.read_text() in (ROOT / "docs/extending.md").read_text() for path in others)
+    guides = (ROOT / "docs/extending.md").read_text() + (ROOT / "docs/mechanistic.md").read_text()
+    assert others and [path.name for path in others if path.read_text() not in guides] == []
 
 
 def test_the_zoo_configuration_trains_under_ppo():

@@ -27,7 +27,8 @@ assert main["bed-suggest"](["planned.csv", "--outcome", "yield", "--report", "re
 assert main["bed-suggest"](["planned.csv", "--outcome", "yield", "--agent", "tndp"]) == 0
 json.dump([{"type": "mol", "smiles": "C"}], open("routes.json", "w"))
 assert main["bed-eval"](["TopKRoutes-v0", "--agents", "ei", "--env-kwargs", "data=routes.json"]) == 2
-assert main["bed-eval"](["TopK-v0", "--agents", "pfns4bo:path=planned.csv"]) == 2
+open("pfn.pt", "w").write("cpfns.train\\nMainConfig\\n.")  # a pickle that names a class of the missing extra
+assert main["bed-eval"](["TopK-v0", "--agents", "pfns4bo:path=pfn.pt"]) == 2
 """
 
 
