@@ -30,6 +30,8 @@ class Simulator:
         cost: of the last step, `(B,)`; `spent` is the total. Both stay 0 on a task without costs.
     """
 
+    belief: Belief
+
     def __init__(self, task: Task, problem: Problem, predictor: Predictor | None = None) -> None:
         self.task = task
         self.predictor = following(task.predictor if predictor is None else predictor)
@@ -119,5 +121,5 @@ class Simulator:
 
     @torch.no_grad()
     def _assess(self) -> None:
-        self.belief: Belief = self.task.utility.believe(self.state, self.predictor)
+        self.belief = self.task.utility.believe(self.state, self.predictor)
         self.decision, self.expected_utility = self.task.utility.decide(self.state, self.belief)
