@@ -125,7 +125,8 @@ def _plain_field(cells: Sequence[str]) -> Field | None:
     """The common column, of nothing but blanks and numbers as Python writes them, read quickly."""
     if not _NOT_PLAIN.search("".join(cells)):
         with suppress(ValueError):
-            return Field(np.array(cells, object), np.fromiter(map(float, (cell or "nan" for cell in cells)), float))
+            filled = [cell or "nan" for cell in cells] if "" in cells else cells
+            return Field(np.array(cells, object), np.fromiter(map(float, filled), float, len(cells)))
     return None
 
 

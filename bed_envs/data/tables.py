@@ -58,10 +58,11 @@ class Table:
         if frame.columns.empty:
             raise BedError("The table has no columns. Add a header, and one row for each candidate.")
         names, metadata = _header(frame.columns)
-        cells = np.array([_text(column) for _, column in frame.items()], object)  # (columns, n)
-        margins = find_margins(names, cells.T)
+        cells = [_text(column) for _, column in frame.items()]
+        margins = find_margins(names, np.array(cells, object).T)
         rows = [row for row in range(len(frame)) if row not in margins.rows]
-        columns = dict(zip(names, (column[rows].tolist() for column in cells), strict=True))
+        cells = [[column[row] for row in rows] for column in cells] if margins.rows else cells
+        columns = dict(zip(names, cells, strict=True))
         saved_with = separator or (None if lines is None else "")
         self.fields = read_fields(columns, saved_with, _select(names, as_text))
         self.lines = None if lines is None else [lines[row] for row in rows]
@@ -203,7 +204,10 @@ def _header(columns: pd.Index) -> tuple[list[str], list[str]]:
 
 def _text(column: pd.Series) -> list[str]:
     """Cells as stripped text, "" where there is nothing."""
-    cells = [str(cell).strip() for cell in column.to_numpy(object, na_value="").tolist()]
+    try:  # a file's cells are all text, and this is five times as fast
+        cells = list(map(str.strip, column.to_numpy(object)))
+    except TypeError:
+        cells = [str(cell).strip() for cell in column.to_numpy(object, na_value="").tolist()]
     joined = "".join(cells)
     if joined.isascii() and "'" not in joined:
         return cells

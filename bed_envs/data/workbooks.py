@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from xml.etree import ElementTree
 
-from openpyxl.utils.cell import coordinate_to_tuple
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
 from bed_envs.core.layout import MAX_CELLS
@@ -55,6 +54,13 @@ def _text(value: object) -> str:
     return str(value).removesuffix(".0") if isinstance(value, float) else str(value).replace("\0", "")
 
 
+def _place(cell: str) -> tuple[int, int]:
+    """The line and the column of a cell such as "B7". Only a workbook pays for the import."""
+    from openpyxl.utils.cell import coordinate_to_tuple
+
+    return coordinate_to_tuple(cell)
+
+
 def _misleading_cells(path: Path, max_bytes: int) -> dict[str, dict[tuple[int, int], str]]:
     """By sheet, line and column: the text that a spreadsheet shows, where calamine's value would mislead."""
     with zipfile.ZipFile(path) as archive:
@@ -77,7 +83,7 @@ def _misleading_cells(path: Path, max_bytes: int) -> dict[str, dict[tuple[int, i
 
 def _check_extent(path: Path, content: bytes) -> None:
     """Refuse a stray value far from the table: calamine would allocate every cell up to it."""
-    corners = [coordinate_to_tuple(name.decode()) for name in _FAR_CELL.findall(content)]
+    corners = [_place(name.decode()) for name in _FAR_CELL.findall(content)]
     lines, places = (max(each) for each in zip((1, 1), *corners, strict=True))
     if lines * places > MAX_CELLS:
         raise BedError(
@@ -93,9 +99,9 @@ def _false_blanks(cells: list[ElementTree.Element], never_computed: bool) -> Ite
         absent = stored is None or (stored == "" and kind != "str")  # a formula may well give empty text
         placeholder = never_computed and stored == "0"  # what XlsxWriter stores for every formula
         if kind == "e":
-            yield coordinate_to_tuple(cell.attrib["r"]), stored or "#VALUE!"
+            yield _place(cell.attrib["r"]), stored or "#VALUE!"
         elif (absent or placeholder) and cell.find("{*}f") is not None:
-            yield coordinate_to_tuple(cell.attrib["r"]), UNCOMPUTED
+            yield _place(cell.attrib["r"]), UNCOMPUTED
 
 
 def _percent_styles(archive: zipfile.ZipFile) -> set[str]:
@@ -114,7 +120,7 @@ def _percentages(cells: list[ElementTree.Element], percent: set[str]) -> dict[tu
     shown, mixed = {}, set()
     for cell in cells if percent else []:
         if cell.get("t", "n") == "n" and (stored := cell.findtext("{*}v")):
-            line, place = coordinate_to_tuple(cell.attrib["r"])
+            line, place = _place(cell.attrib["r"])
             if cell.get("s") in percent:
                 shown[line, place] = f"{100 * float(stored):.15g}%"
             elif abs(float(stored)) > 1:

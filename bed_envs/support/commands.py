@@ -1,7 +1,9 @@
 """What the commands share: KEY=VALUE options, and errors without tracebacks. It imports nothing heavy."""
 
 import argparse
+import atexit
 import ctypes
+import gc
 import json
 import os
 import platform
@@ -47,6 +49,12 @@ def keep_heap() -> None:
         libc.mallopt(trim_threshold, 256 << 20)
 
 
+def collect_seldom() -> None:
+    """Spare the garbage collector's passes over all that torch imports, which take a second at each end of a command."""
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
+
+
 def share_cores() -> None:
     """Let idle threads sleep. By default they spin, and beside a busy process they wait a time slice for each other.
 
@@ -64,6 +72,7 @@ def run_command(
     """Parse, run, and return the exit status: 2 for bad input and 130 for Ctrl-C."""
     share_cores()
     keep_heap()
+    collect_seldom()
     sys.path.append(os.getcwd())  # so that module:name finds the user's own files
     warnings.formatwarning = lambda message, *_, **__: f"{parser.prog}: note: {message}\n"
     with redirect_stdout(_Console(sys.stdout)) as out, redirect_stderr(_Console(sys.stderr)):

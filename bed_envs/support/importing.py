@@ -1,12 +1,9 @@
 """Finding a user's code by its name."""
 
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from bed_envs.support.errors import BedError
-
-if TYPE_CHECKING:
-    pass
 
 
 def import_object(name: str) -> Any:

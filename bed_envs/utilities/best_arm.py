@@ -6,7 +6,6 @@ from functools import cache
 
 import numpy as np
 import torch
-from scipy.special import ndtr
 from torch import Tensor
 
 from bed_envs.core.state import Belief, State, Truth
@@ -67,7 +66,7 @@ def _for_one_problem(mean: np.ndarray, var: np.ndarray) -> np.ndarray:
     edges = np.sort(centre + sd * breaks, None)[:, None]
     width = edges[1:] - edges[:-1]
     z = np.maximum(np.minimum(((edges[:-1] + width * nodes).ravel() - centre) / sd, 8), -8)
-    cdf = ndtr(z)
+    cdf = 0.5 * torch.from_numpy(z * -math.sqrt(0.5)).erfc_().numpy()
     mass = (np.exp(-0.5 * z * z) / (cdf * sd) * (cdf.prod(0) * (width * weights).ravel())).sum(1)
     return (mass / mass.sum()).astype(mean.dtype)
 

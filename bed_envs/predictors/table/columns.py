@@ -10,6 +10,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from bed_envs.predictors.gp.posterior import CHUNK
+
 _CROWDED = 0.1  # a median this near an end of the range, as when values span two decades, calls for a log scale
 _LEAST_SPREAD = 0.15  # keeps a column that is rarely set from becoming a huge distance
 _BENDS = {2: 0.5, 3: 0.2, 4: 0.1}  # half-waves of a cosine over a number's range, and their variances over a slope's
@@ -52,11 +54,13 @@ class Columns:
         raw = cls(input_of, numbers, len(widths), *ends, knee, zero, torch.ones_like(low), zero)
 
         weight = (real / real.sum(1, keepdim=True).clamp_min(1).to(pool.dtype))[:, None]
-        features = raw.features(pool)
-        centre = weight @ features
-        variance = weight @ (features - centre)[..., : len(owners)].square()
-        spread = raw.by_input(variance).sqrt()
-        varying = (spread > 1e-9).sum(2, keepdim=True).clamp_min(1)
+        rows = max(CHUNK // (8 * len(pool) * len(owners)), 256) if pool.is_cpu else pool.shape[1]
+        centre, square = zero, zero
+        for some, shares in zip(pool.split(rows, 1), weight.split(rows, 2), strict=True):
+            features = raw.features(some)
+            centre, square = centre + shares @ features, square + shares @ features[..., : len(owners)].square()
+        spread = raw.by_input((square - centre[..., : len(owners)].square()).clamp_min(0)).sqrt()
+        varying = (spread > 1e-6).sum(2, keepdim=True).clamp_min(1)
         return replace(raw, centre=centre, spread=spread[..., input_of].clamp_min(_LEAST_SPREAD), varying=varying)
 
     @property

@@ -46,7 +46,8 @@ class Evidence:
         solved = inverse @ self.y
         variance = ((solved * self.y).sum(2) + PRIOR_COUNT) / (self.count + PRIOR_COUNT)
         pull = 0.5 * (solved * solved.mT / variance[..., None] - inverse)
-        return torch.autograd.grad(matrix, free, pull)[0] - scores
+        with torch.enable_grad():  # a number, since autograd imports SymPy to check the shape of anything else
+            return torch.autograd.grad((matrix * pull).sum(), free)[0] - scores
 
     def _matrix(self, scores: Tensor) -> Tensor:
         kernel = TableKernel.of(self.columns, scores)
