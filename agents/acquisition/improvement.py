@@ -8,8 +8,8 @@ from torch import Tensor
 from bed_envs.core.state import State
 from bed_envs.predictors.table.model import TablePosterior
 
-# Chosen on the tuning tables of docs/tables.md. The last two are in standard deviations of the results.
-_EXPLORATION, _MARGIN, _OPTIMISM = 0.7, 0.25, 0.28
+# Chosen on the tuning tables of docs/tables.md. The margin is in standard deviations of the results.
+_EXPLORATION, _MARGIN = 0.7, 0.25
 
 
 def log_expected_improvement(gap: Tensor, sd: Tensor) -> Tensor:
@@ -29,12 +29,7 @@ def incumbent(posterior: TablePosterior, state: State, k: int) -> Tensor:
 
 
 def log_table_improvement(posterior: TablePosterior, designs: Tensor, to_beat: Tensor) -> Tensor:
-    """The log expected improvement `(B, P)` of `designs (B, P, D)` on `to_beat (B, 1)`, by a small margin.
-
-    In real tables, results vary more where they are good: a dead catalyst gives nothing at any temperature. So the
-    deviation is multiplied by exp(0.28 z), where z is the standardised prediction, and less is spent on bad regions.
-    """
-    belief = posterior.marginals(designs.double())
-    z = ((belief.mean - posterior.shift) / posterior.scale).clamp(-2, 2)
-    sd = _EXPLORATION * (belief.var + belief.noise).sqrt() * (_OPTIMISM * z).exp()
-    return log_expected_improvement(belief.mean - to_beat - _MARGIN * posterior.scale, sd)
+    """The log expected improvement `(B, P)` of `designs (B, P, D)` on `to_beat (B, 1)`, by a small margin."""
+    forecast = posterior.forecast(designs)
+    gap = forecast.centre - to_beat - _MARGIN * posterior.scale
+    return log_expected_improvement(gap, _EXPLORATION * forecast.deviation)

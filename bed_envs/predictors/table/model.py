@@ -19,6 +19,7 @@ from bed_envs.support.seeding import sobol
 
 _TEMPERING = 0.7
 _DOUBT = (1.05, 4.0)  # variances are widened by a + b / results, since hyperparameters and scale were fitted
+_LEAN = 0.28  # the log of a deviation's factor, for each standard deviation of the prediction
 _PROBES = 256  # pool rows on which the inputs' weights are measured
 
 
@@ -33,7 +34,16 @@ class TablePosterior(Posterior):
     def forecast(self, designs: Tensor, noisy: bool = True, bounds: tuple[float, float] = UNBOUNDED) -> Forecast:
         """Of a measurement at each of `designs (B, P, D)` or, unless `noisy`, of the true value there."""
         belief = self.marginals(designs.double())
-        return Forecast(belief.mean, (belief.var + belief.noise * noisy).sqrt(), self.warp, bounds)
+        deviation = (belief.var + belief.noise * noisy).sqrt() * self.lean(belief.mean)
+        return Forecast(belief.mean, deviation, self.warp, bounds)
+
+    def lean(self, mean: Tensor) -> Tensor:
+        """The factor `(B, P)` on the Gaussian's deviation where it predicts `mean`. Treatments have none.
+
+        In real tables, results vary more where they are good: a dead catalyst gives nothing at any temperature.
+        """
+        z = ((mean - self.shift) / self.scale).clamp(-2, 2)
+        return (_LEAN * z * (self.factor.n_arms == 0)).exp()
 
     def untempered(self, mean: Tensor, sd: Tensor) -> tuple[Tensor, Tensor]:
         """The median and half the 68% interval `(B, P)`, in the outcome's own units."""
@@ -45,7 +55,7 @@ class TablePosterior(Posterior):
         precision = torch.cholesky_inverse(self.factor.root[:, 0])
         y, mask, own = self.fitted.history_y, self.fitted.history_mask, precision.diagonal(dim1=1, dim2=2)
         centre = self.shift + self.scale * (y - (precision @ y[..., None])[..., 0] / own)
-        deviation = self.scale * (self.variance[:, 0] / own).sqrt()
+        deviation = self.scale * (self.variance[:, 0] / own).sqrt() * self.lean(centre)
         unfitted = self.forecast(self.fitted.history_x)
         return Forecast(
             centre.where(mask, unfitted.centre), deviation.where(mask, unfitted.deviation), self.warp, bounds
