@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -74,7 +75,9 @@ def make_env(env_id: str, default_split: str | None = None, **options: Any) -> g
     if default_split and "split" in inspect.signature(build).parameters:
         options = {"split": default_split, **options}
     _sorted_options(env_id, build, {name: options[name] for name in options.keys() - {"predictor", "render_mode"}})
-    return gym.make(env_id, **options)
+    with warnings.catch_warnings():  # a -v1 stands beside its -v0 here, and doesn't replace it
+        warnings.filterwarnings("ignore", ".*is out of date", DeprecationWarning)
+        return gym.make(env_id, **options)
 
 
 def task_of(env: Any) -> Task:

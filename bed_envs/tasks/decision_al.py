@@ -1,15 +1,18 @@
 """DecisionAL-v0."""
 
 import torch
+from torch import Tensor
 
 from bed_envs.core.layout import Layout
-from bed_envs.core.state import Problem, State, Truth
+from bed_envs.core.state import Problem, State, Truth, take
 from bed_envs.core.task import Task
 from bed_envs.predictors.gp.model import GP
 from bed_envs.support.errors import check_int, check_number
-from bed_envs.support.seeding import integers, normal
+from bed_envs.support.seeding import integers, normal, uniform
 from bed_envs.tasks.priors import draw_gp_by_arm
 from bed_envs.utilities.best_arm import BestArm
+
+_MOST_RANKED = 32  # times the training pool
 
 
 class DecisionAL(Task):
@@ -48,11 +51,13 @@ class DecisionAL(Task):
         return self.sample_training(size, rng, None)
 
     def sample_training(self, size: int, rng: torch.Generator, pool: int | None) -> Problem:
-        """Draw problems with at most `pool` candidates."""
+        """Draw problems with at most `pool` candidates, which reach as near to x* as those of the whole pool do."""
         layout, arms = self.layout, self.layout.n_arms
         sizes = [arms, layout.n_initial, min(pool or layout.n_candidates, layout.n_candidates)]
         x, arm = normal(rng, size, sum(sizes), layout.context_dim), integers(rng, arms, size, sum(sizes))
         x[:, 1:arms] = x[:, :1]  # the first rows are x* under each treatment
+        if sizes[2] < layout.n_candidates:
+            x[:, -sizes[2] :] = _at_every_distance(rng, x[:, :1], sizes[2], layout.n_candidates)
         for start in (0, arms) if layout.n_initial >= arms else (0,):
             arm[:, start : start + arms] = torch.arange(arms, device=x.device)
         f = draw_gp_by_arm(rng, x, arm, arms)
@@ -60,3 +65,16 @@ class DecisionAL(Task):
         _, initial_x, candidates = torch.cat([x, torch.eye(arms, device=x.device)[arm]], 2).split(sizes, 1)
         state = State.start(candidates, layout.horizon, context=x[:, 0]).with_results(initial_x, initial_y)
         return Problem(state, Truth.of(outcomes, f[:, :arms]))
+
+
+def _at_every_distance(rng: torch.Generator, target: Tensor, count: int, among: int) -> Tensor:
+    """`count` of `among` patients `(B, count, G)`, whose ranks by distance from `target (B, 1, G)` are log-uniform.
+
+    A uniform sample would lack the nearest rows, which are the ones that a good policy picks.
+    """
+    size, _, dim = target.shape
+    x = normal(rng, size, min(among, _MOST_RANKED * count), dim)
+    nearest_first = (x - target).square().sum(2).argsort(1)
+    rank = torch.arange(1, x.shape[1] + 1, device=x.device)
+    chosen = (uniform(rng, *nearest_first.shape) * rank).topk(count, largest=False).indices
+    return take(x, nearest_first.gather(1, chosen))
