@@ -150,18 +150,18 @@ def doses() -> None:
 
 
 @torch.no_grad()
-def milliseconds(env_id: str, name: str) -> float:
-    """The mean CPU time for one design over three whole episodes, with the agent's update of its posterior."""
+def milliseconds(env_id: str, name: str, size: int = 1, batches: int = 3) -> float:
+    """The mean CPU time for one design, in batches of `size` episodes, with any update of the agent's posterior."""
     task, seconds = make_task(env_id), []
     agent = make_agent(name, task)
-    for episode in range(3):
-        simulator = Simulator(task, task.sample(1, stream(episode, "timing")), Particles(task.model))
+    for batch in range(batches):
+        simulator = Simulator(task, task.sample(size, stream(batch, "timing")), Particles(task.model))
         while not simulator.done:
             started = time.process_time()
             action = agent.act(simulator.state)
             seconds.append(time.process_time() - started)
             simulator.step(action)
-    return 1000 * float(np.mean(seconds[1:]))
+    return 1000 * float(np.mean(seconds[1:])) / size
 
 
 def speed() -> None:
@@ -171,9 +171,12 @@ def speed() -> None:
     rows = []
     for env_id in BENCHMARKS:
         times = {name: milliseconds(env_id, name) for name in AGENTS[1:]}
-        rows.append([env_id, *(f"{each:.2f}" for each in times.values()), f"{times['eig'] / times['tndp']:.1f}"])
+        batched = milliseconds(env_id, "eig", 20, 1) / milliseconds(env_id, "tndp", 20, 1)
+        ratios = f"{times['eig'] / times['tndp']:.1f}", f"{batched:.0f}"
+        rows.append([env_id, *(f"{each:.2f}" for each in times.values()), *ratios])
     torch.set_num_threads(threads)
-    table("model-speed", ["Task", *(f"`{name}`" for name in AGENTS[1:]), "`eig` / `tndp`"], rows)
+    header = ["Task", *(f"`{name}`" for name in AGENTS[1:]), "`eig` / `tndp`", "The same, in a batch of 20"]
+    table("model-speed", header, rows)
 
 
 def redraw(data: Path) -> None:

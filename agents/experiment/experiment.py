@@ -16,11 +16,11 @@ from bed_agents.experiment.decision import deciding
 from bed_agents.experiment.goal import Goal, parse_limits
 from bed_agents.experiment.records import recording, sheets, storage
 from bed_agents.experiment.records.ledger import FAILED
-from bed_agents.experiment.records.opening import Request, listed
+from bed_agents.experiment.records.opening import Request
 from bed_agents.experiment.records.recording import Outcome, Run
 from bed_agents.experiment.space.space import Space
 from bed_envs.core.layout import MAX_MAGNITUDE
-from bed_envs.data.tables import Names, Table
+from bed_envs.data.tables import Names, Table, listed
 from bed_envs.support.errors import BedError, check_flag, check_int, check_number
 from bed_envs.support.files import PathLike, exclusive, read_bytes, real_path, write_atomically
 

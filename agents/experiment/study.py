@@ -55,8 +55,7 @@ class Study(Brief):
             has_costs=costed,
         )
         self.utility = TopPredicted(top) if target is None else BestArm(encoding.n_arms)
-        widths = tuple(len(column.levels) or 1 for column in encoding.inputs)
-        self.predictor = ThriftyTableGP(n_arms=encoding.n_arms, widths=widths)
+        self.predictor = ThriftyTableGP(n_arms=encoding.n_arms, widths=encoding.widths)
         identity: dict[str, Any] = {"column encoding": encoding.to_dict(), "value of minimize": minimize}
         self.identity = json.loads(json.dumps(identity))
 

@@ -145,9 +145,14 @@ class Encoding:
         """K, or 0 without a treatment."""
         return len(self.treatment.levels) if self.treatment else 0
 
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """The design columns of each input: 1 for a number, and the levels of a category."""
+        return tuple(len(column.levels) or 1 for column in self.inputs)
+
     def covariates(self, table: Table) -> np.ndarray:
         """The inputs `(n, G)`. Two levels of a category are as far apart as the two ends of a number."""
-        widths = [len(column.levels) or 1 for column in self.inputs]
+        widths = self.widths
         if sum(widths) > MAX_COLUMNS:
             widest = self.inputs[int(np.argmax(widths))].name
             raise BedError(

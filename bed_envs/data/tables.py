@@ -184,9 +184,11 @@ class Table:
         return longer
 
 
-def listed(names: Names) -> list[str | int]:
-    """One name or several, as a list."""
-    return [names] if isinstance(names, str | int) else list(names)
+def listed(names: Any) -> list[Any]:
+    """None, one name or several, as a list."""
+    if names is None:
+        return []
+    return list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
 
 
 def _header(columns: pd.Index) -> tuple[list[str], list[str]]:

@@ -50,7 +50,7 @@ def keep_heap() -> None:
 
 
 def collect_seldom() -> None:
-    """Spare the garbage collector's passes over all that torch imports, which take a second at each end of a command."""
+    """Spare the garbage collector's passes over all that torch imports: a second at each end of a command."""
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
 

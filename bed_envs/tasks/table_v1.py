@@ -14,6 +14,5 @@ def modelled_table_task(*arguments: Any, **options: Any) -> Task:
     """Table-v0 with the table model as its predictor, which is what an `Experiment` uses."""
     task = table_task(*arguments, **options)
     encoding = Encoding.from_dict(task.identity["column encoding"])
-    widths = tuple(len(column.levels) or 1 for column in encoding.inputs)
-    task.predictor = TableGP(n_arms=encoding.n_arms, widths=widths)
+    task.predictor = TableGP(n_arms=encoding.n_arms, widths=encoding.widths)
     return task

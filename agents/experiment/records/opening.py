@@ -1,6 +1,6 @@
 """From a user's table and options to the setup and the ledger of a new experiment."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,16 +14,9 @@ from bed_agents.experiment.setup import Setup, choose_encoding
 from bed_agents.experiment.space.schema import place_of
 from bed_agents.experiment.space.space import Space
 from bed_envs.data.encoding import Encoding
-from bed_envs.data.tables import Names, Table, plain
+from bed_envs.data.tables import Names, Table, listed, plain
 from bed_envs.support.errors import BedError
 from bed_envs.support.files import PathLike, real_path
-
-
-def listed(names: Any) -> list[Any]:
-    """None, one name or several, as a list."""
-    return (
-        [] if names is None else list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
-    )
 
 
 @dataclass(frozen=True, kw_only=True)
