@@ -10,9 +10,12 @@ parser.add_argument("run")
 parser.add_argument("folder", help="agents/weights/NAME to ship it, or results/weights/NAME")
 parser.add_argument("variant", nargs="*", help='each keyword of TNDP.pretrained, with its values: space=["svm",5891]')
 parser.add_argument("--data", default="synthetic problems of the task", help="what it was trained on")
+parser.add_argument("--any", nargs="*", default=[], help="options of the task that may differ from those in training")
 arguments = parser.parse_args()
 agent = TNDP.load(arguments.run, device="cpu")
 agent.card["data"] = arguments.data
+for option in arguments.any:
+    del agent.card["identity"][option]
 if arguments.variant:
     agent.card["variant"] = parse_options(arguments.variant)
 agent.export(arguments.folder)

@@ -1,7 +1,7 @@
 """A batch of Gaussian mixtures with full covariances, in the form that a network's head gives."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -52,10 +52,6 @@ class Mixture(Batch):
             terms = terms.addcmul(white, white, value=-0.5)
         top = terms.detach().amax(1, keepdim=True)
         return (terms - top).clamp_min(-30).exp().sum(1).log() + top[:, 0]  # the clamp avoids slow subnormal numbers
-
-    def sharpened(self) -> "Mixture":
-        """The mixture with its shares squared and its deviations halved."""
-        return replace(self, log_shares=(2 * self.log_shares).log_softmax(1), log_scale=self.log_scale - math.log(2))
 
     def place(self, components: Tensor, noise: Tensor) -> Tensor:
         """The points `(B, S, E)` of `components (B, S)` that standard normal `noise (..., S, E)` stands for."""

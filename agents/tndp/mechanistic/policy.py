@@ -36,8 +36,8 @@ class ModelPolicy(Agent, BasePolicy):
     def act(self, state: State, deterministic: bool = True) -> Tensor:
         """Rows `(B,)` or points `(B, D)`, or stop.
 
-        In a box the mixture's mode would measure one place again and again. So `deterministic` takes a draw from a
-        sharper mixture, with random numbers that are fixed for each step.
+        In a box the mixture's mode would measure one place again and again. So `deterministic` takes a draw, with
+        random numbers that are fixed for each step. A sharper mixture loses over 2 nats on location finding.
         """
         network, here = self.network, state.to(self.device)
         outputs, rows = network(here), here.action_mask.shape[1]
@@ -48,7 +48,7 @@ class ModelPolicy(Agent, BasePolicy):
             design = network.row_logits(outputs.policy, here).argmax(1)
         else:
             levels = self._levels.to(self.device)[here.history_mask.sum(1) % len(self._levels)]
-            design = network.designs(outputs.policy.sharpened(), here, levels)[:, 0]
+            design = network.designs(outputs.policy, here, levels)[:, 0]
         design = design if rows else design.clamp(-1, 1)
         if network.featuriser.layout.can_stop:
             threshold = 0.5 if deterministic else uniform(self.rng, len(here)).to(self.device)
