@@ -19,7 +19,7 @@ from results import board, page
 VALIDATION = 1  # the seed of the problems that rules are tuned on; results come from seed 0
 LARGE_TRIAL = {"n_arms": 4, "horizon": 60, "price": 0.001}
 TABLES = {"cofs": 0.065, "polarizability": 0.167}
-FUNNELS = [f"funnel:share={share}" for share in (0.2, 0.4, 0.6)]
+FUNNELS = [[f"funnel:share={share}{kind}" for share in (0.2, 0.4, 0.6)] for kind in ("", ",optimism=2")]
 Rows = dict[str, list[str]]  # a table's row, and the agents that it averages
 
 
@@ -135,14 +135,15 @@ def patients() -> None:
 def screening() -> None:
     """The synthetic prior."""
     env = gym.make("Screening-v0")
-    rules = ["random", "edug", "ei-per-cost", tuned(env, FUNNELS, 400)]
+    rules = ["random", "edug", "ei-per-cost", *(tuned(env, names, 400) for names in FUNNELS)]
     result = contest("screening", "screening", env, rules, 1200, "regret")
     against_cost("screening", result, [*rules[1:], "tndp"], "regret", "Screening-v0")
     record("Screening-v0", "screening", result, "regret", "edug", rules[3:])
 
 
 def assay_tables(data: Path) -> None:
-    """Two measured tables, which TNDP has never seen. The funnel is tuned on other starts of the same table."""
+    """Two measured tables, which TNDP has never seen. The funnels are tuned on other starts of the same table."""
     for name, cost in TABLES.items():
         env = gym.make("Screening-v0", data=data / "screening" / f"{name}.csv", cheap_cost=cost)
-        contest(f"screening-{name}", "screening", env, ["edug", "ei-per-cost", tuned(env, FUNNELS, 30)], 60, "regret")
+        rules = ["edug", "ei-per-cost", *(tuned(env, names, 30) for names in FUNNELS)]
+        contest(f"screening-{name}", "screening", env, rules, 60, "regret")

@@ -20,7 +20,8 @@ from bed_envs.predictors.gp.assays import TwoAssayGP
 from bed_envs.predictors.gp.model import stock_gp
 from bed_envs.utilities import BestArm
 
-_FOR_EACH_ASSAY, _FOR_A_RANKING = 1, 6  # rows on the shortlist
+_FOR_A_RANKING = 6  # rows on the shortlist
+_OPTIMISM = 2.0  # deviations. A cheap result commits to nothing, so it can afford a long shot.
 
 
 @dataclass(frozen=True)
@@ -83,12 +84,14 @@ def _of_a_trial(model: CountsSuccesses, layout: Layout, state: State) -> Outlook
 
 
 def _of_two_assays(model: LinksAssays, layout: Layout, state: State) -> Outlook:
+    """A dear row, by expected improvement, and a cheap row, by an upper bound. Each has its assay's best promise."""
     belief = model.assays(state)
     gap, spread = gap_to_confirmed(state, belief, layout.k), belief.dear.var.sqrt()
     log_gain, count = log_expected_improvement(gap, spread).clamp_min(-1e9), gap.shape[1]
-    dear, cheap = (
-        log_gain.masked_fill(~free, -torch.inf).topk(_FOR_EACH_ASSAY).indices for free in state.action_mask.chunk(2, 1)
-    )
+    dear_is_free, cheap_is_free = state.action_mask.chunk(2, 1)
+    dear = log_gain.where(dear_is_free, -torch.inf).argmax(1, keepdim=True)
+    cheap = (gap + _OPTIMISM * spread).where(cheap_is_free, -torch.inf).argmax(1, keepdim=True)
+    best_unscreened = log_gain.where(cheap_is_free, -1e9).amax(1, keepdim=True).expand_as(gap)
 
     def both(of_dear: Tensor, of_cheap: Tensor) -> Tensor:
         return torch.cat([of_dear.gather(1, dear), of_cheap.gather(1, cheap)], 1)
@@ -105,7 +108,7 @@ def _of_two_assays(model: LinksAssays, layout: Layout, state: State) -> Outlook:
         reach=both(spread, belief.reach),
         spread=both(spread, spread),
         gain=both(log_gain.exp(), 0 * gap),
-        promise=both(log_gain, log_gain) - scale.log(),
+        promise=both(log_gain, best_unscreened) - scale.log(),
         kind=both(screened.float(), 0 * gap - 1),
         trust=belief.correlation,
         scale=scale,

@@ -71,23 +71,29 @@ class AssayEIPerCost(DearOnly):
 class Funnel(DearOnly):
     """Spends a `share` of the budget on the cheap assay, and then the rest on the dear one, by expected improvement.
 
-    The share is rounded up so that what is left buys a whole number of dear results, and at least one.
+    The share is rounded up so that what is left buys a whole number of dear results, and at least one. With
+    `optimism`, the cheap rows are those with the highest mean plus that many deviations.
     """
 
     needs = (TWO_ASSAYS, COSTS)
 
-    def __init__(self, task: Brief, share: float = 0.4) -> None:
+    def __init__(self, task: Brief, share: float = 0.4, optimism: float | None = None) -> None:
         super().__init__(task)
         self.share = check_number("share", share, 0, 1)
+        self.optimism = None if optimism is None else check_number("optimism", optimism, 0, 100)
 
     def act(self, state: State, deterministic: bool = True) -> Tensor:
         """A cheap row while the share lasts, and then a dear one, `(B,)`."""
-        log_gain = self.improvement(state)[0]
+        log_gain, belief = self.improvement(state)
+        merit = log_gain
+        if self.optimism is not None:
+            upper_bound = belief.dear.mean + self.optimism * belief.dear.var.sqrt()
+            merit = upper_bound.double().where(belief.dear.var > 0, _USELESS)
         dear_cost, cheap_cost = state.costs.chunk(2, 1)
         unit = dear_cost.amax(1, keepdim=True)
         budget = self.layout.budget or self.layout.horizon
         kept = ((1 - self.share) * budget / unit + 1e-6).floor().clamp_min(1)
         screens = (state.budget_left - cheap_cost >= kept * unit - 1e-6) & (state.steps_left[:, None] > kept)
-        cheap = torch.where(screens, log_gain, 2 * _USELESS)
+        cheap = torch.where(screens, merit, 2 * _USELESS)
         screening = ((cheap > _USELESS) & state.action_mask.chunk(2, 1)[1]).any(1, keepdim=True)
         return best_row(torch.cat([log_gain.masked_fill(screening, -math.inf), cheap], 1), state)

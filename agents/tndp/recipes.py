@@ -6,7 +6,7 @@ from typing import Any
 from bed_agents.acquisition.outlook import outlook_kind
 from bed_agents.tndp.options import Settings
 from bed_envs.core.model import Mechanistic
-from bed_envs.core.protocols import Enumerates
+from bed_envs.core.protocols import ComparesArms, Enumerates
 from bed_envs.core.task import Brief
 from bed_envs.predictors.table.model import storable_gp
 from bed_envs.support.errors import BadOption, BedError, check_choice, unknown
@@ -42,6 +42,8 @@ PRESETS: dict[str, dict[str, Any]] = {
 _EXPLORING = {"gae_lambda": 1.0, "myopic": 0.0, "warmup": 0.65, "ent_coef": 1.5, "exact_labels": True}
 _IMITATING = {"warmup": 0.0, "myopic": 0.9, "pool": None, "horizon": None, "policy_coef": 1.0, "n_epochs": 3}
 _FROM_THE_GP = {"gp_features": True, "warmup": 0.0, "pool": 96, "learning_rate": 2e-3}
+# Greed is close to optimal here, and immediate rewards have the least noise.
+_NEAR_THE_TARGET = {"pool": 40, "batch_size": 20, "myopic": 0.85}
 _WITH_HINDSIGHT = {"hindsight_coef": 1.0, "policy_coef": 0.1, "batch_size": 16, "pool": 160, "warmup": 0.5}
 # With costs, each state is cheap and the rewards are small: large batches, reused in parts.
 _PLANNING = {"algo": "ppo", "n_epochs": 1, "n_minibatches": 8, "batch_size": 256, "learning_rate": 4e-3, "layers": 1}
@@ -50,7 +52,8 @@ _BY_OUTLOOK: dict[str, dict[str, Any]] = {
     "trial": {"expected_rewards": True},
     "treatments": {"expected_rewards": True, "gp_features": True, "pool": 128, "batch_size": 128, "n_epochs": 2},
     "ranking": {"gp_features": True, "pool": 128, "batch_size": 128, "n_epochs": 2, "gae_lambda": 0.7},
-    "assays": {"pool": 96, "batch_size": 128, "n_epochs": 2, "n_minibatches": 4, "gae_lambda": 0.7, "ent_coef": 0.02},
+    "assays": {"pool": 200, "batch_size": 128, "n_epochs": 2, "n_minibatches": 4, "gae_lambda": 0.7}
+    | {"ent_coef": 0.01, "learning_rate": 2e-3},
 }
 
 
@@ -67,6 +70,8 @@ def recipe(task: Brief) -> dict[str, Any]:
     if storable_gp(task.predictor) and (layout.ranks or target_in_many_dimensions):
         ranks_measured_data = layout.ranks and layout.unknown_scale
         return _FROM_THE_GP | (_WITH_HINDSIGHT if ranks_measured_data else {})
+    if isinstance(task.utility, ComparesArms) and layout.context_is_design and not layout.costed:
+        return dict(_NEAR_THE_TARGET)
     return {}
 
 

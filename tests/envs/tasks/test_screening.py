@@ -53,6 +53,19 @@ def test_on_a_table_a_funnel_beats_the_myopic_rule_and_spends_its_share(table):
     assert all((each.sum(1) < 5 + 1e-4).all() for each in costs.values())
 
 
+def test_an_optimistic_funnel_screens_the_highest_upper_bound_and_confirms_as_the_plain_one_does():
+    task = make_task("Screening-v0", n_candidates=40, cheap_cost=0.25)
+    simulator = Simulator(task, task.sample(30, stream(0, "test")))
+    hopeful, plain = make_agent("funnel:optimism=2", task), make_agent("funnel", task)
+    for _ in range(8):
+        dear, free = task.predictor.assays(simulator.state).dear, simulator.state.action_mask[:, 40:]
+        expected = 40 + (dear.mean + 2 * dear.var.sqrt()).where(free, -torch.inf).argmax(1)
+        assert torch.equal(hopeful.act(simulator.state), expected)
+        simulator.step(expected)
+    assert torch.equal(hopeful.act(simulator.state), plain.act(simulator.state))
+    assert (plain.act(simulator.state) < 40).all()
+
+
 def test_the_answer_does_not_depend_on_the_units(table):
     def first_picks(frame):
         env = gym.make("Screening-v0", data=frame, cheap="quick", dear="full", cheap_cost=0.1)
