@@ -61,6 +61,17 @@ def test_the_posterior_is_that_of_the_kernel_written_out():
     assert after.var[0].numpy() == pytest.approx(left, abs=1e-6)
 
 
+def test_a_forecast_is_wider_where_it_is_better():
+    model, x, y = mixed()
+    state = told(x, y, range(15))
+    posterior = model.fit(state)
+    belief = posterior.marginals(state.candidates.double())
+    widening = (posterior.forecast(state.candidates).deviation / (belief.var + belief.noise).sqrt())[0].numpy()
+    z = ((belief.mean - posterior.shift) / posterior.scale)[0].numpy()
+    assert z.min() < -0.5 and z.max() > 0.5
+    assert widening == pytest.approx(np.exp(0.28 * z.clip(-2, 2)))
+
+
 def test_the_slope_is_the_derivative_of_the_evidence():
     model, x, y = mixed()
     state = told(x, y, range(12)).padded(14)
