@@ -29,7 +29,7 @@ from bed_envs.support.errors import BedError, check_int
 from bed_envs.support.files import validated
 from bed_envs.support.memory import LastCall
 
-RANKING_RULE, ASSAY_AGENT = "table-ei", "funnel"
+RANKING_RULE, ASSAY_AGENT = "table-ei", "funnel:optimism=2"
 # The default agent, by (the decision is a treatment, a budget asks for looking ahead).
 DEFAULT_AGENTS = {
     (False, False): RANKING_RULE,
