@@ -21,7 +21,7 @@ from bed_eval.statistics import estimate
 from bed_eval.tables import with_error, with_interval
 from results import page, peers, real_tables
 
-STARTS, RANGE_STARTS, STOPPING_STARTS, BLOCK = 30, 10, 10, 10
+STARTS, BLOCK = 30, 10
 INITIAL, RESULTS = 5, 30
 KINDS = ("a", "b", "c")
 PLATES, PRICES = 8, (0.002, 0.005, 0.01, 0.02)  # a price is a share of the gap from the median row to the best
@@ -219,7 +219,7 @@ def ranges() -> None:
     rows = []
     for name, problem in RANGED.items():
         results = [
-            in_blocks(f"ranges-{name}-{agent}", getattr(problem, agent), RANGE_STARTS)
+            in_blocks(f"ranges-{name}-{agent}", getattr(problem, agent), STARTS)
             for agent in ("ours", "botorch", "random")
         ]
         rows.append(_compared(name, np.min(results, 2)))
@@ -258,8 +258,8 @@ def stopping(data: Path) -> None:
     replays, units = [], []
     for name in STOPPING_TABLES:
         frame = real_tables.read(data, name)
-        replays += in_blocks(f"stopping-{name}", partial(plates, frame), STOPPING_STARTS)
-        units += [frame["result"].max() - frame["result"].median()] * STOPPING_STARTS
+        replays += in_blocks(f"stopping-{name}", partial(plates, frame), STARTS)
+        units += [frame["result"].max() - frame["result"].median()] * STARTS
     regrets = np.array([[answer["shortfall"] for answer in answers] for answers in replays]) / np.array(units)[:, None]
     runs, rows = INITIAL * np.arange(1, PLATES + 1), []
     for price in PRICES:
