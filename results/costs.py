@@ -92,8 +92,9 @@ def record(
 
 def against_cost(name: str, result: Comparison, agents: Sequence[str], metric: str, title: str) -> None:
     """A score against what was spent."""
-    figure, axes = page.panels(1, 1, 7.8, 3.6)
-    draw_curves(axes[0, 0], result, metric, agents)
+    figure, axes = page.panels(1, 1, 8.6, 3.6)
+    shown = Comparison(result.settings, result.data_sets, {each: result.agents[each] for each in agents})
+    draw_curves(axes[0, 0], shown, metric)
     axes[0, 0].set_title(title)
     page.publish(figure, name)
 
@@ -127,9 +128,9 @@ def large_trial() -> None:
 def patients() -> None:
     """DecisionAL-v0 at a price."""
     env = gym.make("DecisionAL-v0", price=0.005)
-    rules = ["random", "edug", "fixed-size"]
+    rules = ["random", "edug", "fixed-size", tuned(env, [f"binoculars:q={q}" for q in (2, 3)], 200)]
     result = contest("patients", "decision-al-priced", env, rules, 700, "net_utility")
-    record("DecisionAL-v0, priced", "decision-al-priced", result, "net_utility", "edug", [])
+    record("DecisionAL-v0, priced", "decision-al-priced", result, "net_utility", "edug", rules[3:])
 
 
 def screening() -> None:
