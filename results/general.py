@@ -14,7 +14,7 @@ from results import board, page
 from results.controls import Paired, hpob
 from results.real_tables import DEFAULT, REPORTING, TUNING, WIDE, read, replays
 
-MODEL = page.EXTRA / "general-tables"  # not shipped, since it trails its control
+MODEL = page.EXTRA / "general-tables"  # not shipped, since it is no better than its control
 AGENTS = {name: f"{name}:path={MODEL}" for name in ("tndp", "tndp-untrained")}
 TOO_WIDE = ("dye_lasers", "buchwald_hartwig", "direct_arylation")  # for the 12 columns that it was trained with
 

@@ -38,7 +38,7 @@ BENCHMARKS = {
     "LocationFinding-v0": Benchmark(100, 100, 10**5, "location-finding", 8.30, "18.56 (Action-BED)", ("eig",)),
     "CES-v0": Benchmark(100, 50, 10**5, "ces", 9.70, "15.77 (Action-BED)"),
     "Discounting-v0": Benchmark(200, 200, 10**4, "discounting", 2.06, "4.81 (DAD)"),
-    "Dosing-v0": Benchmark(200, 200, 10**4, "dosing", 3.37, "4.08 (DAD)"),
+    "Dosing-v0": Benchmark(1000, 1000, 10**4, "dosing", 3.37, "4.08 (DAD)"),
 }
 
 

@@ -56,7 +56,7 @@ def _measure(arguments: argparse.Namespace, device: str) -> Iterator[tuple[str, 
         for each in dict.fromkeys([preset] if quick else [preset, "paper"]):
             yield f"Training, preset {each}", device, training.updates(each, device, 0 if quick else 3)
     if "learning" in only:
-        steps = 6_000_000 if preset == "gpu" else 300_000  # its batch is 32 times as large
+        steps = 6_000_000 if preset == "gpu" else 150_000  # the GPU preset has a far larger batch
         yield "From scratch", device, training.learning(preset, device, *((1, 500, 20) if quick else (5, steps, 2000)))
     if "envs" in only:
         place = device if device == "cpu" else f"{device} when batched, and otherwise cpu"
