@@ -41,19 +41,21 @@ class Follower:
         else:
             self._fit: _Fit = _Fit(self.gp, state, targets)
         self._seen = [wanted.shape, wanted.tobytes(), *(part.tobytes() for part in history)]
-        return Belief(*(torch.from_numpy(part.astype(wanted.dtype)) for part in self._fit.moments()))
+        return Belief(*(torch.from_numpy(part.astype(wanted.dtype, "C")) for part in self._fit.moments()))
 
 
 class _Fit:
     """The Cholesky factor L of the history's correlations, and what it implies at the targets, for each of S sets.
 
+    The sets and the batch are the last axes, so that NumPy's inner loops are long and read memory in order.
+
     Attributes:
-        solved: L^-1 [y, k(history, targets), I], `(B, S, room, 1 + M + room)`, and 0 past the history's C rows.
-        evidence: the log marginal likelihood of the results under each target's treatment, `(B, S, M)`.
-        mean: the posterior mean, `(B, S, M)`.
-        unexplained: the posterior variance over the signal variance, `(B, S, M)`.
-        x: the scaled covariates of the targets and then the history, `(B, S, M + C, D)`.
-        arm: their treatments, `(B, M + C)`. A masked slot has one that no design has.
+        solved: L^-1 [y, k(history, targets), I], `(room, 1 + M + room, S, B)`, and 0 past the history's C rows.
+        evidence: the log marginal likelihood of the results under each target's treatment, `(M, S, B)`.
+        mean: the posterior mean, `(M, S, B)`.
+        unexplained: the posterior variance over the signal variance, `(M, S, B)`.
+        x: the scaled covariates of the targets and then the history, `(M + C, D, S, B)`.
+        arm: their treatments, `(M + C, 1, B)`. A masked slot has one that no design has.
     """
 
     def __init__(self, gp: Any, state: State, targets: Tensor) -> None:
@@ -62,40 +64,38 @@ class _Fit:
         x, arm = factor.scaled(targets)
         identity = torch.eye(factor.root.shape[2], dtype=x.dtype, device=x.device).expand_as(factor.root)
         solved = solve_triangular(factor.root, torch.cat([factor.kernel(x, arm), identity], 3), upper=False)
-        self.solved = torch.cat([factor.whitened, solved], 3).numpy()
-        whitened, projection = self.solved[..., :1], self.solved[..., 1 : 1 + arm.shape[1]]
-        self.mean, self.unexplained = (whitened * projection).sum(2), 1 - np.square(projection).sum(2)
-        self.evidence = np.take_along_axis(gp.evidence(factor, variance)[0].numpy(), arm.numpy()[:, None], 2)
-        self.x = torch.cat([x, factor.x], 2).numpy()
-        self.arm = torch.cat([arm, factor.arm.where(factor.mask, -1)], 1).numpy()
+        self.solved = _batch_last(torch.cat([factor.whitened, solved], 3))
+        whitened, projection = self.solved[:, :1], self.solved[:, 1 : 1 + arm.shape[1]]
+        self.mean, self.unexplained = (whitened * projection).sum(0), 1 - np.square(projection).sum(0)
+        self.evidence = _batch_last(gp.evidence(factor, variance)[0].take_along_dim(arm[:, None], 2))
+        self.x = _batch_last(torch.cat([x, factor.x], 2))
+        self.arm = _batch_last(torch.cat([arm, factor.arm.where(factor.mask, -1)], 1)[:, None])
         self.kernel, self.n_arms = hyper.kernel, gp.n_arms
-        self.lengthscale, self.nugget, self.variance = hyper.lengthscale.numpy(), hyper.nugget.numpy(), variance.numpy()
+        self.lengthscale, self.nugget, self.variance = map(_batch_last, (hyper.lengthscale, hyper.nugget, variance))
 
     def add(self, design: np.ndarray, y: np.ndarray, mask: np.ndarray) -> None:
         """Condition on `design (B, D)` and its result `y (B,)`, where `mask (B,)` holds."""
-        targets, dim = self.mean.shape[2], self.x.shape[3]
-        rows = self.x.shape[2] - targets
-        if rows == self.solved.shape[2]:
+        targets, dim = len(self.mean), self.x.shape[1]
+        rows = len(self.x) - targets
+        if rows == len(self.solved):
             self._make_room()
-        x = design[:, None, None, :dim] / self.lengthscale
-        arm = design[:, dim:].argmax(1, keepdims=True) if self.n_arms else np.zeros((len(y), 1), int)
-        linked = ((self.arm == arm) & mask[:, None])[:, None]
-        kernel = _correlation(self.kernel, np.square(self.x - x).sum(3)) * linked
-        known = self.solved[:, :, :rows]
-        row = (known[..., 1 + targets : 1 + targets + rows] @ kernel[..., targets:, None]).swapaxes(2, 3)
-        residual = 1 + self.nugget - np.square(row).sum(3)  # the square of L's new diagonal entry
-        solved = self.solved[:, :, rows]
-        solved[..., 0], solved[..., 1 : 1 + targets] = y[:, None], kernel[..., :targets]
-        solved[..., 1 + targets + rows] = 1
-        solved -= (row @ known)[:, :, 0]
+        x = design.T[:dim, None] / self.lengthscale
+        arm = design[:, dim:].argmax(1) if self.n_arms else 0
+        linked = (self.arm == arm) & mask
+        kernel = _correlation(self.kernel, np.square(self.x - x).sum(1)) * linked
+        known, solved = self.solved[:rows, : 1 + targets + rows], self.solved[rows, : 2 + targets + rows]
+        row = np.einsum("rcsb,csb->rsb", known[:, 1 + targets :], kernel[targets:])
+        residual = 1 + self.nugget - np.square(row).sum(0)  # the square of L's new diagonal entry
+        solved[0], solved[1 : 1 + targets], solved[-1] = y, kernel[:targets], 1
+        solved[:-1] -= np.einsum("rsb,rcsb->csb", row, known)
         solved /= np.sqrt(residual)
-        surprise, projection = solved[..., :1], solved[..., 1 : 1 + targets]
+        surprise, projection = solved[:1], solved[1 : 1 + targets]
         loss = np.square(surprise) / self.variance + np.log(residual * self.variance)
-        self.evidence -= 0.5 * loss * linked[..., :targets]
+        self.evidence -= 0.5 * loss * linked[:targets]
         self.mean += surprise * projection
         self.unexplained -= np.square(projection)
-        self.x = np.concatenate([self.x, x], 2)
-        self.arm = np.concatenate([self.arm, np.where(mask[:, None], arm, -1)], 1)
+        self.x = np.concatenate([self.x, x])
+        self.arm = np.concatenate([self.arm, np.where(mask, arm, -1)[None, None]])
 
     def moments(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The mean, variance and noise `(B, M)` of the evidence-weighted mixture."""
@@ -103,13 +103,18 @@ class _Fit:
         weight /= weight.sum(1, keepdims=True)
         mean = (weight * self.mean).sum(1, keepdims=True)
         spread = self.variance * np.maximum(self.unexplained, 1e-12) + np.square(self.mean - mean)
-        return mean[:, 0], (weight * spread).sum(1), (weight * (self.variance * self.nugget)).sum(1)
+        return mean[:, 0].T, (weight * spread).sum(1).T, (weight * (self.variance * self.nugget)).sum(1).T
 
     def _make_room(self) -> None:
-        size, sets, rows, columns = self.solved.shape
-        roomy = np.zeros((size, sets, rows + _SPARE, columns + _SPARE))
-        roomy[:, :, :rows, :columns] = self.solved
+        rows, columns, sets, size = self.solved.shape
+        roomy = np.zeros((rows + _SPARE, columns + _SPARE, sets, size))
+        roomy[:rows, :columns] = self.solved
         self.solved = roomy
+
+
+def _batch_last(values: Tensor) -> np.ndarray:
+    """`(B, S, ...)` as `(..., S, B)`."""
+    return np.ascontiguousarray(values.numpy().transpose(*range(2, values.ndim), 1, 0))
 
 
 def _correlation(kernel: str, square: np.ndarray) -> np.ndarray:
