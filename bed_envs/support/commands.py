@@ -38,7 +38,7 @@ def add_env_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--seed", type=int, help="default: 0")
     parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N; default: %(default)s")
-    parser.add_argument("--threads", type=int, help="CPU threads; default: torch's own choice")
+    parser.add_argument("--threads", type=int, help="CPU threads; default: torch's own choice, or 1 on two cores")
 
 
 def keep_heap() -> None:
@@ -64,6 +64,8 @@ def share_cores() -> None:
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
         os.environ.setdefault("GOMP_SPINCOUNT", "1000")  # tens of microseconds, which bridges one operation to the next
+        if os.cpu_count() == 2:  # waking a second thread then costs more than it saves
+            os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 def run_command(

@@ -20,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--quick", action="store_true", help="tiny sizes, to check that it runs; the figures mean little")
     add("--preset", default="default", help="the preset to measure beside paper; default: %(default)s")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
-    add("--threads", type=int, help="CPU threads; default: torch's own choice")
+    add("--threads", type=int, help="CPU threads; default: torch's own choice, or 1 on two cores")
     add("--out", type=Path, metavar="FILE", help="also write the figures to this new JSON file")
     return run_command(parser, _bench, argv)
 
