@@ -1,0 +1,69 @@
+"""A task in its user's terms: what its designs, results, decisions and unknowns are called in a real study."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+import torch
+from torch import Tensor
+
+from bed_envs.core.state import Belief, State
+
+_POINTS = 250  # that stand for a continuous distribution; 5% and 95% are among their levels
+
+
+class Unknowns(NamedTuple):
+    """The marginal distributions of M named quantities, as S weighted values of each."""
+
+    names: Sequence[Any]
+    values: Tensor  # (M or 1, S), in the user's units
+    weights: Tensor  # (M or 1, S), which sum to 1 over S
+
+    @classmethod
+    def of_chances(cls, names: Sequence[Any], chances: Tensor) -> "Unknowns":
+        """Statements that are true with these `chances (M,)`."""
+        return cls(names, chances.new_tensor([[0.0, 1.0]]), torch.stack([1 - chances, chances], 1))
+
+    @classmethod
+    def of_quantiles(cls, names: Sequence[Any], quantile: Callable[[Tensor], Any]) -> "Unknowns":
+        """Continuous quantities, whose `quantile` function takes levels `(S,)` to values `(M, S)`."""
+        levels = (torch.arange(_POINTS, dtype=torch.float64, device="cpu") + 0.5) / _POINTS
+        return cls(names, torch.as_tensor(quantile(levels)), torch.full_like(levels, 1 / _POINTS)[None])
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Vocabulary:
+    """What `Live` and `bed-suggest --task` need to speak to a user. Each function is about one problem.
+
+    Attributes:
+        design: a name for each column of a design in a log. By default "design", or "design_1" and so on.
+        result: likewise for the numbers of a result.
+        rows: what each row of the pool is called: text, a number, or a list of numbers. By default its place, from 0.
+        bounds: `(D, 2)`, the user's units at the ends of the action box. By default -1 and 1.
+        outcomes: the only results that there are, such as `(0, 1)`.
+        measure: `(row, result as the user gave it)` to the number that a `State` holds. It may raise `BedError`.
+        free: the names of what is known of a case before any experiment, such as a patient's age.
+        start: what is known, by those names or by those of `rows`, to a first state with a batch of 1 and no
+            simulated result. By default the study starts as a problem of the task does.
+        decision: a decision, without the batch axis, to the user's word for it. By default as `info` shows it.
+        unknowns: `(state, belief)`, with a batch of 1, to what the study learns about. By default the belief's targets.
+    """
+
+    design: Sequence[str] = ()
+    result: Sequence[str] = ()
+    rows: Sequence[Any] | None = None
+    bounds: Tensor | None = None
+    outcomes: Sequence[float] | None = None
+    measure: Callable[[int, Any], float] | None = None
+    free: Sequence[str] = ()
+    start: Callable[[Mapping[Any, Any]], State] | None = None
+    decision: Callable[[Tensor], Any] | None = None
+    unknowns: Callable[[State, Belief], Unknowns] | None = None
+
+
+@runtime_checkable
+class Speaks(Protocol):
+    """A task that has its own words. Any other gets `Vocabulary()`."""
+
+    def vocabulary(self) -> Vocabulary:
+        """The task in its user's terms."""
