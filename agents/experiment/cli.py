@@ -3,6 +3,8 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,9 @@ _OPTIONS = (
     "space require cost price tolerance same cheap cheap_cost"
 )
 _OUTPUTS = {"plot": [".png", ".pdf", ".svg"], "report": [".html", ".htm"], "write": [".csv", ".tsv", ".xlsx"]}
+_FLAGS = [*_OPTIONS.split(), *_OUTPUTS, "outcome", "weigh", "n", "json", "append", "overwrite"]
+# The other modes, by their flag. Each module has `FLAGS` and `suggest(arguments)`, which returns the exit status.
+_MODES = {"task": "bed_agents.experiment.live.command", "hits": "bed_agents.experiment.hits"}
 
 
 class _Once(argparse.Action):
@@ -47,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--failed", action="append", metavar="WORD", help="this word as a result marks a failed run; may be repeated")
 
     add = parser.add_argument_group("the decision").add_argument
-    add("--outcome", required=True, metavar="COLUMN", help="the column of results")
+    add("--outcome", metavar="COLUMN", help="the column of results")
     add("--minimize", action="store_true", help="smaller outcomes are better")
     add("--top", type=int, default=1, metavar="K", help="how many best rows you will take forward; default: 1")
     add("--require", **several, metavar="LIMIT", help='limits on other outcomes, such as "diameter<=120"')
@@ -72,6 +77,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--agent", metavar="NAME", help="such as ei or binoculars, or a run folder trained on Table-v0")
     add("--seed", type=int, default=0, help="of a space's plans, and of agents that draw at random; default: 0")
 
+    add = parser.add_argument_group("other modes").add_argument
+    add("--task", metavar="ENV_ID", help="TABLE is the log of a live study of this task, such as module:Id-v0")
+    add("--env-kwargs", **several, metavar="KEY=VALUE", help="the options of that task")
+    add("--design", **several, metavar="COLUMN", help="the log's columns that hold that task's design")
+    add("--hits", action="store_true", help="the outcome is 1 for a hit and 0 for a miss: find as many hits as can be")
+
     add = parser.add_argument_group("the output").add_argument
     add("--json", action="store_true", help='print {"next": [{"row": ...}], "decision": ...}; rows count from 0')
     add("--write", type=Path, metavar="FILE", help="write the runs as a .csv, .tsv or .xlsx file")
@@ -79,7 +90,25 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--report", type=Path, metavar="FILE", help="write one .html page on the campaign")
     add("--plot", type=Path, nargs="?", const=Path("suggestion.png"), metavar="FILE", help="draw a .png, .pdf or .svg")
     add("--overwrite", action="store_true", help="let --write, --report and --plot replace their files")
-    return run_command(parser, _suggest, argv)
+    return run_command(parser, partial(_hand_over, parser), argv)
+
+
+def _hand_over(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
+    """Run the mode that the flags ask for. Each lists the flags that it takes, and any other is refused."""
+    given = [name for name, value in vars(arguments).items() if name != "given" and value != parser.get_default(name)]
+    flag = next((name for name in _MODES if name in given), None)
+    if flag != "task" and arguments.outcome is None:
+        raise BedError("Name the column of results with --outcome.")
+    suggest, takes = _suggest, _FLAGS
+    if flag:
+        mode = import_module(_MODES[flag])
+        suggest, takes = mode.suggest, [flag, *mode.FLAGS]
+    for name in given:
+        if name != "table" and name not in takes:
+            where = f"with --{flag}" if flag else "without --task"
+            raise BedError(f"--{name.replace('_', '-')} has no effect {where}. Leave it out.")
+    _check_outputs(arguments)
+    return suggest(arguments)
 
 
 def _number(text: str) -> float:
@@ -106,18 +135,16 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
             if real_path(path) in inputs:
                 raise BedError(f"--{flag} would replace {path}, which holds your data. Name another file.")
             check_new(path, suffixes, arguments.overwrite)
-    if arguments.append and not arguments.space:
-        raise BedError("--append adds the new runs of a --space. Without one, each run is in the table already.")
 
 
 def _suggest(arguments: argparse.Namespace) -> int:
-    _check_outputs(arguments)
-
-    from bed_agents.experiment import report
     from bed_agents.experiment.experiment import Experiment
+    from bed_agents.experiment.output import console
     from bed_agents.experiment.records import sheets
     from bed_agents.experiment.space.search import plan_size
 
+    if arguments.append and not arguments.space:
+        raise BedError("--append adds the new runs of a --space. Without one, each run is in the table already.")
     options = {name: getattr(arguments, name) for name in _OPTIONS.split()}
     experiment = Experiment(arguments.table, arguments.outcome, weigh=_weights(arguments.weigh), **options)
     table, space = experiment.table, experiment.setup.space
@@ -138,9 +165,9 @@ def _suggest(arguments: argparse.Namespace) -> int:
         experiment.report(arguments.report, runs, arguments.overwrite)
         done.append(f"Wrote {arguments.report}")
     if arguments.plot:
-        report.plot(*answer, arguments.plot)
+        console.plot(*answer, arguments.plot)
         done.append(f"Drew {arguments.plot}")
-    print((report.as_json if arguments.json else report.as_text)(*answer), flush=True)
+    print((console.as_json if arguments.json else console.as_text)(*answer), flush=True)
     for line in done:
         print(line, file=sys.stderr)
     return 0

@@ -206,7 +206,7 @@ class Experiment(Campaign):
 
     def report(self, path: PathLike, runs: Sequence[Suggestion] = (), overwrite: bool = False) -> None:
         """Write one self-contained HTML page on the campaign. Its next plan is `runs`, or else those pending."""
-        from bed_agents.experiment.page.page import render
+        from bed_agents.experiment.output.page import render
 
         sheets.check_new(path, [".html", ".htm"], overwrite)
         write_atomically(path, render(self, list(runs) or self._pending_runs(), self.decide()))

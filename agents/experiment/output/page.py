@@ -1,26 +1,23 @@
-"""Filling in the report's template, which escapes all text."""
+"""The HTML report on a campaign."""
 
-from importlib.resources import files
 from typing import Any
 
 import numpy as np
-from jinja2 import Environment, StrictUndefined
 
-from bed_agents.experiment import wording
 from bed_agents.experiment.answers import Decision, Suggestion
 from bed_agents.experiment.campaign import Campaign
 from bed_agents.experiment.explaining import cross_validation, importance
-from bed_agents.experiment.page import charts
+from bed_agents.experiment.output import charts, wording
+from bed_agents.experiment.output.templates import fill
 
 _BEST_RUNS, _FACTORS = 10, 20  # listed at most
 
 
 def render(campaign: Campaign, runs: list[Suggestion], decision: Decision) -> str:
     """One HTML page, which loads nothing from elsewhere."""
-    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    template = environment.from_string(files(__package__).joinpath("report.html.jinja").read_text("utf-8"))
     goal, prospect = campaign.setup.goal, decision.prospect
-    return template.render(
+    return fill(
+        "output/report.html.jinja",
         wording=wording,
         score=goal.label,
         others=[name for name in goal.columns if name != goal.label],

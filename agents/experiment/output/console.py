@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from bed_agents.experiment import wording
 from bed_agents.experiment.answers import STOP, Choice, Decision, Suggestion
 from bed_agents.experiment.experiment import Experiment
+from bed_agents.experiment.output import wording
 
 _ONLY_IF_SET = {"outcomes", "probability_feasible", "cost", "assay", "label", "measured"}
 
