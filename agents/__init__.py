@@ -2,7 +2,7 @@
 
 import lazy_loader
 
-import bed_envs  # noqa: F401 (it makes the released module paths importable)
+import bed_envs  # noqa: F401 (it registers the envs)
 
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 __all__.remove("MaskableTNDPPolicy")  # it needs sb3-contrib, which `import *` must not

@@ -6,12 +6,10 @@ columns, M targets, K arms (treatments), S hyperparameter draws, T steps.
 
 import lazy_loader
 
-from bed_envs import released
 from bed_envs.adapters.registry import register_task
 
 __version__ = "0.2.0"
-_lazy, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
-__getattr__ = released.install(__name__, _lazy)
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 register_task("TargetedRegression-v0", "bed_envs.tasks.targeted_regression:TargetedRegression")
 register_task("DecisionAL-v0", "bed_envs.tasks.decision_al:DecisionAL")

@@ -1,6 +1,7 @@
-"""Files written by the first release, frozen in fixtures/v1. Every later release must open them whole."""
+"""Files written by release 0.1.0, frozen in fixtures/v1 and fixtures/release. Later releases open them whole."""
 
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -8,13 +9,15 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from stable_baselines3 import PPO
 
-from bed_agents import TNDP, Experiment
+from bed_agents import TNDP, Experiment, MaskableTNDPPolicy
 from bed_envs import State
 from bed_eval import Comparison
 from bed_train import Plan, train
 
-V1 = Path(__file__).parent / "fixtures/v1"
+V1 = Path(__file__).parents[1] / "fixtures/v1"
+ZIPS = V1.with_name("release")
 
 
 @pytest.mark.parametrize("name", ["run", "run/checkpoint.zip"])
@@ -41,3 +44,17 @@ def test_an_experiment_opens():
     experiment = Experiment.load(V1 / "experiment.json")
     assert (experiment.pending, experiment.failed, experiment.budget) == ([3], {2}, 3)
     assert experiment.decide().choices[0].mean == 9.5 and [each.row for each in experiment.ask(5)] == [4]
+
+
+@pytest.mark.parametrize(("algorithm", "name"), [(PPO, "ppo"), (TNDP, "tndp")])
+def test_a_saved_agent_opens_and_goes_on_learning(algorithm, name):
+    env = gym.make("DecisionAL-v0", n_candidates=16, horizon=3)
+    agent = algorithm.load(ZIPS / f"{name}.zip", env, device="cpu")
+    picks = [int(agent.predict(env.reset(seed=seed)[0], deterministic=True)[0]) for seed in range(8)]
+    assert picks == json.loads((ZIPS / "record.json").read_text())["saved"][name]
+    steps = agent.num_timesteps
+    assert agent.learn(12, reset_num_timesteps=False).num_timesteps > steps > 0
+
+
+def test_the_path_that_a_maskable_zip_pickles_leads_to_the_policy():
+    assert pickle.loads(b"cbed_agents.tndp.maskable\nMaskableTNDPPolicy\n.") is MaskableTNDPPolicy

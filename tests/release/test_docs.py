@@ -3,7 +3,6 @@
 import re
 import runpy
 import shlex
-import shutil
 import subprocess
 import sys
 import tomllib
@@ -15,7 +14,7 @@ import pytest
 import yaml
 from stable_baselines3 import PPO
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 COMMANDS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]
 EXAMPLES = {
@@ -26,20 +25,6 @@ EXAMPLES = {
     "vector_loop": (8, "update 7"),
     "continuous_control": (64, "Quadrature-v0"),
 }
-
-
-@pytest.fixture
-def clone(tmp_path, monkeypatch, small_data):
-    """A folder like a user's clone. What a page registers is forgotten afterwards."""
-    shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    (tmp_path / "data").symlink_to(small_data)
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr("bed_agents.core.registry._AGENTS", dict(resolve_name("bed_agents.core.registry:_AGENTS")))
-    known = set(gym.registry)
-    yield
-    for env_id in set(gym.registry) - known:
-        del gym.registry[env_id]
 
 
 def run_line(line):
