@@ -2,6 +2,7 @@ from .adapters.registry import env_ids as env_ids
 from .adapters.registry import make_task as make_task
 from .adapters.registry import register_task as register_task
 from .adapters.sb3 import make_vec_env as make_vec_env
+from .core.course import Course as Course
 from .core.layout import Layout as Layout
 from .core.protocols import Predictor as Predictor
 from .core.protocols import Results as Results
@@ -13,6 +14,8 @@ from .core.state import Truth as Truth
 from .core.task import Brief as Brief
 from .core.task import Task as Task
 from .core.utility import Utility as Utility
+from .core.vocabulary import Unknowns as Unknowns
+from .core.vocabulary import Vocabulary as Vocabulary
 from .predictors.gp import GP as GP
 from .predictors.particles import CollapseWarning as CollapseWarning
 from .predictors.particles import Particles as Particles

@@ -30,9 +30,12 @@ class BEDEnv(gym.Env[Any, Any]):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Observation, dict[str, Any]]:
-        """Draw a problem. One seed gives one problem and the same noise, whatever the agent does."""
+        """Draw a problem. One seed gives one problem and the same noise, whatever the agent does.
+
+        `options={"parameters": ...}` fixes its truth, in the prior's own form, or gives a distribution to draw it from.
+        """
         super().reset(seed=seed)
-        observation, info = self.episodes.reset(self.np_random)
+        observation, info = self.episodes.reset(self.np_random, options)
         return _first(observation), info_of(info, 0)
 
     def step(self, action: Any) -> tuple[Observation, float, bool, bool, dict[str, Any]]:

@@ -1,6 +1,7 @@
 """The NumPy face of the simulator, which the three env adapters share."""
 
 from collections import deque
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -18,9 +19,9 @@ from bed_envs.adapters.observations import (
 from bed_envs.core.costs import check_costs, open_actions
 from bed_envs.core.protocols import Predictor
 from bed_envs.core.simulator import Simulator
-from bed_envs.core.task import Task
+from bed_envs.core.task import Task, predictor_for
 from bed_envs.support.devices import resolve_device
-from bed_envs.support.errors import BedError, check_choice, check_int
+from bed_envs.support.errors import check_choice, check_int
 from bed_envs.support.seeding import stream
 
 _TRACED = ("expected_utility", "utility", "net_utility")
@@ -45,11 +46,9 @@ class Episodes:
         tensors: bool = False,
     ) -> None:
         check_choice("render_mode", render_mode, [None, "rgb_array"])
-        if predictor is not None and not callable(predictor):
-            raise BedError(f"predictor must be a GP, a TNDP's .predictor or another Predictor, not {predictor!r}.")
         layout = task.layout
         self.size = check_int("the number of envs, at this pool and history,", size, 1, layout.largest_batch)
-        self.task, self.predictor, self.device = task, predictor, resolve_device(device)
+        self.task, self.predictor, self.device = task, predictor_for(task, predictor), resolve_device(device)
         self.observation_space, self.action_space = observation_space(layout), action_space(layout)
         self._simulator: Simulator | None = None
         self._reserve: Simulator | None = None  # fresh episodes, drawn a batch at a time, for `restart`
@@ -65,10 +64,14 @@ class Episodes:
             raise ResetNeeded("Call reset() first.")
         return self._simulator
 
-    def reset(self, rng: np.random.Generator) -> tuple[Observation, dict[str, np.ndarray]]:
-        """Draw new problems, and return their observation and info."""
+    def reset(
+        self, rng: np.random.Generator, options: Mapping[str, Any] | None = None
+    ) -> tuple[Observation, dict[str, np.ndarray]]:
+        """Draw new problems, and return their observation and info. The option `parameters` fixes their truth."""
+        for name in options or ():
+            check_choice("reset option", name, ["parameters"])
         self._simulator = self._reserve = None  # if the draw fails, the last episode must not pass for the new one
-        self._simulator, self._age[:] = self._draw(rng), 0
+        self._simulator, self._age[:] = self._draw(rng, (options or {}).get("parameters")), 0
         return self._look()
 
     def restart(self, rows: np.ndarray, rng: np.random.Generator) -> tuple[Observation, dict[str, np.ndarray]]:
@@ -89,7 +92,7 @@ class Episodes:
             raise ResetNeeded(
                 "The episode has ended: it stopped, or its budget is spent. Call reset() to start another."
             )
-        reward = simulator.step(to_action(actions, self.task.layout, self.size, self.device))
+        reward = simulator.step(to_action(actions, self.task.layout, self.size, self.device, waiting))
         self._age += 1
         if rng is not None and len(waiting):
             self._replace(waiting, rng)
@@ -112,8 +115,11 @@ class Episodes:
         one = slice(index, index + 1)
         return picture(self.task, self.simulator.state[one].to("cpu"), self.simulator.truth[one].to("cpu"), trace)
 
-    def _draw(self, rng: np.random.Generator) -> Simulator:
-        problem = self.task.sample(self.size, stream(int(rng.integers(2**63)), "env", device=self.device))
+    def _draw(self, rng: np.random.Generator, parameters: Any = None) -> Simulator:
+        draws = stream(int(rng.integers(2**63)), "env", device=self.device)
+        problem = self.task.sample(self.size, draws)
+        if parameters is not None:
+            problem = self.task.with_parameters(problem, parameters, draws)
         check_costs(self.task, problem[0])
         return Simulator(self.task, problem, self.predictor)
 

@@ -1,6 +1,6 @@
 """Between `State` and Gymnasium: the spaces, the observation dictionaries and the checks on actions."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -30,7 +30,7 @@ def observation_space(layout: Layout) -> ObservationSpace:
 
     parts: dict[str, spaces.Space[Any]] = {
         "history_x": numbers(layout.capacity, layout.design_dim),
-        "history_y": numbers(layout.capacity),
+        "history_y": numbers(layout.capacity, *layout.result_shape),
         "history_mask": spaces.MultiBinary(layout.capacity),
         "steps_left": spaces.Box(0, layout.horizon, (1,), np.float32),
     }
@@ -39,10 +39,12 @@ def observation_space(layout: Layout) -> ObservationSpace:
         parts["action_mask"] = spaces.MultiBinary(layout.n_candidates + layout.can_stop)
         if layout.costed:
             parts["costs"] = spaces.Box(0, MAX_MAGNITUDE, (layout.n_candidates,), np.float32)
-        if layout.ranks or layout.repeats or layout.costed:
+        if layout.ranks or layout.by_row or layout.repeats or layout.costed or layout.restricted:
             parts["history_row"] = spaces.Box(-1, layout.n_candidates, (layout.capacity,), np.float32)
     if layout.costed:
         parts["budget_left"] = spaces.Box(0, MAX_MAGNITUDE, (1,), np.float32)
+    if layout.price_range:
+        parts["price"] = spaces.Box(0, layout.price_range[1], (1,), np.float32)
     if layout.context_dim:
         parts["context"] = numbers(layout.context_dim)
     space = ObservationSpace(parts)
@@ -92,9 +94,9 @@ def _fields(state: State, space: ObservationSpace) -> dict[str, Tensor]:
 
 def is_batched(observation: Mapping[str, Any]) -> bool:
     """Whether an observation has a leading batch axis."""
-    if not isinstance(observation, Mapping) or "history_y" not in observation:
+    if not isinstance(observation, Mapping) or "history_x" not in observation:
         raise BedError("Expected the Dict observation of a bed-envs environment, as in `obs, info = env.reset()`.")
-    return np.ndim(observation["history_y"]) == 2
+    return np.ndim(observation["history_x"]) == 3
 
 
 def to_state(observation: Mapping[str, Any], device: torch.device | str = "cpu", action_masks: Any = None) -> State:
@@ -120,12 +122,21 @@ def to_state(observation: Mapping[str, Any], device: torch.device | str = "cpu",
         steps_left=parts["steps_left"][:, 0].long(),
         costs=parts.get("costs", x[:, 0, :0]),
         budget_left=parts.get("budget_left", x[:, 0, :0]),
+        price=parts.get("price", x[:, 0, :0]),
     )
 
 
-def to_action(actions: Any, layout: Layout, size: int, device: torch.device | str = "cpu") -> Tensor:
-    """Check the actions of `size` problems, and return them as `(B,)` rows or `(B, D)` points, with any stop."""
+def to_action(
+    actions: Any, layout: Layout, size: int, device: torch.device | str = "cpu", ignored: Sized = ()
+) -> Tensor:
+    """Check the actions of `size` problems, and return them as `(B,)` rows or `(B, D)` points, with any stop.
+
+    Those of the problems numbered in `ignored` may be anything.
+    """
     array = np.asarray(actions.numpy(force=True) if isinstance(actions, Tensor) else actions)
+    if len(ignored) and array.shape[:1] == (size,):
+        array = array.copy()
+        array[ignored] = 0
     if layout.continuous:
         width = layout.design_dim + layout.can_stop
         if array.dtype.kind not in "iuf" or array.size != size * width or not (abs(array) <= 1 + 1e-6).all():

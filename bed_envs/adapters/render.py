@@ -20,8 +20,8 @@ def picture(task: Task, state: State, truth: Truth, trace: Mapping[str, Sequence
     left.set_title(task.env_id)
     right.plot(trace["expected_utility"], "o-", color=COLOURS[0], label="expected")
     right.plot(trace["utility"], "s--", color=COLOURS[1], markersize=4, label="realised")
-    if task.layout.can_stop:
-        right.plot(trace["net_utility"], "^:", color=COLOURS[2], markersize=4, label="realised, less the price")
+    if task.layout.can_stop or task.layout.has_harm:
+        right.plot(trace["net_utility"], "^:", color=COLOURS[2], markersize=4, label="realised, less the charges")
     right.set(xlabel="step", ylabel="utility", xlim=(-0.3, task.layout.horizon + 0.3))
     right.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
     right.legend()

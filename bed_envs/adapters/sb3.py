@@ -36,7 +36,11 @@ class BEDVecEnv(VecEnv):
         if self._seeds[0] is not None:
             self._rng = np.random.default_rng(self._seeds[0])
             self._reset_seeds()
-        observation, info = self.episodes.reset(self._rng)
+        options = self._options[0]
+        if any(str(other) != str(options) for other in self._options[1:]):
+            raise BedError("The batched env takes one set of reset options for all. Use SB3's DummyVecEnv.")
+        self._reset_options()
+        observation, info = self.episodes.reset(self._rng, options)
         self.reset_infos = [info_of(info, index) for index in range(self.num_envs)]
         return observation
 

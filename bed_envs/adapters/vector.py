@@ -50,11 +50,12 @@ class BEDVectorEnv(VectorEnv[Observation, Any, np.ndarray]):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Observation, dict[str, Any]]:
-        """Draw a batch of problems from one seed."""
-        if isinstance(seed, list) or not np.all((options or {}).get("reset_mask", True)):
+        """Draw a batch of problems from one seed. The options are a single env's, and don't outlast this batch."""
+        options = dict(options or {})
+        if isinstance(seed, list) or not np.all(options.pop("reset_mask", True)):
             raise BedError('The batched env resets as a whole, from one seed. Use vectorization_mode="sync" instead.')
         super().reset(seed=seed)
-        observation, info = self.episodes.reset(self.np_random)
+        observation, info = self.episodes.reset(self.np_random, options)
         return observation, self._marked(info)
 
     def step(self, actions: Any) -> tuple[Observation, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:

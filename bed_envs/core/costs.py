@@ -1,26 +1,33 @@
-"""Costs, budgets and the stop action."""
+"""Which designs are open, and on what terms: costs, budgets, prices, restrictions and the stop action."""
 
+import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from bed_envs.core.layout import MAX_MAGNITUDE
-from bed_envs.core.state import State
-from bed_envs.core.task import Brief
+from bed_envs.core.layout import MAX_MAGNITUDE, Layout, Price
+from bed_envs.core.state import Problem, State
+from bed_envs.core.task import Brief, Task
 from bed_envs.support.errors import BedError
+from bed_envs.support.seeding import uniform
 
 _ROUNDING = 1 + 1e-6  # so that ten costs of 0.1 fit a budget of 1
 
 
 def funded(task: Brief, state: State) -> State:
-    """A first state with its costs and its budget. With no budget, it gets enough for the dearest plan."""
+    """A first state with its costs, its budget and its rule. With no budget, it gets enough for the dearest plan."""
     layout = task.layout
-    if not layout.costed or state.budget_left.shape[1]:
+    if state.budget_left.shape[1]:
         return state
+    if not layout.costed:
+        return reopened(task, state)
     costs = state.costs if state.costs.shape[1] else task.cost_of(state.candidates)
-    costs = costs.float().where(state.action_mask | state.observed()[0], 0.0)
+    costs = costs.float().where(state.action_mask | (state.runs() > 0), 0.0)
     if layout.budget is not None:
         budget = costs.new_full((len(state), 1), layout.budget)
     elif layout.continuous and layout.has_costs:  # the dearest point of a box is not known
@@ -28,7 +35,58 @@ def funded(task: Brief, state: State) -> State:
     else:
         dearest = costs.amax(1, keepdim=True) if costs.shape[1] else costs.new_ones(len(state), 1)
         budget = layout.horizon * dearest
-    return within_budget(task, replace(state, costs=costs), budget, torch.zeros_like(budget))
+    state = reopened(task, state.but(costs=costs, budget_left=budget))
+    return within_budget(task, state, budget, torch.zeros_like(budget))
+
+
+def price_of(layout: Layout, state: State) -> Tensor:
+    """Each problem's price `(B, 1)`, which is 0 if the task has none."""
+    if not isinstance(layout.price, tuple):
+        return state.history_x.new_full((len(state), 1), layout.price or 0.0)
+    if not state.price.shape[1]:
+        raise BedError(f"This task's price varies within {layout.price}, and this problem has none. Give one price.")
+    return state.price
+
+
+def reopened(task: Brief, state: State) -> State:
+    """The state with the pool's costs and open rows as its history makes them, before any budget."""
+    if task.layout.continuous:
+        return state
+    if task.layout.shares_costs:
+        state = state.but(costs=task.costs_after(state.runs() > 0), action_mask=state.untried())
+    if task.layout.restricted:
+        unused = (state.runs() == 0) | task.layout.repeats
+        state = state.but(action_mask=unused & task.allowed(state, state.candidates))
+    return state
+
+
+def moved_on(task: Brief, told: State, budget: Tensor, spent: Tensor, goes_on: Tensor | None = None) -> State:
+    """The state for the step after the one that gave `told`, which has ended unless it `goes_on (B,)`."""
+    steps_left = (told.steps_left - 1).clamp_min(0)
+    state = reopened(task, told.but(steps_left=steps_left if goes_on is None else steps_left * goes_on))
+    return within_budget(task, state, budget, spent) if task.layout.costed else state
+
+
+def cost_of_action(task: Brief, state: State, design: Tensor) -> Tensor:
+    """The costs `(B,)` of rows `(B,)` or points `(B, D)`, which are 0 on a task without costs."""
+    if not task.layout.costed:
+        return state.history_x.new_zeros(len(state))
+    chosen = design.unsqueeze(1)
+    return (state.costs.gather(1, chosen) if design.dim() == 1 else task.cost_of(chosen)).squeeze(1)
+
+
+def check_allowed(task: Brief, state: State) -> None:
+    """Refuse a pool whose rule leaves nothing to do. With a price, it may leave only stop once there is a result."""
+    if not task.layout.restricted or task.layout.continuous:
+        return
+    results = state.history_mask.sum(1)
+    must_go_on = results == 0 if task.layout.can_stop else state.steps_left > 0
+    for problem in (must_go_on & ~reopened(task, state).action_mask.any(1)).nonzero()[:1, 0].tolist():
+        count = int(results[problem])
+        raise BedError(
+            f"The rule `allowed` of {task.env_id} allows no design for row {count + 1} of the study, after {count} "
+            "results. Let it allow one. To end a study early by a rule, give the task a price, which may be 0."
+        )
 
 
 def affordable(cost: Tensor, budget: Tensor, spent: Tensor) -> Tensor:
@@ -41,8 +99,10 @@ def within_budget(task: Brief, state: State, budget: Tensor, spent: Tensor) -> S
     available = state.action_mask & affordable(state.costs, budget, spent)
     in_a_box = available.shape[1] == 0
     goes_on = affordable(torch.full_like(spent, task.cheapest), budget, spent)[:, 0] if in_a_box else available.any(1)
+    if task.layout.restricted and not (in_a_box or task.layout.can_stop):
+        goes_on = goes_on | ~state.action_mask.any(1)  # the rule is at fault, which `check_allowed` will say
     left = (budget - spent).clamp_min(0).float()
-    return replace(state, action_mask=available, budget_left=left, steps_left=state.steps_left * goes_on)
+    return state.but(action_mask=available, budget_left=left, steps_left=state.steps_left * goes_on)
 
 
 def split_stop(action: Tensor, state: State) -> tuple[Tensor, Tensor]:
@@ -67,7 +127,8 @@ def open_actions(state: State, can_stop: bool) -> Tensor:
 
 
 def check_costs(task: Brief, state: State) -> None:
-    """Refuse first states whose costs make no sense. It waits for the host."""
+    """Refuse first states whose costs or rule make no sense. It waits for the host."""
+    check_allowed(task, state)
     if not task.layout.costed:
         if state.costs.shape[1]:
             raise BedError(f"{task.env_id} gives costs, but its Layout lacks has_costs=True.")
@@ -80,7 +141,7 @@ def check_costs(task: Brief, state: State) -> None:
         raise BedError(f"budget={task.layout.budget:g} is below the cheapest design of a problem. Raise the budget.")
 
 
-def with_terms(task: Brief, price: float | None = None, budget: float | None = None) -> None:
+def with_terms(task: Brief, price: Price = None, budget: float | None = None) -> None:
     """Give a new task a price or a budget, and check those that it has."""
     terms = {name: value for name, value in (("price", price), ("budget", budget)) if value is not None}
     task.layout = layout = replace(task.layout, **terms)  # type: ignore[arg-type]
@@ -90,3 +151,16 @@ def with_terms(task: Brief, price: float | None = None, budget: float | None = N
         raise BedError(
             f"budget={layout.budget:g} is below the cheapest design, which costs {task.cheapest:g}. Raise the budget."
         )
+    if layout.price_range and isinstance(task, Task):
+        for name in ("sample", "sample_training", "cases"):
+            setattr(task, name, partial(_with_prices, getattr(task, name), layout.price_range))
+
+
+def _with_prices(draw: Callable[..., Problem], ends: tuple[float, float], *arguments: Any, **keywords: Any) -> Problem:
+    """The problems that `draw` gives, each with a log-uniform price from the same generator."""
+    state, truth = draw(*arguments, **keywords)
+    if state.price.shape[1]:
+        return Problem(state, truth)
+    rng = next(each for each in (*arguments, *keywords.values()) if isinstance(each, torch.Generator))
+    log_price = uniform(rng, len(state), 1, low=math.log(ends[0]), high=math.log(ends[1]))
+    return Problem(state.but(price=log_price.exp().clamp(*ends).to(state.history_x.device)), truth)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from bed_envs.support.errors import BedError, check_int, check_number
 
@@ -12,6 +13,8 @@ MAX_CELLS = 50_000_000
 MAX_HISTORY = 5_000
 MAX_HORIZON = 1_000
 MAX_MAGNITUDE = 1e15  # of an observed number; its square still fits float32
+
+Price = float | tuple[float, float] | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +34,13 @@ class Layout:
         repeats: a row can be run again and again, with fresh noise.
         has_costs: designs differ in cost; otherwise each costs 1.
         budget: the most that an episode may spend, or None.
-        price: the utility that one unit of cost is worth, or None. With a price, the agent may stop.
+        price: the utility that one unit of cost is worth, or None. With a price, the agent may stop. A pair
+            (low, high) gives each problem its own; `costs.price_of` reads either.
+        result_shape: () if a result is one number, and (R,) if it is several.
+        shares_costs: running one row changes what others cost, by the task's `costs_after`.
+        by_row: as in a ranking, every result belongs to a pool row, and the observation says to which.
+        restricted: the task's `allowed` rules out designs by the history.
+        has_harm: running a design loses utility, by the task's `harm`.
     """
 
     design_dim: int
@@ -46,7 +55,12 @@ class Layout:
     repeats: bool = False
     has_costs: bool = False
     budget: float | None = None
-    price: float | None = None
+    price: Price = None
+    result_shape: tuple[int, ...] = ()
+    shares_costs: bool = False
+    by_row: bool = False
+    restricted: bool = False
+    has_harm: bool = False
 
     def __post_init__(self) -> None:
         check_int("the number of design columns", self.design_dim, 1, MAX_COLUMNS)
@@ -54,10 +68,12 @@ class Layout:
         check_int("horizon", self.horizon, 1, MAX_HORIZON)
         check_int("n_initial", self.n_initial, 0, MAX_HISTORY)
         check_int("candidates x design columns", self.n_candidates * self.design_dim, 0, MAX_CELLS)
-        for name in ("budget", "price"):
-            if getattr(self, name) is not None:
-                check_number(name, getattr(self, name), 0, MAX_MAGNITUDE)
-        free = self.n_candidates - (self.n_initial if self.ranks else 0)  # a ranking's initial rows are pool rows
+        if self.budget is not None:
+            check_number("budget", self.budget, 0, MAX_MAGNITUDE)
+        vars(self).update(price=_checked_price(self.price), result_shape=tuple(self.result_shape))  # JSON gives lists
+        for size in self.result_shape:
+            check_int("the numbers in one result", size, 1, MAX_COLUMNS)
+        free = self.n_candidates - (self.n_initial if self.ranks or self.by_row else 0)
         if not (self.continuous or self.repeats) and self.horizon > free:
             raise BedError(
                 f"horizon={self.horizon} is above the pool, which has {max(free, 0)} rows to query. "
@@ -82,6 +98,16 @@ class Layout:
         return self.price is not None
 
     @property
+    def price_range(self) -> tuple[float, float] | None:
+        """The lowest and highest price, if each problem has its own."""
+        return self.price if isinstance(self.price, tuple) else None
+
+    @property
+    def charged(self) -> bool:
+        """Whether scores include `net_utility`, which then ranks the agents."""
+        return self.costed or self.has_harm
+
+    @property
     def costed(self) -> bool:
         """Whether costs play a part, so that the episodes of a batch may end at different steps."""
         return self.has_costs or self.can_stop or self.budget is not None
@@ -96,3 +122,15 @@ class Layout:
         """The most problems whose pools and kernel matrices fit in a few gigabytes."""
         cells = (self.n_candidates + self.capacity) * self.design_dim + 16 * self.capacity**2
         return max(4 * MAX_CELLS // cells, 1)
+
+
+def _checked_price(price: Any) -> Price:
+    if price is None:
+        return None
+    if not isinstance(price, tuple | list):
+        check_number("price", price, 0, MAX_MAGNITUDE)
+        return price
+    ends = [check_number("price", end, 0, MAX_MAGNITUDE) for end in price]
+    if len(ends) != 2 or not 0 < ends[0] < ends[1]:
+        raise BedError(f"A range of prices is (low, high) with 0 < low < high, not {price!r}.")
+    return ends[0], ends[1]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -21,11 +21,17 @@ class Batch:
         """Apply `function` to every field."""
         return type(self)(**{name: function(value) for name, value in vars(self).items()})
 
+    def but(self, **changes: Tensor) -> Self:
+        """A copy with some fields changed: `dataclasses.replace`, in a tenth of the time."""
+        changed = object.__new__(type(self))
+        vars(changed).update(vars(self), **changes)
+        return changed
+
     def __getitem__(self, index: Any) -> Self:
         return self.map(lambda value: value[index])
 
     def __len__(self) -> int:
-        return len(next(iter(vars(self).values())))
+        return next(iter(vars(self).values())).shape[0]
 
     def to(self, device: torch.device | str) -> Self:
         """A copy on `device`."""
@@ -43,6 +49,8 @@ class Batch:
 
 def take(values: Tensor, rows: Tensor) -> Tensor:
     """Rows `(B, P)` of `values (B, N, ...)`, as `(B, P, ...)`."""
+    if values.dim() == 2:
+        return values.gather(1, rows)
     return values[torch.arange(len(values), device=values.device)[:, None], rows]
 
 
@@ -61,7 +69,7 @@ class State(Batch):
     """All that an agent may know. The history grows by one slot a step; a repeated pick leaves its slot masked."""
 
     history_x: Tensor  # (B, C, D)
-    history_y: Tensor  # (B, C)
+    history_y: Tensor  # (B, C), or (B, C, R) if a result is several numbers
     history_mask: Tensor  # (B, C), true where the slot holds a result
     history_row: Tensor  # (B, C), the result's row in the pool, or -1
     candidates: Tensor  # (B, N, D)
@@ -70,11 +78,12 @@ class State(Batch):
     steps_left: Tensor  # (B,), and 0 once the episode has ended
     costs: Tensor = _EMPTY  # (B, N) if the task has costs
     budget_left: Tensor = _EMPTY  # (B, 1) if the task has costs
+    price: Tensor = _EMPTY  # (B, 1) if each problem has its own
 
     def __post_init__(self) -> None:
-        for name in ("costs", "budget_left"):
+        for name in ("costs", "budget_left", "price"):
             if vars(self)[name] is None:
-                vars(self)[name] = self.history_y[:, :0]
+                vars(self)[name] = self.history_x.new_empty(self.history_x.shape[0], 0)
 
     @classmethod
     def start(
@@ -85,13 +94,14 @@ class State(Batch):
         context: Tensor | None = None,
         mask: Tensor | None = None,
         costs: Tensor = _EMPTY,
+        result_shape: Sequence[int] = (),
     ) -> State:
         """A state with no results, over `candidates (B, N, D)`, of which `mask (B, N)` marks the real rows."""
         size, n, dim = candidates.shape
         new = candidates.new_zeros
         return cls(
             history_x=new(size, 0, dim),
-            history_y=new(size, 0),
+            history_y=new(size, 0, *result_shape),
             history_mask=new(size, 0, dtype=torch.bool),
             history_row=new(size, 0, dtype=torch.long),
             candidates=candidates,
@@ -102,33 +112,35 @@ class State(Batch):
         )
 
     def with_results(self, x: Tensor, y: Tensor, mask: Tensor | None = None, rows: Tensor | None = None) -> State:
-        """Append results `x (B, P, D)`, `y (B, P)`; `mask (B, P)` marks those that count."""
-        mask = torch.ones_like(y, dtype=torch.bool) if mask is None else mask
-        rows = torch.full_like(y, -1, dtype=torch.long) if rows is None else rows.masked_fill(~mask, -1)
-        return replace(
-            self,
-            history_x=torch.cat([self.history_x, x * mask[..., None]], 1),
-            history_y=torch.cat([self.history_y, y * mask], 1),
+        """Append results `x (B, P, D)`, `y (B, P)` or `(B, P, R)`; `mask (B, P)` marks those that count."""
+        mask = y.new_ones(y.shape[:2], dtype=torch.bool) if mask is None else mask
+        rows = torch.full_like(mask, -1, dtype=torch.long) if rows is None else rows.where(mask, -1)
+        by_column = mask.unsqueeze(2)
+        return self.but(
+            history_x=torch.cat([self.history_x, x * by_column], 1),
+            history_y=torch.cat([self.history_y, y * (by_column if y.dim() == 3 else mask)], 1),
             history_mask=torch.cat([self.history_mask, mask], 1),
             history_row=torch.cat([self.history_row, rows], 1),
         )
 
     def with_rows(self, rows: Tensor, outcomes: Tensor, again: bool = False) -> State:
-        """Reveal distinct pool `rows (B, P)` of `outcomes (B, N)`. A row that is not available tells nothing.
+        """Reveal distinct pool `rows (B, P)` of `outcomes (B, N, ...)`, as `with_row_results` does."""
+        return self.with_row_results(rows, take(outcomes, rows), again)
+
+    def with_row_results(self, rows: Tensor, y: Tensor, again: bool = False) -> State:
+        """Append the results `y (B, P, ...)` of distinct pool `rows (B, P)`. One that is not available tells nothing.
 
         The rows are used up, unless they may be run `again`.
         """
-        fresh = self.action_mask.gather(1, rows)
-        told = self.with_results(take(self.candidates, rows), outcomes.gather(1, rows), fresh, rows)
-        return told if again else replace(told, action_mask=self.action_mask.scatter(1, rows, False))
+        told = self.with_results(take(self.candidates, rows), y, self.action_mask.gather(1, rows), rows)
+        return told if again else told.but(action_mask=self.action_mask.scatter(1, rows, False))
 
     def padded(self, capacity: int) -> State:
         """The same state with masked history slots added up to `capacity`."""
         extra = max(capacity - self.history_y.shape[1], 0)
-        return replace(
-            self,
+        return self.but(
             history_x=pad(self.history_x, (0, 0, 0, extra)),
-            history_y=pad(self.history_y, (0, extra)),
+            history_y=pad(self.history_y, (0, 0) * (self.history_y.dim() - 2) + (0, extra)),
             history_mask=pad(self.history_mask, (0, extra)),
             history_row=pad(self.history_row, (0, extra), value=-1),
         )
@@ -136,22 +148,26 @@ class State(Batch):
     def packed(self, width: int) -> State:
         """The same state with its results at the start of a history of `width` slots, which must hold them."""
         order = self.history_mask.byte().argsort(dim=1, descending=True, stable=True)[:, :width]
-        history = {name: vars(self)[name].gather(1, order) for name in ("history_y", "history_mask", "history_row")}
+        history = {name: take(vars(self)[name], order) for name in ("history_y", "history_mask", "history_row")}
         size, slots, dim = self.history_x.shape  # whole rows are copied several times faster than they are indexed
         rows = order + slots * torch.arange(size, device=order.device)[:, None]
         history["history_x"] = self.history_x.flatten(0, 1).index_select(0, rows.flatten()).view(*order.shape, dim)
-        return replace(self, **history).padded(width)
+        return self.but(**history).padded(width)
 
     def untried(self) -> Tensor:
         """The rows `(B, N)` that are neither padding nor used, whether or not the budget still covers them."""
         if not self.costs.shape[1]:
             return self.action_mask
-        return self.action_mask | ((self.costs > self.budget_left) & ~self.observed()[0])
+        return self.action_mask | ((self.costs > self.budget_left) & (self.runs() == 0))
+
+    def runs(self) -> Tensor:
+        """How many results each pool row has, `(B, N)`."""
+        zeros = self.history_row.new_zeros(len(self), self.action_mask.shape[1] + 1)
+        return zeros.scatter_add(1, self.history_row + 1, self.history_mask.long())[:, 1:]
 
     def observed(self) -> tuple[Tensor, Tensor]:
-        """For each pool row, whether it has a result `(B, N)`, and the mean of its results `(B, N)`."""
-        zeros = self.history_y.new_zeros(len(self), self.action_mask.shape[1] + 1)
-        count = zeros.scatter_add(1, self.history_row + 1, self.history_mask.to(zeros.dtype))[:, 1:]
+        """For each pool row, whether it has a result `(B, N)`, and the mean of its one-number results `(B, N)`."""
+        count, zeros = self.runs(), self.history_y.new_zeros(len(self), self.action_mask.shape[1] + 1)
         total = zeros.scatter_add(1, self.history_row + 1, self.history_y)[:, 1:]
         return count > 0, total / count.clamp_min(1)
 

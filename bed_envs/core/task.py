@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -12,8 +12,9 @@ from torch import Tensor
 from bed_envs.core.layout import Layout
 from bed_envs.core.protocols import Predictor
 from bed_envs.core.sketch import draw_outcomes
-from bed_envs.core.state import Problem, State, Truth, take
+from bed_envs.core.state import Belief, Problem, State, Truth
 from bed_envs.core.utility import Utility
+from bed_envs.support.errors import BedError
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -34,6 +35,33 @@ class Brief:
     def cost_of(self, designs: Tensor) -> Tensor:
         """The costs `(B, P)` of `designs (B, P, D)`. A pool whose costs are not a function of it sets `State.costs`."""
         return torch.ones_like(designs[..., 0])
+
+    def costs_after(self, done: Tensor) -> Tensor:
+        """The pool's costs `(..., N)` once the rows `done (..., N)` have been run, if `layout.shares_costs`."""
+        raise NotImplementedError
+
+    def allowed(self, state: State, designs: Tensor) -> Tensor:
+        """Which of `designs (B, P, D)` the history permits, `(B, P)`. It is asked only if `layout.restricted`."""
+        return torch.ones_like(designs[..., 0], dtype=torch.bool)
+
+    def expected_harm(self, state: State, belief: Belief, designs: Tensor) -> Tensor:
+        """The utility `(B, P)` that running `designs (B, P, D)` is expected to lose, if `layout.has_harm`."""
+        return torch.zeros_like(designs[..., 0])
+
+
+@runtime_checkable
+class Adopts(Protocol):
+    """A predictor that was made for one task, as a trained head is."""
+
+    def adopt(self, task: Brief) -> Predictor:
+        """The predictor, ready for `task`. It raises `BedError` if it was made for another."""
+
+
+def predictor_for(task: Brief, predictor: Any) -> Predictor | None:
+    """A user's choice of predictor, checked against the task."""
+    if predictor is not None and not callable(predictor):
+        raise BedError(f"predictor must be a GP, a TNDP's .predictor or another Predictor, not {predictor!r}.")
+    return predictor.adopt(task) if isinstance(predictor, Adopts) else predictor
 
 
 class Task(Brief, ABC):
@@ -65,8 +93,16 @@ class Task(Brief, ABC):
         if not self.layout.repeats:
             return state.with_rows(row, truth.outcomes)
         earlier = (state.history_row == row).sum(1, keepdim=True).clamp_max(truth.repeats.shape[2] - 1)
-        result = take(truth.repeats, row)[:, 0].gather(1, earlier)
-        return state.with_rows(row, result.expand_as(state.action_mask), again=True)
+        result = truth.repeats.flatten(1).gather(1, row * truth.repeats.shape[2] + earlier)
+        return state.with_row_results(row, result, again=True)
+
+    def harm(self, truth: Truth, designs: Tensor) -> Tensor:
+        """The utility `(B, P)` that running `designs (B, P, D)` really loses, if `layout.has_harm`."""
+        return torch.zeros_like(designs[..., 0])
+
+    def with_parameters(self, problem: Problem, parameters: Any, rng: torch.Generator) -> Problem:
+        """The same problems with another truth: `parameters` in the prior's own form, or a distribution of them."""
+        raise BedError(f"{self.env_id} has no parameters to fix. A ModelTask, Trial-v0 and Diagnosis-v0 have.")
 
     def metrics(self, decision: Tensor, state: State, truth: Truth) -> dict[str, Tensor]:
         """Further scores `(B,)` for `info` and comparisons."""

@@ -38,7 +38,7 @@ class Utility(ABC):
     def believe(self, state: State, predictor: Predictor) -> Belief:
         """The predictor's belief about the targets; an empty one when the decision needs none."""
         if not self.needs_belief:
-            return Belief(*[state.history_y[:, :0]] * 3)
+            return Belief(*[state.context[:, :0]] * 3)
         return predictor(state, self.targets(state))
 
     def log_likelihood(self, belief: Belief, state: State, truth: Truth) -> Tensor:

@@ -73,7 +73,8 @@ def check_options(owner: str, function: Callable[..., Any], options: Iterable[st
     if not any(p.kind is p.VAR_KEYWORD for p in parameters):
         for option in options:
             if option not in named:
-                raise BadOption(unknown(f"{owner} option", option, named))
+                python_says = f"{owner} got an unexpected keyword argument {option!r}."  # TorchRL looks for this
+                raise BadOption(f"{python_says} {unknown('option', option, named)}")
     for name, parameter in named.items():
         if parameter.default is parameter.empty and name not in options:
             raise BadOption(f"{owner} needs the option {name}=...")

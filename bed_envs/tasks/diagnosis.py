@@ -8,12 +8,15 @@ from zlib import crc32
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.distributions import Categorical
 
 from bed_envs.core.layout import Layout
-from bed_envs.core.state import Problem, State, Truth
+from bed_envs.core.state import Belief, Problem, State, Truth
 from bed_envs.core.task import Task
+from bed_envs.core.vocabulary import Unknowns, Vocabulary
 from bed_envs.predictors.panel import Panel
-from bed_envs.support.errors import BedError
+from bed_envs.support.errors import BedError, check_int
 from bed_envs.support.seeding import categorical, uniform
 from bed_envs.utilities.payoff import BestPayoff
 
@@ -65,9 +68,31 @@ class Diagnosis(Task):
         """Draw patients, and what each test would say about them."""
         panel, layout = self.panel.to(rng.device), self.layout
         hidden = categorical(rng, panel.prior.log().expand(size, -1))
-        outcomes = (uniform(rng, size, layout.n_candidates) < panel.p_positive.T[hidden]).float()
         tests = torch.eye(layout.n_candidates, layout.design_dim, device=rng.device).expand(size, -1, -1)
-        return Problem(State.start(tests, layout.horizon), Truth.of(outcomes, panel.utility[hidden].float()))
+        return Problem(State.start(tests, layout.horizon), self._truth(hidden, rng))
+
+    def with_parameters(self, problem: Problem, parameters: Any, rng: torch.Generator) -> Problem:
+        """Fix the hidden state by its number, or draw it from a `Categorical` over the states."""
+        size, states = len(problem.state), len(self.panel.prior)
+        if isinstance(parameters, Categorical) and parameters.logits.shape == (states,):
+            hidden = categorical(rng, parameters.logits.to(rng.device).expand(size, -1))
+        else:
+            number = check_int("The parameter, a hidden state's number,", parameters, 0, states - 1)
+            hidden = torch.full((size,), number, device=rng.device)
+        return Problem(problem.state, self._truth(hidden, rng))
+
+    def _truth(self, hidden: Tensor, rng: torch.Generator) -> Truth:
+        panel = self.panel.to(rng.device)
+        outcomes = uniform(rng, len(hidden), self.layout.n_candidates) < panel.p_positive.T[hidden]
+        return Truth.of(outcomes.float(), panel.utility[hidden].float())
+
+    def vocabulary(self) -> Vocabulary:
+        """Tests by their numbers, positive results as 1, and the chance of each hidden state."""
+        return Vocabulary(design=["test"], result=["positive"], outcomes=(0, 1), unknowns=self._states)
+
+    def _states(self, state: State, belief: Belief) -> Unknowns:
+        names = [f"state {number}" for number in range(len(self.panel.prior))]
+        return Unknowns.of_chances(names, self.panel.posterior(state)[0])
 
     def draw(self, axes: Axes, state: State, truth: Truth) -> None:
         """Each treatment's expected and true payoff, over the results so far."""

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Beta
+from torch.distributions import Beta, Distribution
 
-from bed_envs.core.layout import Layout
-from bed_envs.core.state import Problem, State, Truth
+from bed_envs.core.layout import Layout, Price
+from bed_envs.core.state import Belief, Problem, State, Truth
 from bed_envs.core.task import Task
+from bed_envs.core.vocabulary import Unknowns, Vocabulary
 from bed_envs.predictors.beta import BetaRates
-from bed_envs.support.errors import check_int
+from bed_envs.support.distributions import seeded
+from bed_envs.support.errors import BedError, check_int, check_number
 from bed_envs.support.figures import COLOURS
 from bed_envs.support.seeding import uniform
 from bed_envs.utilities import BestPayoff
@@ -25,12 +27,14 @@ class Trial(Task):
     """Adopt the best of `n_arms` treatments, after a trial of up to `horizon` patients who each have a `price`.
 
     Each arm's success rate is drawn from U(0, 1). An action treats one patient with one arm, or stops. The decision is
-    the arm with the highest posterior mean, and it earns that arm's true rate.
+    the arm with the highest posterior mean, and it earns that arm's true rate. With `skew`, the true rates are
+    U(0, 1) ** skew while the predictor keeps its uniform prior: above 1, good arms are rarer than it believes.
     """
 
     predictor: BetaRates
 
-    def __init__(self, n_arms: int = 2, price: float | None = 0.002, horizon: int = 30) -> None:
+    def __init__(self, n_arms: int = 2, price: Price = 0.002, horizon: int = 30, skew: float = 1.0) -> None:
+        self.skew = check_number("skew", skew, 0.1, 10)
         arms = check_int("n_arms", n_arms, 2, 32)
         self.layout = Layout(
             design_dim=arms, n_arms=arms, n_candidates=arms, horizon=horizon, repeats=True, price=price
@@ -39,16 +43,43 @@ class Trial(Task):
 
     def sample(self, size: int, rng: torch.Generator) -> Problem:
         """Draw the rates, and how the n-th patient of each arm would fare."""
-        arms, horizon = self.layout.n_arms, self.layout.horizon
-        rates = uniform(rng, size, arms)
-        patients = (uniform(rng, size, arms, horizon) < rates[..., None]).float()
+        arms = self.layout.n_arms
         designs = torch.eye(arms, device=rng.device).expand(size, -1, -1)
-        return Problem(State.start(designs, horizon), Truth.of(patients[..., 0], rates, repeats=patients))
+        rates = uniform(rng, size, arms) ** self.skew
+        return Problem(State.start(designs, self.layout.horizon), self._truth(rates, rng))
+
+    def with_parameters(self, problem: Problem, parameters: Any, rng: torch.Generator) -> Problem:
+        """Fix the arms' success rates `(K,)`, or draw them from a distribution, of all or of each alike."""
+        size, arms = problem.truth.values.shape
+        if isinstance(parameters, Distribution):
+            one_rate = not parameters.batch_shape + parameters.event_shape
+            with seeded(rng, torch.device("cpu")):
+                rates = parameters.sample((size, arms) if one_rate else (size,))
+        else:
+            rates = _numbers(parameters)[None].repeat_interleave(size, 0)
+        if rates.shape != (size, arms) or not ((rates >= 0) & (rates <= 1)).all():
+            raise BedError(f"The parameters of this trial are {arms} success rates from 0 to 1, not {parameters!r}.")
+        return Problem(problem.state, self._truth(rates.to(problem.truth.values), rng))
+
+    def _truth(self, rates: Tensor, rng: torch.Generator) -> Truth:
+        patients = (uniform(rng, *rates.shape, self.layout.horizon) < rates[..., None]).float()
+        return Truth.of(patients[..., 0], rates, repeats=patients)
 
     def metrics(self, decision: Tensor, state: State, truth: Truth) -> dict[str, Tensor]:
         """`lead`: by how much the best posterior mean is above the next."""
         first, second = self.predictor(state, state.candidates).mean.topk(2).values.unbind(1)
         return {"lead": first - second}
+
+    def vocabulary(self) -> Vocabulary:
+        """Arms by their numbers, successes as 1, and each arm's rate."""
+        return Vocabulary(design=["arm"], result=["success"], outcomes=(0, 1), unknowns=self._rates)
+
+    def _rates(self, state: State, belief: Belief) -> Unknowns:
+        from scipy.stats import beta
+
+        successes, failures = (counts[0, :, None].numpy(force=True) for counts in self.predictor.counts(state))
+        names = [f"rate[{arm}]" for arm in range(self.layout.n_arms)]
+        return Unknowns.of_quantiles(names, beta(1 + successes, 1 + failures).ppf)
 
     def draw(self, axes: Axes, state: State, truth: Truth) -> None:
         """Each arm's posterior, and its true rate."""
@@ -59,3 +90,11 @@ class Trial(Task):
             axes.axvline(float(truth.values[0, arm]), color=colour, linestyle=":")
         axes.set(xlabel="success rate (dotted: the truth)", ylabel="posterior density", xlim=(0, 1), ylim=(0, None))
         axes.legend(fontsize=8, ncols=1 + self.layout.n_arms // 12)
+
+
+def _numbers(values: Any) -> Tensor:
+    """The values as a tensor, which is empty if they are not numbers."""
+    try:
+        return torch.as_tensor(values, dtype=torch.float32)
+    except (TypeError, ValueError):
+        return torch.empty(0)
