@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol, Self, runtime_checkable
 import torch
 from torch import Tensor
 
-from bed_envs.core.state import Belief, State
+from bed_envs.core.state import Belief, State, Truth
 
 
 class Predictor(Protocol):
@@ -104,3 +104,20 @@ class ComparesArms(Protocol):
 
     def chances(self, belief: Belief) -> Tensor:
         """Each treatment's probability of being best, `(B, K)`."""
+
+
+@runtime_checkable
+class Labels(Protocol):
+    """A utility whose decision rests on the means of some numbers, which a network can learn to predict."""
+
+    @property
+    def picks(self) -> bool:
+        """Whether they are the payoffs of K decisions, of which one is picked. Otherwise they are to be estimated."""
+
+    def true_labels(self, truth: Truth) -> Tensor:
+        """Their true values, `(B, K)`."""
+
+
+def pays(utility: object) -> bool:
+    """Whether the utility picks the largest of some expected payoffs."""
+    return isinstance(utility, Labels) and utility.picks

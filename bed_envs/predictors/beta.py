@@ -1,12 +1,15 @@
 """The exact posterior of yes/no outcomes under several treatments."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from bed_envs.core.protocols import Results
+from bed_envs.core.futures import Futures, Menu, at
+from bed_envs.core.protocols import Results, pays
 from bed_envs.core.state import Belief, State
+from bed_envs.core.utility import Utility
 
 
 @dataclass(frozen=True)
@@ -14,6 +17,7 @@ class BetaRates:
     """Each arm's success rate is uniform at first, and so Beta(1 + successes, 1 + failures). A design is one-hot."""
 
     label = "exact posterior"
+    exact = True
 
     def counts(self, state: State) -> tuple[Tensor, Tensor]:
         """Each arm's successes `(B, K)` and failures `(B, K)`, in float64."""
@@ -32,6 +36,75 @@ class BetaRates:
 
     def imagine(self, state: State, designs: Tensor) -> Results:
         """A failure or a success."""
-        chance = self(state, designs).mean
-        outcomes = torch.arange(2.0, device=chance.device).expand(*chance.shape, 2)
-        return Results(outcomes, torch.stack([1 - chance, chance], 2))
+        return yes_or_no(self(state, designs).mean)
+
+    def foresee(self, utility: Utility, state: State, menu: Menu) -> "Counts | None":
+        """The counts, if the decision earns an arm's rate."""
+        if not pays(utility):
+            return None
+        successes, failures = (count[:, None] + 1 for count in self.counts(state))
+        return Counts(menu, successes, successes + failures)
+
+
+@dataclass(frozen=True)
+class Counts(Futures):
+    """Independent Beta posteriors of K rates, which take a result in by adding one. The best mean is adopted."""
+
+    successes: Tensor  # (B, W, K), the prior's included
+    totals: Tensor  # (B, W, K)
+
+    per_path = ("successes", "totals")
+    work = 20.0
+
+    def value(self) -> Tensor:
+        """The largest mean."""
+        return (self.successes / self.totals).amax(2)
+
+    def results(self, picks: Tensor) -> Results:
+        """A failure or a success."""
+        return yes_or_no(at(self.successes / self.totals, self.menu.rows.gather(1, picks)))
+
+    def told(self, picks: Tensor, outcomes: Tensor) -> Self:
+        """One more patient on each path."""
+        arm, won = self.menu.rows.gather(1, picks)[..., None], outcomes[..., None].to(self.totals)
+        successes, totals = self.successes.scatter_add(2, arm, won), self.totals.scatter_add(2, arm, 1 + 0 * won)
+        return replace(self, successes=successes, totals=totals)
+
+    def worlds(self, count: int) -> Self:
+        """Copies in float32. An arm's own noise already gives it the same patients under every plan."""
+        copies = super().worlds(count)
+        return replace(copies, successes=copies.successes.float(), totals=copies.totals.float())
+
+    def gains(self) -> Tensor:
+        """What is saved if a success lifts an arm above the leader, or a failure drops the leader below its rival."""
+        mean = self.successes / self.totals
+        rival = best_other(mean)
+        overtakes = mean * ((self.successes + 1) / (self.totals + 1) - rival)
+        falls = (1 - mean) * (rival - self.successes / (self.totals + 1))
+        return self._on_menu(overtakes.minimum(falls).clamp_min(0))
+
+    def promise(self) -> Tensor:
+        """The variance of a mean's move, times the density with which the arm's rate ties with its rival's."""
+        mean = self.successes / self.totals
+        var = mean * (1 - mean) / (self.totals + 1)
+        top, leader = mean.max(2, keepdim=True)
+        spread = var + var.gather(2, leader)
+        tie = ((-0.5 * (top - mean).square() / spread).clamp_min(-60).exp() * spread.rsqrt()).scatter(2, leader, 0.0)
+        tie = tie.scatter(2, leader, tie.sum(2, keepdim=True))  # the leader has a tie with each of the others
+        return self._on_menu(tie * var / (self.totals + 1))
+
+    def _on_menu(self, by_arm: Tensor) -> Tensor:
+        return by_arm.gather(2, self.menu.rows[:, None].expand(-1, by_arm.shape[1], -1))
+
+
+def yes_or_no(chance: Tensor) -> Results:
+    """The results 0 and 1 `(..., 2)`, where 1 has this `chance (...)`."""
+    outcomes = torch.arange(2.0, device=chance.device).expand(*chance.shape, 2)
+    return Results(outcomes, torch.stack([1 - chance, chance], -1))
+
+
+def best_other(values: Tensor) -> Tensor:
+    """For each of `values (..., K)`, the largest of the others."""
+    top, leader = values.max(-1, keepdim=True)
+    second = values.scatter(-1, leader, -torch.inf).amax(-1, keepdim=True)
+    return top.expand_as(values).scatter(-1, leader, second)

@@ -7,7 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bed_envs.core.futures import Menu
+from bed_envs.core.protocols import pays
 from bed_envs.core.state import Belief, State
+from bed_envs.core.utility import Utility
+from bed_envs.core.weighted import Choosing
 from bed_envs.support.errors import BedError, check_int
 from bed_envs.support.memory import LastCall
 
@@ -17,6 +21,7 @@ class Panel:
     """H hidden states, N tests and K treatments, in float64. As a predictor it gives each treatment's payoff."""
 
     label = "exact posterior"
+    exact = True
     prior: Tensor  # (H,)
     p_positive: Tensor  # (N, H)
     utility: Tensor  # (H, K)
@@ -68,6 +73,16 @@ class Panel:
         first, second = (posterior @ torch.cat([panel.p_positive.T, panel.utility**n], 1) for n in (1, 2))
         mean, square = ((targets.double() @ moment[..., None])[..., 0] for moment in (first, second))
         return Belief(mean, (square - mean.square()).clamp_min(1e-12), torch.zeros_like(mean))
+
+    def foresee(self, utility: Utility, state: State, menu: Menu) -> Choosing | None:
+        """The hidden states as weighted draws, if the decision earns a treatment's payoff."""
+        if not pays(utility):
+            return None
+        panel = self.to(menu.rows.device)
+        positive = panel.p_positive[menu.rows].mT
+        table = torch.stack([1 - positive, positive], 3)
+        outcomes = torch.arange(2.0, device=table.device).expand(*menu.rows.shape, 2)
+        return Choosing(menu, self.posterior(state)[:, None], table, outcomes, panel.utility.expand(len(state), -1, -1))
 
 
 def _array(name: str, values: Any, rank: int, probabilities: bool = False) -> Tensor:

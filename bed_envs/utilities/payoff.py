@@ -14,6 +14,7 @@ class BestPayoff(Utility):
 
     n_arms: int
     is_binary: bool = False
+    picks = True
     label = "payoff of the treatment"
 
     def targets(self, state: State) -> Tensor:
@@ -29,3 +30,7 @@ class BestPayoff(Utility):
     def realised(self, decision: Tensor, state: State, truth: Truth) -> Tensor:
         """The treatment's true payoff."""
         return truth.values.gather(1, decision[:, None])[:, 0]
+
+    def true_labels(self, truth: Truth) -> Tensor:
+        """Every treatment's true payoff, `(B, K)`."""
+        return truth.values

@@ -1,0 +1,133 @@
+"""What planning asks of a posterior: list a design's results, take one in without refitting, and value the decision.
+
+Shapes: B problems, W imagined paths of each, P designs on the menu, Z results of a design.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple, Protocol, Self, runtime_checkable
+
+import torch
+from torch import Tensor
+
+from bed_envs.core.protocols import Results
+from bed_envs.core.state import State, take
+from bed_envs.core.utility import Utility
+
+
+class Menu(NamedTuple):
+    """The designs that a plan may use."""
+
+    designs: Tensor  # (B, P, D)
+    rows: Tensor  # (B, P), their rows in the pool, or -1 in a box
+
+    @classmethod
+    def of_rows(cls, state: State, rows: Tensor) -> "Menu":
+        """The pool's `rows (B, P)`."""
+        return cls(take(state.candidates, rows), rows)
+
+    @classmethod
+    def of_points(cls, points: Tensor) -> "Menu":
+        """The `points (B, P, D)` of a box."""
+        return cls(points, torch.full_like(points[..., 0], -1, dtype=torch.long))
+
+    def only(self, picks: Tensor) -> "Menu":
+        """The designs at the places `picks (B, Q)`."""
+        return Menu(take(self.designs, picks), self.rows.gather(1, picks))
+
+
+@dataclass(frozen=True)
+class Futures(ABC):
+    """A posterior on each of W paths, which starts as the one path of no further results.
+
+    A subclass gives `value`, `results` and `told`, and names its `per_path` fields. The other methods follow from
+    those, and a subclass overrides them where it has a closed form.
+    """
+
+    menu: Menu
+
+    per_path: ClassVar[tuple[str, ...]] = ()  # the fields whose shape is (B, W, ...)
+    steady: ClassVar[bool] = False  # `value` is minus an expected regret, which varies little from path to path
+
+    @abstractmethod
+    def value(self) -> Tensor:
+        """The expected utility `(B, W)` of deciding now. It may be off by anything that no result moves on average."""
+
+    @abstractmethod
+    def results(self, picks: Tensor) -> Results:
+        """What the designs at the places `picks (B, W)` may give, `(B, W, Z)`."""
+
+    @abstractmethod
+    def told(self, picks: Tensor, outcomes: Tensor) -> Self:
+        """The posterior once `picks (B, W)` gave `outcomes (B, W)`."""
+
+    @property
+    def work(self) -> float:
+        """About how many numbers `gains` touches for one design on one path. It sizes searches and their parts."""
+        return 100.0
+
+    def paths(self, index: Tensor) -> Self:
+        """Only the paths `index (B, V)`, which may repeat."""
+        return replace(self, **{name: take(getattr(self, name), index) for name in self.per_path})
+
+    def worlds(self, count: int) -> Self:
+        """`count` copies of the one path, for sampling. Each may be tied to a world, from which `draw` then draws."""
+        return self.paths(self.menu.rows.new_zeros(len(self.menu.rows), count))
+
+    def draw(self, picks: Tensor, levels: Tensor) -> Tensor:
+        """One outcome `(B, W)` of each of `picks (B, W)`, as a function of uniform `levels (B, W)`."""
+        outcomes, chances = self.results(picks)
+        return at(outcomes, passed(chances, levels))
+
+    def gains(self) -> Tensor:
+        """Each design's expected Decision Utility Gain, `(B, W, P)`."""
+        now, each = self.value(), []
+        for place in range(self.menu.rows.shape[1]):
+            picks = torch.full_like(now, place, dtype=torch.long)
+            outcomes, chances = self.results(picks)
+            after = torch.stack([self.told(picks, outcome).value() for outcome in outcomes.unbind(2)], 2)
+            each.append((chances * (after - now[..., None])).sum(2))
+        return torch.stack(each, 2)
+
+    def promise(self) -> Tensor:
+        """How much each design tells about which decision is best, `(B, W, P)`, in any unit and at least 0.
+
+        Rollouts follow it, so it should tell designs apart even where no single result can change the decision.
+        """
+        return self.gains().clamp_min(0)
+
+    def harm(self) -> Tensor | None:
+        """Each design's expected harm `(B, W, P)`, if the posterior can follow it."""
+        return None
+
+    def error(self) -> Tensor | None:
+        """The standard error `(B, W, P)` of `gains`, if the posterior is a random sample."""
+        return None
+
+
+@runtime_checkable
+class Foresees(Protocol):
+    """A predictor that can take in imagined results without refitting. Any other is called on imagined states."""
+
+    def foresee(self, utility: Utility, state: State, menu: Menu) -> Futures | None:
+        """The posterior of this state, on one path; None for a utility that it can't value."""
+
+
+@runtime_checkable
+class Shortlists(Protocol):
+    """A predictor that can tell cheaply which rows of a large pool are worth valuing."""
+
+    def shortlist(self, utility: Utility, state: State, count: int) -> Tensor:
+        """Up to `count` distinct rows `(B, P)`, best first, with the rows that are not available last."""
+
+
+def at(values: Tensor, picks: Tensor) -> Tensor:
+    """The entry `picks (B, W)` of each path's `values (B, W, P, ...)`, as `(B, W, ...)`."""
+    index = picks.view(*picks.shape, *[1] * (values.dim() - 2))
+    return values.take_along_dim(index, 2)[:, :, 0]
+
+
+def passed(chances: Tensor, levels: Tensor) -> Tensor:
+    """The first of `chances (..., Z)` at which their running share passes `levels (...)`."""
+    total = chances.cumsum(-1)
+    return (total[..., :-1] <= levels[..., None] * total[..., -1:]).sum(-1)
