@@ -1,12 +1,17 @@
 """What decides how an agent plays: its options, its weights and its code, as digests that outlive the process."""
 
+import ast
 import random
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import cache, partial
 from hashlib import sha256
 from importlib import import_module
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec, resolve_name
+from itertools import accumulate
 from pathlib import Path, PurePath
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -15,6 +20,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
+from torch import nn
 
 from bed_agents.core.agent import Agent
 from bed_envs.core.task import Brief
@@ -140,3 +146,52 @@ def _is_users(module: str | None) -> bool:
 def _release(module: str | None) -> str:
     package = str(module).partition(".")[0]
     return "" if package in _OURS else str(getattr(sys.modules.get(package), "__version__", ""))
+
+
+def users_source(*modules: str) -> str:
+    """A digest of the user's files behind `modules`: their own, and those that they import in turn."""
+    files: dict[str, bytes] = {}
+    waiting = list(modules)
+    while waiting:
+        name = waiting.pop()
+        if name not in files and (spec := _users_spec(name)):
+            files[name] = Path(str(spec.origin)).read_bytes()
+            waiting += _imports(files[name], spec.parent)
+    return digest(sorted(files.items()))
+
+
+def _users_spec(name: str) -> ModuleSpec | None:
+    """Where a module's source is, unless it is ours, an installed library's, or no module at all."""
+    package = name.partition(".")[0]
+    if package in _OURS or (package != name and _is_installed(package)):
+        return None
+    with suppress(ImportError, ValueError):
+        spec = find_spec(name)
+        if spec and str(spec.origin).endswith(".py") and not _is_installed(package):
+            return spec
+    return None
+
+
+def _is_installed(package: str) -> bool:
+    with suppress(ImportError, ValueError):
+        return str(getattr(find_spec(package), "origin", None)).startswith(_LIBRARIES)
+    return False
+
+
+def _imports(source: bytes, package: str | None) -> Iterator[str]:
+    """The modules that some source may import, with their parents."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            base = "." * node.level + (node.module or "") if isinstance(node, ast.ImportFrom) else ""
+            with suppress(ImportError):
+                prefix = resolve_name(base, package).split(".") if base else []
+                for alias in node.names:
+                    yield from accumulate([*prefix, *alias.name.split(".")], "{}.{}".format)
+
+
+def weights(*players: Any) -> str:
+    """A digest of the networks that agents or predictors hold."""
+    holders = [holder for player in players for holder in (player, getattr(player, "predictor", None))]
+    networks = [getattr(holder, name, None) for holder in holders for name in ("policy", "network")]
+    tensors = [tensor for each in networks if isinstance(each, nn.Module) for tensor in each.state_dict().values()]
+    return digest(b"".join(tensor.double().cpu().numpy().tobytes() for tensor in tensors))

@@ -1,0 +1,107 @@
+"""Knowing a task by what it does on a few fixed problems, whatever its code looks like and wherever that lives."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bed_envs.core.model import Draws, Mechanistic
+from bed_envs.core.state import Belief, State, Truth
+from bed_envs.core.task import Task
+from bed_envs.support.errors import BedError
+from bed_envs.support.seeding import categorical, normal, stream, uniform
+
+Fingerprint = dict[str, Any]  # JSON: {"sizes": {name: count}, "parts": {name: five numbers}}
+_SIZES = ("horizon", "n_candidates", "n_initial", "k")
+_STEPS = 4
+
+
+@torch.no_grad()
+def fingerprint(task: Task) -> Fingerprint:
+    """A summary of the task's prior, designs, results, payoffs, costs, harm and rule, for `changed` to compare.
+
+    The price and the budget play no part, and neither does the particles' approximation.
+    """
+    with torch.device("cpu"):
+        parts = {name: _summary(values) for name, values in _behaviour(task).items()}
+    return {"sizes": {name: getattr(task.layout, name) for name in _SIZES}, "parts": parts}
+
+
+def changed(before: Mapping[str, Any], task: Task, resize: bool = False) -> str | None:
+    """The first part, such as "results", in which `task` differs from a fingerprint by more than rounding; or None.
+
+    With `resize`, a task whose options give it another horizon, pool size or k is compared at the fingerprint's.
+    """
+    sizes = {name: size for name, size in before["sizes"].items() if getattr(task.layout, name) != size}
+    if sizes and not resize:
+        return min(sizes)
+    if sizes:
+        try:
+            task = task.remake(**sizes)
+        except (BedError, AttributeError):  # that size is no option of the task
+            return min(sizes)
+    then, now = before["parts"], fingerprint(task)["parts"]
+    return next((name for name in now | then if not _close(then.get(name), now.get(name))), None)
+
+
+def _behaviour(task: Task) -> dict[str, Tensor]:
+    """What the task does in a few steps of random designs."""
+    layout, rng = task.layout, stream(0, "fingerprint designs")
+    state, truth = task.sample(_problem_count(task), stream(0, "fingerprint problems"))
+    designs = uniform(rng, len(state), 8, layout.design_dim, low=-1) if layout.continuous else state.candidates
+    parts = {"prior": truth.values, "designs": torch.cat([designs.flatten(1), state.context], 1)}
+    permitted = []
+    for step in range(min(_STEPS, layout.horizon)):
+        action = designs[:, step] if layout.continuous else categorical(rng, state.action_mask.float().log())
+        state = task.observe(state, truth, action)
+        if layout.restricted:
+            permitted.append(task.allowed(state, designs))
+    parts["results"] = state.history_y
+    if isinstance(task, Mechanistic) and task.model.likelihood is not None:  # yes/no results hide a small change
+        history = state.history_x, state.history_y, state.history_mask
+        parts["likelihood"] = task.model.log_likelihood(truth.values[:, None], *history)
+    decision, _ = task.utility.decide(state, _some_belief(task, state, truth, rng))
+    parts["payoffs"] = task.utility.realised(decision, state, truth)
+    if layout.has_costs:
+        parts["costs"] = state.costs if state.costs.shape[1] else task.cost_of(designs)
+    if layout.has_harm:
+        parts["harm"] = task.harm(truth, designs)
+    if layout.restricted:
+        parts["allowed designs"] = torch.stack(permitted)
+    return parts
+
+
+def _problem_count(task: Task) -> int:
+    """As many problems as take a few hundredths of a second."""
+    if task.layout.continuous:
+        return 32 if isinstance(task, Mechanistic) else 2
+    return max(min(1000 // task.layout.n_candidates, 32), 2)
+
+
+def _some_belief(task: Task, state: State, truth: Truth, rng: torch.Generator) -> Belief:
+    """A belief that leads to varied decisions, with no near ties for rounding to break."""
+    if isinstance(task, Mechanistic):  # sure of another problem's parameters
+        points = truth.values.roll(1, 0)[:, None]
+        weights = torch.ones_like(points[..., 0])
+        return Draws.of(points, weights, weights.log())
+    belief = task.utility.believe(state, task.predictor)
+    return belief.but(mean=belief.mean + belief.var.sqrt() * normal(rng, *belief.mean.shape))
+
+
+def _summary(values: Tensor) -> list[float]:
+    """The mean, the deviation and three fixed projections, which any change to the values moves."""
+    values = values.double().flatten().nan_to_num(0.0, 0.0, 0.0)
+    count = max(len(values), 1)
+    mean = values.sum() / count
+    centred = (values - mean) / count**0.5
+    projections = normal(stream(0, "projections"), 3, len(values)).double() @ centred
+    return [float(f"{number:.8g}") for number in (mean, centred.norm(), *projections)]
+
+
+def _close(first: list[float] | None, second: list[float] | None) -> bool:
+    if first is None or second is None:
+        return False
+    mean, deviation = first[:2]
+    rounding = 1e-3 * deviation + 1e-5 * abs(mean)
+    return all(abs(a - b) <= rounding for a, b in zip(first, second, strict=True))
