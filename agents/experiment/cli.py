@@ -14,7 +14,7 @@ from bed_envs.support.files import real_path
 
 _OPTIONS = (
     "top minimize budget agent decision target ignore keep categorical failed seed "
-    "space require cost price tolerance same cheap cheap_cost"
+    "space require cost price tolerance same cheap cheap_cost sheet"
 )
 _OUTPUTS = {"plot": [".png", ".pdf", ".svg"], "report": [".html", ".htm"], "write": [".csv", ".tsv", ".xlsx"]}
 _FLAGS = [*_OPTIONS.split(), *_OUTPUTS, "outcome", "weigh", "n", "json", "append", "overwrite"]
@@ -45,6 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     add = parser.add_argument_group("the table").add_argument
     add("table", type=Path, metavar="TABLE", help="a .csv, .tsv or .xlsx file, of at most 200,000 rows")
+    add("--sheet", metavar="NAME", help="the sheet of a workbook; default: the one that has the outcome")
     add("--space", type=Path, metavar="FILE", help="factors in TOML. A TABLE that doesn't exist gets the first plan")
     add("--ignore", **several, metavar="COLUMN", help="columns that are not inputs")
     add("--keep", **several, metavar="COLUMN", help="columns to use although they look like ids")
@@ -156,7 +157,7 @@ def _suggest(arguments: argparse.Namespace) -> int:
         done.append(f"Wrote the first plan to {arguments.table}. Enter the results there, and run this again.")
     elif arguments.append:
         new = [each.values for each in runs if each.row >= len(table)]
-        sheets.append_runs(arguments.table, table, new, sheets.numeric_columns(experiment.table))
+        sheets.append_runs(arguments.table, table, new)
         done.append(f"Added {len(new)} new runs to {arguments.table}.")
     if arguments.write:
         experiment.write(arguments.write, runs, arguments.overwrite)

@@ -55,6 +55,7 @@ class Experiment(Campaign):
         same: columns whose setting all the runs of a batch share.
         cheap: the column of a cheap assay, which points the same way as the outcome.
         cheap_cost: what that costs, where a run of the outcome costs its `cost`, or else 1.
+        sheet: the title of the sheet to read, in a workbook that has the outcome on several.
     """
 
     def __init__(
@@ -82,12 +83,14 @@ class Experiment(Campaign):
         same: Names = (),
         cheap: str | None = None,
         cheap_cost: float | None = None,
+        sheet: str | None = None,
     ) -> None:
         if not isinstance(outcome, str | int):
             raise BedError(f"outcome must name one column, not {outcome!r}. Name others under require or weigh.")
         weights = {name: check_number(f"The weight of {name}", value) for name, value in dict(weigh or {}).items()}
         setup, ledger, notes = Request(
             source=table,
+            sheet=sheet,
             goal=Goal(outcome, check_flag("minimize", minimize), weights, parse_limits(listed(require))),
             top=check_int("top", top, 1),
             space=None if space is None else Space.read(space),
@@ -196,13 +199,9 @@ class Experiment(Campaign):
 
     def write(self, path: PathLike, runs: Sequence[Suggestion], overwrite: bool = False) -> None:
         """Write runs as a new .csv, .tsv or .xlsx file, with the table's columns and the outcomes left blank."""
-        header, records = list(self.table.fields), [each.values for each in runs]
-        if self.setup.cheap:
-            header, records = (
-                [*header, "assay to run"],
-                [each.values | {"assay to run": each.assay or ""} for each in runs],
-            )
-        sheets.write_runs(path, header, records, sheets.numeric_columns(self.table), overwrite)
+        extra = ["assay to run"] if self.setup.cheap else []
+        records = [each.values | dict.fromkeys(extra, each.assay or "") for each in runs]
+        sheets.write_runs(path, self.table, records, overwrite, extra)
 
     def report(self, path: PathLike, runs: Sequence[Suggestion] = (), overwrite: bool = False) -> None:
         """Write one self-contained HTML page on the campaign. Its next plan is `runs`, or else those pending."""

@@ -11,8 +11,7 @@ import pandas as pd
 from bed_envs.core.layout import MAX_CELLS, MAX_COLUMNS
 from bed_envs.data.inputs import doubt, left_out
 from bed_envs.data.numerals import Field, same_unit
-from bed_envs.data.tables import Names as Names
-from bed_envs.data.tables import Table, plain
+from bed_envs.data.tables import Names, Table, plain
 from bed_envs.data.workbooks import ERRORS
 from bed_envs.support.errors import BedError, check_int
 
@@ -166,11 +165,6 @@ class Encoding:
         """The inputs and then the treatment, `(n, D)`."""
         advice = "Give a candidate one row for each treatment that it could get."
         return np.hstack([self.covariates(table), *([self.treatment.encode(table, advice)] if self.treatment else [])])
-
-
-def select(table: Table, names: Names) -> list[str]:
-    """The same as `table.select(names)`."""
-    return table.select(names)
 
 
 def _labels(cells: Field, levels: Sequence[str] = ()) -> np.ndarray:

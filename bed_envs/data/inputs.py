@@ -7,13 +7,18 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from bed_envs.core.layout import MAX_MAGNITUDE
+from bed_envs.data.appearance import UNCOMPUTED
 from bed_envs.data.numerals import NO_VALUE, Field
 from bed_envs.data.tables import Table, plain
-from bed_envs.data.workbooks import UNCOMPUTED
 
 _ID_NAME = re.compile(
     r"(.*[ _.-])?(id|index|entry|row|run|sample|patient|subject|exp|experiment|no\.?|nr\.?|#)|unnamed: \d+|column 1"
 )
+_COUNT_NAME = re.compile(  # of a column that is an id if it counts the rows, however few they are
+    r"(.*[ _.-])?(n|nº|n°|№|seq|idx|test|batch|vial|tube|well|reaction|rxn|case|item|obs|point|step|round|iter"
+    r"|iteration|versuch|essai)|.*(trial|number|num\.?|order|no\.?|nr\.?|#)"
+)
+_NO_NAME = re.compile(r"(unnamed:|column) \d+")
 _REMARKS_NAME = re.compile(r"(.*[ _.-])?(notes?|comments?|remarks?)")
 _RECORD_NAME = re.compile(r"(.*[ _.-])?(observations?|description|date|timestamp|operator|status)")
 
@@ -32,9 +37,11 @@ def left_out(table: Table, names: Sequence[str], kept: Collection[str]) -> dict[
             reasons[name] = "holds results, some of them pending"
         elif _holds_remarks(name, field):
             reasons[name] = "looks like remarks"
+        elif _NO_NAME.fullmatch(plain(name)) and (field.text == "").any():
+            reasons[name] = "has gaps and no heading"
     ids = [name for name, field in free.items() if name not in reasons and _is_id(name, field)]
     if len(ids) + len(reasons) + len(constant) == len(names):  # the only varying input is not a label
-        ids = [name for name in ids if np.isnan(fields[name].values).any() or _has_id_name(name)]
+        ids = [name for name in ids if np.isnan(fields[name].values).any() or has_id_name(name)]
     reasons = dict.fromkeys(ids, "looks like an id") | reasons
     notes = {name: f"{reason}, so it is not used. To use it, name it under keep" for name, reason in reasons.items()}
     notes |= dict.fromkeys(constant, "is the same in every row, so it is not used")
@@ -53,7 +60,8 @@ def doubt(name: str, field: Field, levels: Sequence[str]) -> str:
         return "is used as an input. Ignore it if it only keeps a record"
     if levels:
         return ""
-    if len(field.values) >= 8 and _is_whole(field) and not field.unit and (np.diff(field.values) > 0).all():
+    steps = np.diff(field.values) if _is_whole(field) and not field.unit else np.zeros(1)
+    if (len(steps) >= 7 and (steps > 0).all()) or (len(steps) >= 4 and (steps == 1).all()):
         return "rises with the row, as an id would. Ignore it if it is one"
     return field.note
 
@@ -71,7 +79,8 @@ def _holds_remarks(name: str, field: Field) -> bool:
     return len(written) <= len(field.text) / 2 and (sentences or one_offs)
 
 
-def _has_id_name(name: str) -> bool:
+def has_id_name(name: str) -> bool:
+    """Whether a column is called what ids are, such as "sample no."."""
     return bool(_ID_NAME.fullmatch(plain(name))) or name.endswith(("ID", "Id"))
 
 
@@ -86,8 +95,10 @@ def _is_id(name: str, field: Field) -> bool:
     if count < 0.9 * rows:
         return False
     if np.isnan(values).all() or (field.unit and not field.numeric):
-        return _has_id_name(name) or count >= 5
+        return has_id_name(name) or count >= 5
     if field.unit or not _is_whole(field):
         return False
     in_order = count == rows or (np.diff(values) >= 0).all()
-    return _has_id_name(name) or bool(count >= 8 and np.ptp(values) < 1.1 * count and in_order)
+    if _COUNT_NAME.fullmatch(plain(name)) and in_order and np.ptp(values) < 1.5 * count:
+        return True
+    return has_id_name(name) or bool(count >= 8 and np.ptp(values) < 1.1 * count and in_order)

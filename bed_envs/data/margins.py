@@ -60,5 +60,5 @@ def _sums_up(above: np.ndarray, row: np.ndarray) -> bool:
         return False
     if label in map(plain, column):
         return False
-    numbered = sum(bool(re.search(r"\d", cell)) for cell in column) > len(column) / 2
+    numbered = sum(bool(re.search(r"\d", cell)) for cell in column) > (column != "").sum() / 2
     return bool(_TOTAL.fullmatch(label)) or (numbered and row[place][0].isupper())

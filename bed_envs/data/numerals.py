@@ -42,6 +42,8 @@ class Field:
         fault: why the values can't be trusted. It matters only if the column is used as numbers.
         note: what the user should know in that case.
         as_text: the cells are as they were typed, at the user's wish.
+        mark: the decimal mark that the file's cells show or imply, or "" if they have no mark.
+        shares: a workbook shows the values as percentages.
     """
 
     text: np.ndarray
@@ -50,6 +52,13 @@ class Field:
     fault: Fault | None = None
     note: str = ""
     as_text: bool = False
+    mark: str = ""
+    shares: bool = False
+
+    @property
+    def percent(self) -> float | None:
+        """The value that the user sees as 100%, or None if the column shows no percentages."""
+        return 100.0 if self.unit.endswith("%") else 1.0 if self.shares else None
 
     def says(self, words: Collection[str]) -> np.ndarray:
         """Which cells `(n,)` are one of `words`, which are in lower case and aren't numbers."""
@@ -121,12 +130,21 @@ def read_fields(
     return fields
 
 
+def spelled(cell: str, mark: str, beyond_doubt: bool) -> str:
+    """A cell of a numeric `Field` with this decimal `mark`. `beyond_doubt` makes 2.804 into 2.8040, not thousands."""
+    if not (parts := _CELL.fullmatch(cell)):
+        return cell
+    digits = parts["digits"] + "0" * bool(beyond_doubt and _TWO_WAYS.fullmatch(parts["digits"]))
+    return cell[: parts.start("digits")] + digits.replace(".", mark) + cell[parts.end("digits") :]
+
+
 def _plain_field(cells: Sequence[str]) -> Field | None:
     """The common column, of nothing but blanks and numbers as Python writes them, read quickly."""
-    if not _NOT_PLAIN.search("".join(cells)):
+    if not _NOT_PLAIN.search(joined := "".join(cells)):
         with suppress(ValueError):
             filled = [cell or "nan" for cell in cells] if "" in cells else cells
-            return Field(np.array(cells, object), np.fromiter(map(float, filled), float, len(cells)))
+            values = np.fromiter(map(float, filled), float, len(cells))
+            return Field(np.array(cells, object), values, mark="." * ("." in joined))
     return None
 
 
@@ -164,7 +182,9 @@ def _field(cells: Sequence[str], numerals: Mapping[str, _Numeral], separator: st
         return Field(np.array(cells, object), values, unit, (list(cells).index(problem[0]), problem[1]))
     written = {cell: each.currency + numbers[cell] + each.after for cell, each in numerals.items()}
     notes = [note] * bool(note) + [f"is read as amounts in {unit}"] * bool(unit)
-    return Field(np.array([written.get(cell, cell) for cell in cells], object), values, unit, note=", and ".join(notes))
+    text = np.array([written.get(cell, cell) for cell in cells], object)
+    has_marks = any(re.search("[.,]", each.digits) for each in numerals.values())
+    return Field(text, values, unit, note=", and ".join(notes), mark=mark * has_marks)
 
 
 def _infinity(cell: str) -> float:

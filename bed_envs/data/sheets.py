@@ -4,9 +4,9 @@ import csv
 import gzip
 import io
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -14,13 +14,31 @@ import pandas as pd
 
 from bed_envs.core.layout import MAX_COLUMNS, MAX_POOL
 from bed_envs.data import workbooks
+from bed_envs.data.workbooks import Grid
 from bed_envs.support.errors import BedError, MissingFile, unknown
-from bed_envs.support.files import PathLike
+from bed_envs.support.files import PathLike, read_bytes
 
 MAX_BYTES = 200_000_000
 _HEADER_LINES = 50
 _BLOCK = 256  # rows that fit the cache
-Rows = Sequence[Sequence[str]]
+Rows = Sequence[list[str]]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a table lies in its file.
+
+    Attributes:
+        anchors: the names by which its header was found.
+        places: each column's place in a line, from 0.
+        width: the cells of the header's line, blank ones included.
+        end: the last line that holds anything.
+    """
+
+    anchors: Sequence[str | int]
+    places: Sequence[int]
+    width: int
+    end: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +48,9 @@ class Sheet:
     frame: pd.DataFrame
     lines: Sequence[int] | None = None
     separator: str | None = None
-    notes: tuple[str, ...] = ()
+    notes: Sequence[str] = ()
+    shown_as_percent: Sequence[int] = ()  # the columns, by their places in `frame`
+    origin: Origin | None = None
 
 
 def plain(name: object) -> str:
@@ -44,23 +64,48 @@ def check_size(rows: int, columns: int, source: object) -> None:
         raise BedError(f"{source} is above the limit of {MAX_POOL:,} rows and {MAX_COLUMNS:,} columns. Keep fewer.")
 
 
-def read_sheet(source: PathLike, anchors: Sequence[str | int]) -> Sheet:
+def read_sheet(source: PathLike, anchors: Sequence[str | int], sheet: str | None = None) -> Sheet:
     """The table in a file. Its header is the line that names one of `anchors`; with no name among them, it has none."""
     path = Path(str(source)).expanduser()
     if not path.is_file():
         raise MissingFile(f"{path} is not a file. Give a .csv, .tsv or .xlsx table.")
     if path.stat().st_size > MAX_BYTES:
         raise BedError(f"{path} is above the limit of {MAX_BYTES // 10**6} MB. Keep fewer rows or columns.")
+    return parse_sheet(read_bytes(path), path, anchors, sheet)
+
+
+def parse_sheet(content: bytes, path: Path, anchors: Sequence[str | int], sheet: str | None = None) -> Sheet:
+    """What `read_sheet` gives, if the file has this `content`."""
     names = [anchor for anchor in anchors if isinstance(anchor, str)]
     if path.suffix.lower() in workbooks.SUFFIXES:
-        sheets, notes = workbooks.read_workbook(path, MAX_BYTES)
-        frame, lines = _below_header(path, _choose_sheet(path, sheets, names), names)
-        return Sheet(frame, lines, notes=notes)
-    text = _read_text(path)
+        grids = workbooks.read_workbook(content, path, None if sheet is None else str(sheet))
+        return _below_header(path, _choose_sheet(path, grids, names), anchors, None)
+    if sheet is not None:
+        raise BedError(f"{path} is not a workbook, so it has no sheet {sheet!r}. Leave the sheet out.")
+    text = decode(content, path).removeprefix("\N{BYTE ORDER MARK}").replace("\0", "")
     start = text[:1_000_000].splitlines()[:_HEADER_LINES]
     separator = max(",;\t|", key=lambda each: max(_merits(_split(path, "\n".join(start), each, False), names)))
-    frame, lines = _below_header(path, _split(path, text, separator, True), names)
-    return Sheet(frame, lines, separator)
+    return _below_header(path, Grid(_split(path, text, separator, True)), anchors, separator)
+
+
+def decode(content: bytes, path: Path) -> str:
+    """The text of a file, which is gzipped if its name says so."""
+    try:
+        if path.suffix == ".gz":
+            with gzip.open(io.BytesIO(content)) as file:
+                content = file.read(MAX_BYTES + 1)
+        if len(content) > MAX_BYTES:
+            raise BedError(f"{path} unpacks to more than {MAX_BYTES // 10**6} MB. Keep fewer rows or columns.")
+        return content.decode()
+    except UnicodeDecodeError as error:
+        raise BedError(f'{path} is not UTF-8 text. Save it as "CSV UTF-8" or as .xlsx.') from error
+    except (OSError, EOFError, zlib.error) as error:
+        raise BedError(f"Can't read {path}: {error}. Save it again as CSV.") from error
+
+
+def records(lines: Iterable[str], separator: str, strict: bool = True) -> Iterator[list[str]]:
+    """The cells of each row. A quoted cell may run over several `lines`."""
+    return csv.reader(lines, delimiter=separator, skipinitialspace=separator != "\t", strict=strict)
 
 
 def _merits(rows: Rows, names: Sequence[str]) -> list[tuple[bool, int]]:
@@ -70,34 +115,67 @@ def _merits(rows: Rows, names: Sequence[str]) -> list[tuple[bool, int]]:
     return [(not wanted.isdisjoint(row), len(row)) for row in cells]
 
 
-def _choose_sheet(path: Path, sheets: dict[str, Rows], names: Sequence[str]) -> Rows:
+def _choose_sheet(path: Path, grids: dict[str, Grid], names: Sequence[str]) -> Grid:
     """The one sheet that has one of `names`, or else the first."""
-    found = [title for title, rows in sheets.items() if max(_merits(rows, names))[0]]
+    found = [title for title, grid in grids.items() if max(_merits(grid.rows, names))[0]]
     if len(found) > 1:
-        raise BedError(f"{path} has the column in several sheets: {found}. Save the one to use on its own.")
-    return sheets[found[0]] if found else next(iter(sheets.values()), [])
+        raise BedError(f"{path} has the column in several sheets: {found}. Name one with --sheet (sheet= in Python).")
+    return grids[found[0]] if found else next(iter(grids.values()), Grid([]))
 
 
-def _below_header(path: Path, rows: Rows, names: Sequence[str]) -> tuple[pd.DataFrame, list[int]]:
-    """The rows that aren't empty below the likeliest header, and their lines."""
-    filled = [(line, row) for line, row in enumerate(rows, 1) if any(map(str.strip, row))]
+def _below_header(path: Path, grid: Grid, anchors: Sequence[str | int], separator: str | None) -> Sheet:
+    """The rows below the likeliest header that have something under one of its headings."""
+    names = [anchor for anchor in anchors if isinstance(anchor, str)]
+    filled = {line: row for line, row in enumerate(grid.rows, 1) if any(map(str.strip, row))}
     if not filled:
         raise BedError(f"{path} is empty. Add a header, and one row for each candidate.")
-    merits = _merits([row for _, row in filled[:_HEADER_LINES]], names)
-    start = merits.index(max(merits))
-    header = [cell.strip() for cell in filled[start][1]]
-    if names and not merits[start][0]:
+    merits = _merits(list(islice(filled.values(), _HEADER_LINES)), names)
+    top = list(filled)[merits.index(max(merits))]
+    header = [cell.strip() for cell in filled[top]]
+    if names and not max(merits)[0]:
         raise BedError(f"{path}: " + unknown("column", names[0], filter(None, header)))
-    body = filled[start + 1 :] if names else filled[start:]
-    width = max(place for place, cell in enumerate(header, 1) if cell)
+    body = {line: row for line, row in filled.items() if line >= top + bool(names)}
+    headed = [place for place, cell in enumerate(header) if cell]
+    width = headed[-1] + 1
+    for line, row in body.items():
+        if any(map(str.strip, row[headed[-1] + 1 :])):
+            if separator and len(row) > len(header):  # a separator inside a cell has pushed the others along
+                raise BedError(
+                    f"{path}, line {line}, has more cells than the header. Name that column, or quote the cell."
+                )
+            width = max(width, *(place for place, cell in enumerate(row, 1) if cell.strip()))
     check_size(len(body), width, path)
-    for line, row in body:
-        if any(map(str.strip, row[width:])):
-            raise BedError(f"{path}, line {line}, has more cells than the header. Name that column, or quote the cell.")
-    cells = _by_column([row for _, row in body], width)
+    header += [""] * (width - len(header))
+    left_out = _spread_merged_cells(grid, body, headed)
+    if names and len(headed) < width:
+        for line, row in body.items():
+            if not any(row[place].strip() for place in headed if place < len(row)):
+                left_out[line] = "a mark beside the table"
+    lines = [line for line in body if line not in left_out]
+    cells = _by_column([body[line] for line in lines], width)
     used = [place for place in range(width) if header[place] or "".join(cells[place]).strip()]
     columns = [header[place] or f"column {place + 1}" for place in used] if names else used
-    return pd.DataFrame(cells[used].T, columns=columns, dtype=object, copy=False), [line for line, _ in body]
+    shares = {place for row, place in grid.shares if row + 1 in body}
+    return Sheet(
+        frame=pd.DataFrame(cells[used].T, columns=columns, dtype=object, copy=False),
+        lines=lines,
+        separator=separator,
+        notes=[f"Line {line} is {what}, so it is left out." for line, what in sorted(left_out.items())[:10]],
+        shown_as_percent=[number for number, place in enumerate(used) if place in shares],
+        origin=Origin(anchors, used, len(filled[top]), max(filled)),
+    )
+
+
+def _spread_merged_cells(grid: Grid, body: dict[int, list[str]], headed: list[int]) -> dict[int, str]:
+    """Give a cell's value to the `headed` columns that it is merged across. Returns the lines that are captions."""
+    captions = {}
+    for (row, left), right in grid.spans:
+        cells, covered = body.get(row + 1, []), [place for place in headed if left <= place <= right]
+        for place in covered if left < len(cells) else []:
+            cells[place : place + 1] = [cells[left]]
+        if cells and len(headed) > 1 and covered == headed:
+            captions[row + 1] = "a caption across the table"
+    return captions
 
 
 def _by_column(rows: Rows, width: int) -> np.ndarray:
@@ -114,23 +192,10 @@ def _by_column(rows: Rows, width: int) -> np.ndarray:
     return cells
 
 
-def _read_text(path: Path) -> str:
-    try:
-        with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig", newline="") as file:
-            text = file.read(MAX_BYTES + 1)
-    except UnicodeDecodeError as error:
-        raise BedError(f'{path} is not UTF-8 text. Save it as "CSV UTF-8" or as .xlsx.') from error
-    except (OSError, EOFError, zlib.error) as error:
-        raise BedError(f"Can't read {path}: {error}. Save it again as CSV.") from error
-    if len(text) > MAX_BYTES:
-        raise BedError(f"{path} unpacks to more than {MAX_BYTES // 10**6} MB. Keep fewer rows or columns.")
-    return text.replace("\0", "")
-
-
 def _split(path: Path, text: str, separator: str, strict: bool) -> Rows:
     file, rows, filled = io.StringIO(text, newline=""), [], 0
     try:
-        for row in csv.reader(file, delimiter=separator, skipinitialspace=separator != "\t", strict=strict):
+        for row in records(file, separator, strict):
             rows.append(row)
             filled += any(row)
             check_size(filled - _HEADER_LINES, 0, path)

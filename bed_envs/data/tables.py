@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -12,12 +13,11 @@ import numpy as np
 import pandas as pd
 
 from bed_envs.core.layout import MAX_MAGNITUDE
+from bed_envs.data.appearance import UNCOMPUTED
 from bed_envs.data.margins import find_margins
 from bed_envs.data.numerals import NO_VALUE, read_fields
-from bed_envs.data.sheets import MAX_BYTES as MAX_BYTES
-from bed_envs.data.sheets import Sheet, check_size, read_sheet
+from bed_envs.data.sheets import Origin, Sheet, check_size, read_sheet
 from bed_envs.data.sheets import plain as plain
-from bed_envs.data.workbooks import UNCOMPUTED
 from bed_envs.support.errors import BedError, unknown
 from bed_envs.support.files import PathLike, unguard_text
 
@@ -44,7 +44,11 @@ class Table:
         categorical: the columns that a DataFrame gave the category dtype.
         metadata: the columns that the table itself marks as no inputs.
         notes: remarks on how it was read.
+        shown_as_percent: the columns that a workbook shows as percentages, though they hold shares such as 0.08.
+        origin: where it lies in its file, or None.
     """
+
+    origin: Origin | None = None
 
     def __init__(
         self,
@@ -53,6 +57,7 @@ class Table:
         separator: str | None = None,
         as_text: Names = (),
         notes: Iterable[str] = (),
+        shown_as_percent: Iterable[str] = (),
     ) -> None:
         check_size(len(frame), len(frame.columns), "The table")
         if frame.columns.empty:
@@ -65,6 +70,7 @@ class Table:
         columns = dict(zip(names, cells, strict=True))
         saved_with = separator or (None if lines is None else "")
         self.fields = read_fields(columns, saved_with, _select(names, as_text))
+        self._show_as_percent(shown_as_percent)
         self.lines = None if lines is None else [lines[row] for row in rows]
         labels = frame.index[rows].tolist()
         self.index = None if lines is not None or labels == list(range(len(rows))) else labels
@@ -84,17 +90,30 @@ class Table:
         anchors: Sequence[str | int],
         as_text: Names = (),
         allow_empty: bool = False,
+        sheet: str | None = None,
     ) -> "Table":
         """Read a file or take a DataFrame. The header is the line that names one of `anchors`.
 
         A whole number as the anchor means that the file has no header, and its columns are called 0, 1, and so on.
+        `sheet` is the title of the one to read, in a workbook.
         """
-        if not isinstance(source, Table):
-            sheet = Sheet(source) if isinstance(source, pd.DataFrame) else read_sheet(source, anchors)
-            source = cls(sheet.frame, sheet.lines, sheet.separator, as_text, sheet.notes)
+        if sheet is not None and isinstance(source, Table | pd.DataFrame):
+            raise BedError(f"The table is not a workbook's file, so it has no sheet {sheet!r}. Leave the sheet out.")
+        if isinstance(source, pd.DataFrame):
+            source = cls(source, as_text=as_text)
+        elif not isinstance(source, Table):
+            source = cls.of_sheet(read_sheet(source, anchors, sheet), as_text)
         if not len(source) and not allow_empty:
             raise BedError("The table has no data rows. Add one row for each candidate.")
         return source
+
+    @classmethod
+    def of_sheet(cls, sheet: Sheet, as_text: Names = ()) -> "Table":
+        """Clean a table that was read from a file."""
+        table = cls(sheet.frame, sheet.lines, sheet.separator, as_text, sheet.notes)
+        names, table.origin = list(table.fields), sheet.origin
+        table._show_as_percent(names[place] for place in sheet.shown_as_percent)
+        return table
 
     def __len__(self) -> int:
         return len(next(iter(self.fields.values())).text)
@@ -167,10 +186,6 @@ class Table:
             raise self.fault(row, column, f"the cost {field.text[row]!r} {problem}. Mend it.")
         return values
 
-    def with_row(self, record: dict[str, str]) -> "Table":
-        """A copy with one more row."""
-        return self.with_rows([record])
-
     def with_rows(self, records: Sequence[Mapping[str, Any]]) -> "Table":
         """A copy with more rows, which have no line, and None as their label. A cell that a record lacks is blank."""
         check_size(len(self) + len(records), 0, "The table")
@@ -181,7 +196,12 @@ class Table:
         vars(longer).pop("cells", None)
         longer.fields, longer.lines = read_fields(columns, None, as_text), None
         longer.index = self.index and self.index + [None] * len(records)
+        longer._show_as_percent(self.shown_as_percent)
         return longer
+
+    def _show_as_percent(self, columns: Iterable[str]) -> None:
+        self.shown_as_percent = list(columns)
+        self.fields |= {name: replace(self.fields[name], shares=True) for name in self.shown_as_percent}
 
 
 def listed(names: Any) -> list[Any]:

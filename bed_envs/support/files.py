@@ -1,7 +1,9 @@
 """Writing files so that a kill loses nothing, and reading the project's versioned JSON."""
 
+import errno
 import glob
 import json
+import math
 import os
 import shutil
 from collections.abc import Iterator, Mapping
@@ -9,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, SoftFileLease, Timeout
 
 from bed_envs.support.errors import BedError, MissingFile
 
@@ -18,9 +20,12 @@ if TYPE_CHECKING:
 
 PathLike = str | os.PathLike[str]
 Model = TypeVar("Model", bound="BaseModel")
-LOCK, _PARTIAL = ".lock", ".bed-envs-partial"
+LOCK, _LEASED, _PARTIAL = ".lock", "-lease", ".bed-envs-partial"
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 _PATIENCE = 120  # seconds to wait for another writer
+_LEASE = 10  # seconds without a sign of life, after which a lock's holder is taken for dead where there is no flock
+_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+_HELD = "If it is open in Excel or another program, close it there and try again."
 
 
 def real_path(path: PathLike) -> Path:
@@ -35,7 +40,7 @@ def write_atomically(path: PathLike, content: bytes | str) -> None:
     """
     target = real_path(path)
     partial = target.with_name(f".{target.name}.{os.getpid()}{_PARTIAL}")
-    try:
+    with writing(path):
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
             with partial.open("wb") as file:
@@ -47,6 +52,15 @@ def write_atomically(path: PathLike, content: bytes | str) -> None:
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing(path: PathLike) -> Iterator[None]:
+    """Turn a failure of the system, on the way to writing `path`, into a message."""
+    try:
+        yield
+    except PermissionError as error:  # which is also what Windows raises for a file that is in use
+        raise BedError(f"Can't write {path}: {error.strerror}. {_HELD} Otherwise choose a writable place.") from error
     except OSError as error:
         raise BedError(f"Can't write {path}: {error.strerror}. Choose a writable place with free space.") from error
 
@@ -64,6 +78,8 @@ def read_bytes(path: PathLike, advice: str = "") -> bytes:
         return real_path(path).read_bytes()
     except FileNotFoundError as error:
         raise MissingFile(f"{path} does not exist. {advice}".strip()) from error
+    except PermissionError as error:
+        raise BedError(f"Can't read {path}: {error.strerror}. {_HELD}") from error
     except OSError as error:
         raise BedError(f"Can't read {path}: {error.strerror}. {advice}".strip()) from error
 
@@ -125,13 +141,9 @@ def unguard_text(cell: str) -> str:
 def exclusive(path: PathLike) -> Iterator[None]:
     """Wait until no other process is reading and then replacing `path`. The lock dies with the process."""
     target = real_path(path)
-    lock = FileLock(target.with_name(f".{target.name}{LOCK}"), timeout=_PATIENCE, mode=0o666)
-    try:
-        lock.acquire(poll_interval=0.01)
-    except Timeout as error:
-        raise BedError(f"Another process has been writing {path} for {_PATIENCE} seconds. Try again.") from error
-    except OSError as error:
-        raise BedError(f"Can't write {path}: {error.strerror}. Choose a writable place.") from error
+    busy = f"Another process has been writing {path} for {_PATIENCE} seconds. Try again."
+    with writing(path):
+        lock = _acquired(target.with_name(f".{target.name}{LOCK}"), _PATIENCE, busy)
     try:
         for leftover in target.parent.glob(f".{glob.escape(target.name)}.*{_PARTIAL}"):  # from a write that was killed
             if leftover.name.removeprefix(f".{target.name}.").removesuffix(_PARTIAL).isdigit():
@@ -142,15 +154,13 @@ def exclusive(path: PathLike) -> Iterator[None]:
 
 
 @contextmanager
-def claim(folder: PathLike) -> Iterator[Path]:
-    """Create `folder` and keep other runs out of it. The lock dies with the process."""
+def claim(folder: PathLike, wait: bool = False) -> Iterator[Path]:
+    """Create `folder` and keep other runs out of it, perhaps after a `wait`. The lock dies with the process."""
     folder = Path(folder).expanduser()
-    lock = FileLock(folder / LOCK, timeout=0)
+    busy = f"Another run is writing to {folder}. Wait for it, or choose another folder."
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except Timeout as error:
-        raise BedError(f"Another run is writing to {folder}. Wait for it, or choose another folder.") from error
+        lock = _acquired(folder / LOCK, math.inf if wait else 0, busy)
     except OSError as error:
         raise BedError(f"Can't write to {folder}: {error.strerror}. Choose a writable folder.") from error
     try:
@@ -159,3 +169,24 @@ def claim(folder: PathLike) -> Iterator[Path]:
         yield folder
     finally:
         lock.release()
+
+
+def holds_files(folder: Path) -> bool:
+    """Whether a folder has anything in it but the marks of `claim`."""
+    return any(not path.name.startswith(LOCK + _LEASED) and path.name != LOCK for path in folder.iterdir())
+
+
+def _acquired(path: Path, patience: float, busy: str) -> BaseFileLock:
+    """The system's lock on `path`. Where there is none, as on some clusters, a lease that its holder keeps renewing."""
+    lock: BaseFileLock = FileLock(path, mode=0o666, fallback_to_soft=False)
+    try:
+        try:
+            lock.acquire(patience, poll_interval=0.01)
+        except OSError as error:
+            if error.errno not in _NO_FLOCK:
+                raise
+            lock = SoftFileLease(f"{path}{_LEASED}", lease_duration=_LEASE, heartbeat_interval=_LEASE / 10)
+            lock.acquire(max(patience, 1.5 * _LEASE))
+    except Timeout as error:
+        raise BedError(busy) from error
+    return lock

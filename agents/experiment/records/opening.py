@@ -24,6 +24,7 @@ class Request:
     """`Experiment`'s arguments, with columns as the user spelled them."""
 
     source: pd.DataFrame | PathLike | None
+    sheet: str | None
     goal: Goal
     top: int
     space: Space | None
@@ -71,7 +72,7 @@ class Request:
         space, source, as_text = self.space, self.source, [*listed(self.ignore), *listed(self.categorical)]
         if space is None:
             assert source is not None
-            return Table.read(source, [self.goal.outcome], as_text)
+            return Table.read(source, [self.goal.outcome], as_text, sheet=self.sheet)
         labelled = [column.name for column in space.encoding.inputs if column.levels]
         for name in {*map(plain, self.goal.columns)} & {*map(plain, space.names)}:
             raise BedError(f"{name!r} is a factor of the space, so it is no outcome. To limit it, narrow its range.")
@@ -86,12 +87,12 @@ class Request:
         is_new = source is None or (
             len(source.columns) == 0 if isinstance(source, pd.DataFrame) else not real_path(source).exists()
         )
-        if is_new:
+        if is_new and self.sheet is None:
             names = {plain(name): name for name in [*space.names, *filter(None, [self.cost]), *self.goal.columns]}
             names |= {plain(name): name for name in space.names}
             return Table(pd.DataFrame(columns=list(names.values())), as_text=labelled)
-        assert source is not None
-        return Table.read(source, [self.goal.outcome], [*as_text, *labelled], allow_empty=True)
+        source = pd.DataFrame() if source is None else source
+        return Table.read(source, [self.goal.outcome], [*as_text, *labelled], allow_empty=True, sheet=self.sheet)
 
     def _goal(self, table: Table) -> Goal:
         """The goal in the table's spelling. A limit on a column that has a number for each run to come is a screen."""

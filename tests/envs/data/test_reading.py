@@ -129,7 +129,7 @@ def test_amounts_with_a_unit(cell):
     table = Table(pd.DataFrame({"a": [cell.format(amount) for amount in (1, 2.5, 10, 3, 4)], "y": 0}))
     found, notes = inputs(table)
     assert found == {"a": (1, 10)} and "amounts in" in notes
-    assert table.with_row({"a": "7"}).record(5) == {"a": cell.format(7), "y": ""}
+    assert table.with_rows([{"a": "7"}]).record(5) == {"a": cell.format(7), "y": ""}
     with pytest.raises(BedError, match="is not a number in"):
         Encoding.fit(table, ["y"])[0].designs(Table(pd.DataFrame({"a": ["2 h"]})))
 
@@ -176,7 +176,7 @@ def test_a_dataframe_keeps_its_labels_and_categories():
     table = Table(frame.set_axis(pd.Index(["p", "q", "r"], name="plate")))
     found, notes = inputs(table)
     assert found == {"a": ["1", "7"], "b": (1, 4)} and "reset_index" in notes
-    assert table.with_row({"a": "1"}).index == ["p", "q", "r", None]
+    assert table.with_rows([{"a": "1"}]).index == ["p", "q", "r", None]
     summit = frame.set_axis(pd.MultiIndex.from_tuples([("a", "METADATA"), ("b", "DATA"), ("y", "DATA")]), axis=1)
     assert inputs(Table(summit))[0] == {"b": (1, 4)}
 

@@ -1,4 +1,7 @@
+import os
 import stat
+import subprocess
+import sys
 
 import pytest
 from pydantic import BaseModel
@@ -31,3 +34,25 @@ def test_a_faulty_document_is_named_with_its_entry(tmp_path):
 @pytest.mark.parametrize("text", ["=1+1", "+M", "-OMe", "@home", "'quoted", "'=", "plain", ""])
 def test_guarded_text_is_no_formula_and_comes_back(text):
     assert not guard_text(text).startswith(tuple("=+-@")) and unguard_text(guard_text(text)) == text
+
+
+@pytest.mark.skipif(os.name != "posix", reason="it stands in for flock")
+def test_without_flock_a_live_run_keeps_its_folder_and_a_dead_one_loses_it(tmp_path):
+    code = (
+        "import errno, fcntl, socket, sys\n"
+        "def flock(*_): raise OSError(errno.ENOSYS, 'Function not implemented')\n"
+        "fcntl.flock, socket.gethostname = flock, lambda: sys.argv[2]\n"
+        "from bed_envs.support.files import claim\n"
+        "with claim(sys.argv[1]): print('mine', flush=True); sys.stdin.read()"
+    )
+
+    def start(folder, node):
+        pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+        return subprocess.Popen([sys.executable, "-c", code, tmp_path / folder, node], text=True, **pipes)
+
+    with start("live", "first") as live, start("dead", "first") as dead:
+        assert live.stdout.readline() == dead.stdout.readline() == "mine\n"
+        dead.kill()
+        with start("live", "second") as refused, start("dead", "second") as resumed:
+            assert resumed.communicate()[0] == "mine\n"
+            assert "Another run is writing" in refused.communicate()[1]
