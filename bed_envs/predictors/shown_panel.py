@@ -1,0 +1,48 @@
+"""The exact posterior of a panel of yes/no tests that each problem brings with it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from bed_envs.core.state import Belief, State
+from bed_envs.support.memory import LastCall
+
+
+@dataclass(frozen=True, eq=False)
+class ShownPanel:
+    """A panel that is read from the state, in float64.
+
+    The context is the prior of H hidden states. A test's design is its chance of a positive in each of them, and then
+    K zeros. A treatment's design is H zeros, and then the treatment, one-hot.
+    """
+
+    label = "exact posterior"
+    utility: Tensor  # (H, K), each treatment's payoff
+
+    def payoffs(self, device: torch.device) -> Tensor:
+        """The payoffs `(H, K)` on `device`. The copy is kept, so that a rollout uploads nothing."""
+        return self._copy_to(device)
+
+    @cached_property
+    def _copy_to(self) -> LastCall[Tensor]:
+        return LastCall(self.utility.to)
+
+    def p_positive(self, designs: Tensor) -> Tensor:
+        """The chance `(B, P, H)` that each of `designs (B, P, D)` is positive in each hidden state."""
+        return designs[..., : len(self.utility)].double()
+
+    def weights(self, state: State) -> Tensor:
+        """P(hidden state | results), `(B, H)`."""
+        chance = self.p_positive(state.history_x)
+        likelihood = chance.where(state.history_y[..., None] > 0.5, 1 - chance)
+        joint = state.context.double() * likelihood.where(state.history_mask[..., None], 1.0).prod(1)
+        return joint / joint.sum(1, keepdim=True)
+
+    def __call__(self, state: State, targets: Tensor) -> Belief:
+        """The mean and variance of each of `targets (B, M, D)`: a test's result or a treatment's payoff."""
+        weights, payoffs = self.weights(state)[:, None], self.payoffs(targets.device)
+        chance, arms = self.p_positive(targets), targets[..., len(payoffs) :].double()
+        mean, square = ((weights * (chance + arms @ payoffs.T**power)).sum(2) for power in (1, 2))
+        return Belief(mean, (square - mean.square()).clamp_min(1e-12), torch.zeros_like(mean))
