@@ -6,7 +6,11 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from bed_envs.core.futures import Menu
+from bed_envs.core.protocols import pays
 from bed_envs.core.state import Belief, State
+from bed_envs.core.utility import Utility
+from bed_envs.core.weighted import Choosing
 from bed_envs.support.memory import LastCall
 
 
@@ -19,6 +23,7 @@ class ShownPanel:
     """
 
     label = "exact posterior"
+    exact = True
     utility: Tensor  # (H, K), each treatment's payoff
 
     def payoffs(self, device: torch.device) -> Tensor:
@@ -33,7 +38,7 @@ class ShownPanel:
         """The chance `(B, P, H)` that each of `designs (B, P, D)` is positive in each hidden state."""
         return designs[..., : len(self.utility)].double()
 
-    def weights(self, state: State) -> Tensor:
+    def posterior(self, state: State) -> Tensor:
         """P(hidden state | results), `(B, H)`."""
         chance = self.p_positive(state.history_x)
         likelihood = chance.where(state.history_y[..., None] > 0.5, 1 - chance)
@@ -42,7 +47,20 @@ class ShownPanel:
 
     def __call__(self, state: State, targets: Tensor) -> Belief:
         """The mean and variance of each of `targets (B, M, D)`: a test's result or a treatment's payoff."""
-        weights, payoffs = self.weights(state)[:, None], self.payoffs(targets.device)
+        weights, payoffs = self.posterior(state)[:, None], self.payoffs(targets.device)
         chance, arms = self.p_positive(targets), targets[..., len(payoffs) :].double()
         mean, square = ((weights * (chance + arms @ payoffs.T**power)).sum(2) for power in (1, 2))
         return Belief(mean, (square - mean.square()).clamp_min(1e-12), torch.zeros_like(mean))
+
+    def foresee(self, utility: Utility, state: State, menu: Menu) -> Choosing | None:
+        """The hidden states as weighted draws, if the decision earns a treatment's payoff."""
+        if not pays(utility):
+            return None
+        payoffs = self.payoffs(menu.rows.device).expand(len(state), -1, -1)
+        outcomes = torch.arange(2.0, device=payoffs.device).expand(*menu.rows.shape, 2)
+        return Choosing(menu, self.posterior(state)[:, None], self.likelihood(menu.designs), outcomes, payoffs)
+
+    def likelihood(self, designs: Tensor) -> Tensor:
+        """The chance `(B, H, P, 2)` of a negative and of a positive from each of `designs (B, P, D)`."""
+        positive = self.p_positive(designs).mT
+        return torch.stack([1 - positive, positive], 3)
