@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from gymnasium.error import ResetNeeded
 from bed_envs.adapters.observations import (
     Observation,
     action_space,
+    as_array,
     observation_space,
     to_action,
     to_observation,
@@ -19,9 +21,11 @@ from bed_envs.adapters.observations import (
 from bed_envs.core.costs import check_costs, open_actions
 from bed_envs.core.protocols import Predictor
 from bed_envs.core.simulator import Simulator
+from bed_envs.core.state import Problem, State, Truth
 from bed_envs.core.task import Task, predictor_for
 from bed_envs.support.devices import resolve_device
 from bed_envs.support.errors import check_choice, check_int
+from bed_envs.support.memory import LastCall
 from bed_envs.support.seeding import stream
 
 _TRACED = ("expected_utility", "utility", "net_utility")
@@ -52,6 +56,8 @@ class Episodes:
         self.observation_space, self.action_space = observation_space(layout), action_space(layout)
         self._simulator: Simulator | None = None
         self._reserve: Simulator | None = None  # fresh episodes, drawn a batch at a time, for `restart`
+        self._tensors, self._exact = tensors, predictor is None and getattr(task.predictor, "exact", False)
+        self._start = LastCall(self._started, key=_state_alone)  # an exact belief depends on the state alone
         self._observe: Any = to_tensors if tensors else to_observation
         self._copy: Any = torch.clone if tensors else _to_array
         self._trace: deque[dict[str, torch.Tensor]] = deque(maxlen=layout.horizon + 1)
@@ -71,14 +77,16 @@ class Episodes:
         for name in options or ():
             check_choice("reset option", name, ["parameters"])
         self._simulator = self._reserve = None  # if the draw fails, the last episode must not pass for the new one
-        self._simulator, self._age[:] = self._draw(rng, (options or {}).get("parameters")), 0
-        return self._look()
+        with self._mode():
+            self._simulator, self._age[:] = self._draw(rng, (options or {}).get("parameters")), 0
+            return self._look()
 
     def restart(self, rows: np.ndarray, rng: np.random.Generator) -> tuple[Observation, dict[str, np.ndarray]]:
         """Replace the episodes `rows (R,)` by new ones, and return the observation and info of all."""
-        self._replace(rows, rng)
-        self._trace.pop()
-        return self._look()
+        with self._mode():
+            self._replace(rows, rng)
+            self._trace.pop()
+            return self._look()
 
     def step(
         self, actions: Any, rng: np.random.Generator | None = None
@@ -92,15 +100,17 @@ class Episodes:
             raise ResetNeeded(
                 "The episode has ended: it stopped, or its budget is spent. Call reset() to start another."
             )
-        reward = simulator.step(to_action(actions, self.task.layout, self.size, self.device, waiting))
-        self._age += 1
-        if rng is not None and len(waiting):
-            self._replace(waiting, rng)
-        observation, info = self._look()
+        with self._mode():
+            reward = simulator.step(to_action(actions, self.task.layout, self.size, self.device, waiting))
+            self._age += 1
+            if rng is not None and len(waiting):
+                self._replace(waiting, rng)
+            observation, info = self._look()
         info["repeated"] = self._copy(simulator.repeated)
-        if self.task.utility.is_binary and self.ended.any():
+        ended = np.count_nonzero(self.ended)
+        if self.task.utility.is_binary and ended:
             info["is_success"] = (info["utility"] > 0.5) & self._copy(simulator.ended)
-        return observation, self._copy(reward.double()), bool(self.ended.all()), info
+        return observation, self._copy(reward.double()), bool(ended == self.size), info
 
     def action_masks(self) -> np.ndarray:
         """Which rows can still be queried, `(B, N)`; with a price, stop is one more."""
@@ -120,8 +130,15 @@ class Episodes:
         problem = self.task.sample(self.size, draws)
         if parameters is not None:
             problem = self.task.with_parameters(problem, parameters, draws)
-        check_costs(self.task, problem[0])
-        return Simulator(self.task, problem, self.predictor)
+        return self._start(*problem).with_truth(problem[1]) if self._exact else self._started(*problem)
+
+    def _started(self, state: State, truth: Truth) -> Simulator:
+        check_costs(self.task, state)
+        return Simulator(self.task, Problem(state, truth), self.predictor)
+
+    def _mode(self) -> AbstractContextManager[Any]:
+        """An exact predictor fits nothing, so torch can skip its bookkeeping, unless the user gets the tensors."""
+        return torch.inference_mode() if self._exact and not self._tensors else nullcontext()
 
     def _replace(self, rows: np.ndarray, rng: np.random.Generator) -> None:
         if self._reserve is None or len(self._reserve.state) < len(rows):
@@ -132,7 +149,9 @@ class Episodes:
     def _look(self) -> tuple[Observation, dict[str, np.ndarray]]:
         simulator = self.simulator
         self._trace.append(scores := simulator.scores())
-        self.ended = _to_array(simulator.ended) if self.task.layout.costed else np.full(self.size, simulator.done)
+        self.ended = (
+            as_array(simulator.state.steps_left) <= 0 if self.task.layout.costed else np.full(self.size, simulator.done)
+        )
         info = {name: self._copy(value) for name, value in scores.items()}
         info["decision"] = self._copy(self.task.report(simulator.decision))
         return self._observe(simulator.state, self.observation_space), info
@@ -140,8 +159,12 @@ class Episodes:
 
 def info_of(info: dict[str, np.ndarray], index: int) -> dict[str, Any]:
     """One episode's info, with Python scalars."""
-    return {name: value[index].item() if value.ndim == 1 else value[index] for name, value in info.items()}
+    return {name: value.item(index) if value.ndim == 1 else value[index] for name, value in info.items()}
+
+
+def _state_alone(state: State, truth: Truth) -> tuple[State]:
+    return (state,)
 
 
 def _to_array(value: torch.Tensor) -> np.ndarray:
-    return value.numpy(force=True).copy()
+    return as_array(value).copy()

@@ -1,6 +1,6 @@
 """Between `State` and Gymnasium: the spaces, the observation dictionaries and the checks on actions."""
 
-from collections.abc import Mapping, Sized
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from bed_envs.core.state import State
 from bed_envs.support.errors import BedError
 
 Observation = dict[str, np.ndarray]
+_HISTORY = frozenset(["history_x", "history_y", "history_mask", "history_row"])
 
 
 class ObservationSpace(spaces.Dict):
@@ -61,20 +62,23 @@ def action_space(layout: Layout) -> spaces.Space[Any]:
 
 def to_observation(state: State, space: ObservationSpace) -> Observation:
     """Fresh arrays with a leading batch axis. Results fill the history from its start, with zeros after them."""
-    layout, tensors = space.layout, _fields(state, space)
-    mask = state.history_mask.numpy(force=True)
-    width, has_gaps = min(mask.shape[1], layout.capacity), (mask[:, 1:] > mask[:, :-1]).any()
-    order: Any = np.s_[:, :width]
-    if has_gaps:
-        order = np.arange(len(mask))[:, None], np.argsort(~mask, axis=1, kind="stable")[:, :width]
-    observation = {}
+    mask, capacity = as_array(state.history_mask), space.layout.capacity
+    size, width = len(mask), min(mask.shape[1], capacity)
+    filled: Any = np.s_[:, :width]
+    order = filled
+    if np.count_nonzero(mask[:, 1:] > mask[:, :-1]):  # some history has a gap
+        order = np.arange(size)[:, None], np.argsort(~mask, axis=1, kind="stable")[filled]
+    observation, tensors = {}, vars(state)
     for name, part in space.spaces.items():
-        array = tensors[name].numpy(force=True)
-        if name.startswith("history_"):
-            observation[name] = np.zeros((len(mask), layout.capacity, *array.shape[2:]), part.dtype)
-            observation[name][:, :width] = array[order]
+        array = mask if name == "history_mask" else as_array(tensors[name])
+        if name in _HISTORY:
+            observation[name] = whole = np.zeros((size, capacity, *array.shape[2:]), part.dtype)
+            whole[filled] = array[order]
+        elif name == "action_mask" and space.layout.can_stop:
+            observation[name] = whole = np.empty((size, array.shape[1] + 1), part.dtype)
+            whole[:, :-1], whole[:, -1] = array, 1
         else:
-            observation[name] = array.astype(part.dtype)
+            observation[name] = (array[:, None] if array.ndim == 1 else array).astype(part.dtype)
     if "history_row" in observation:
         observation["history_row"][:, width:] = -1
     return observation
@@ -82,14 +86,18 @@ def to_observation(state: State, space: ObservationSpace) -> Observation:
 
 def to_tensors(state: State, space: ObservationSpace) -> dict[str, Tensor]:
     """What `to_observation` gives, as tensors that never leave the state's device."""
-    tensors = _fields(state.packed(space.layout.capacity), space)
+    masks = open_actions(state, space.layout.can_stop)
+    tensors = vars(state.packed(space.layout.capacity)) | {
+        "steps_left": state.steps_left[:, None],
+        "action_mask": masks,
+    }
     kinds = {name: torch.int8 if part.dtype == np.int8 else torch.float32 for name, part in space.spaces.items()}
     return {name: tensors[name].to(kind, copy=True) for name, kind in kinds.items()}
 
 
-def _fields(state: State, space: ObservationSpace) -> dict[str, Tensor]:
-    masks = open_actions(state, space.layout.can_stop)
-    return vars(state) | {"steps_left": state.steps_left[:, None], "action_mask": masks}
+def as_array(tensor: Tensor) -> np.ndarray:
+    """The tensor's values, which may share its memory. Forcing costs four operations, so it is done only at need."""
+    return tensor.numpy(force=tensor.requires_grad or not tensor.is_cpu)
 
 
 def is_batched(observation: Mapping[str, Any]) -> bool:
@@ -126,9 +134,7 @@ def to_state(observation: Mapping[str, Any], device: torch.device | str = "cpu",
     )
 
 
-def to_action(
-    actions: Any, layout: Layout, size: int, device: torch.device | str = "cpu", ignored: Sized = ()
-) -> Tensor:
+def to_action(actions: Any, layout: Layout, size: int, device: torch.device | str = "cpu", ignored: Any = ()) -> Tensor:
     """Check the actions of `size` problems, and return them as `(B,)` rows or `(B, D)` points, with any stop.
 
     Those of the problems numbered in `ignored` may be anything.
@@ -144,7 +150,8 @@ def to_action(
             raise BedError(f"An action must be {width} numbers from -1 to 1{stop}, not {actions!r}.")
         return torch.tensor(array, dtype=torch.float32, device=device).reshape(size, -1).clamp(-1, 1)
     count = layout.n_candidates
-    if array.dtype.kind not in "iu" or array.size != size or array.min() < 0 or array.max() >= count + layout.can_stop:
+    rows = array.ravel().tolist() if array.dtype.kind in "iu" else []
+    if len(rows) != size or min(rows) < 0 or max(rows) >= count + layout.can_stop:
         stop = f", or {count} to stop" * layout.can_stop
         raise BedError(f"An action must be one row of the pool, from 0 to {count - 1}{stop}, not {actions!r}.")
     return torch.from_numpy(array.astype(np.int64).reshape(size)).to(device)

@@ -14,6 +14,25 @@ from bed_envs.core.protocols import Predictor
 from bed_envs.support.errors import BedError, check_choice, check_flag
 
 
+class _NumPyReadable(torch.Tensor):
+    """Rewards and ends, on which Gymnasium's wrappers do NumPy's arithmetic. torch's gives plain tensors."""
+
+    __torch_function__ = torch.nn.Parameter.__torch_function__
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        return super().__getitem__(index).as_subclass(_NumPyReadable)
+
+    def __array_ufunc__(self, function: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
+        arrays = [each.numpy(force=True) if isinstance(each, torch.Tensor) else each for each in inputs]
+        return getattr(function, method)(*arrays, **keywords)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.as_subclass(torch.Tensor).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> torch.Tensor:
+        return self.clone()
+
+
 class BEDVectorEnv(VectorEnv[Observation, Any, np.ndarray]):
     """What `gym.make_vec` returns. Actions may be arrays or tensors.
 
@@ -70,8 +89,10 @@ class BEDVectorEnv(VectorEnv[Observation, Any, np.ndarray]):
             observation, marked = self._reset_now(ended, observation, info)
         else:
             marked = self._marked(info, is_success=ended)
-        reward = reward.float() if self.tensors else reward
-        return observation, reward, self._own(ended), self._own(np.zeros_like(ended)), marked
+        outcome: tuple[Any, ...] = reward, self._own(ended), self._own(np.zeros_like(ended))
+        if self.tensors:
+            outcome = tuple(part.as_subclass(_NumPyReadable) for part in (reward.float(), *outcome[1:]))
+        return observation, outcome[0], outcome[1], outcome[2], marked
 
     def action_masks(self) -> np.ndarray:
         """Which rows can still be queried, `(B, N)`."""

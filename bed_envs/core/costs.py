@@ -53,7 +53,8 @@ def reopened(task: Brief, state: State) -> State:
     if task.layout.continuous:
         return state
     if task.layout.shares_costs:
-        state = state.but(costs=task.costs_after(state.runs() > 0), action_mask=state.untried())
+        untried, done = state.untried(), state.runs() > 0  # the other rows are absent, and stay so at a cost of 0
+        state = state.but(costs=task.costs_after(done) * (untried | done), action_mask=untried)
     if task.layout.restricted:
         unused = (state.runs() == 0) | task.layout.repeats
         state = state.but(action_mask=unused & task.allowed(state, state.candidates))
@@ -96,10 +97,14 @@ def affordable(cost: Tensor, budget: Tensor, spent: Tensor) -> Tensor:
 
 def within_budget(task: Brief, state: State, budget: Tensor, spent: Tensor) -> State:
     """The state after `spent (B, 1)` of `budget (B, 1)`: dearer rows are masked, and with none left it has ended."""
-    available = state.action_mask & affordable(state.costs, budget, spent)
-    in_a_box = available.shape[1] == 0
-    goes_on = affordable(torch.full_like(spent, task.cheapest), budget, spent)[:, 0] if in_a_box else available.any(1)
-    if task.layout.restricted and not (in_a_box or task.layout.can_stop):
+    layout, available = task.layout, state.action_mask
+    if layout.budget is not None:  # the budget of the dearest plan never binds
+        available = available & affordable(state.costs, budget, spent)
+    if layout.continuous:
+        goes_on = affordable(torch.full_like(spent, task.cheapest), budget, spent)[:, 0]
+    else:
+        goes_on = available.any(1)
+    if layout.restricted and not (layout.continuous or layout.can_stop):
         goes_on = goes_on | ~state.action_mask.any(1)  # the rule is at fault, which `check_allowed` will say
     left = (budget - spent).clamp_min(0).float()
     return state.but(action_mask=available, budget_left=left, steps_left=state.steps_left * goes_on)

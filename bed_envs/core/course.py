@@ -72,18 +72,17 @@ class Course:
         for name in self._tensors:
             setattr(self, name, getattr(self, name).index_put((rows,), getattr(other, name)))
 
-    def _advance(self, told: State, cost: Tensor, goes_on: Tensor | None = None) -> Tensor:
+    def _advance(self, told: State, due: Tensor, goes_on: Tensor | None = None) -> Tensor:
         """Move to `told`, whose last slot is masked where nothing was run. The reward is the DUG, less the charges."""
-        task, layout, ran = self.task, self.task.layout, told.history_mask[:, -1]
-        cost = cost.double() * ran if layout.costed else self.cost
-        spent = self.spent + cost
+        task, layout, ran = self.task, self.task.layout, told.history_mask.select(1, -1)
+        cost, spent = self.cost, self.spent
+        if layout.costed:
+            cost = (due * ran).double()
+            spent = spent + cost
         state = moved_on(task, told, self.budget, spent.unsqueeze(1), goes_on)
-        belief, decision, expected = self._assess(state)
-        # A predictor may depend on the step, but an experiment that told nothing must pay nothing.
-        expected = expected.where(ran, self.expected_utility)
+        belief, decision, expected = self._reassess(state, ran)
         reward = expected - self.expected_utility
         if layout.costed:
-            decision = decision.where(ran.view(-1, *[1] * (decision.dim() - 1)), self.decision)
             reward = reward - self._charge(cost).to(reward.dtype)
         if layout.has_harm:
             harm = task.expected_harm(self.state, self.belief, self._last_designs(told))[:, 0] * ran
@@ -104,6 +103,18 @@ class Course:
         if not state.candidates.shape[1]:
             return last
         return last.where(state.history_mask[:, -1:, None], state.candidates[:, :1])
+
+    def _reassess(self, state: State, ran: Tensor) -> tuple[Belief, Tensor, Tensor]:
+        """A predictor may depend on the step, but an experiment that told nothing must pay nothing."""
+        known = set(ran.tolist()) if ran.is_cpu else {True, False}  # on a GPU, asking would wait
+        if known == {False} and self.task.layout.costed:
+            return self.belief, self.decision, self.expected_utility
+        belief, decision, expected = self._assess(state)
+        if known == {True}:
+            return belief, decision, expected
+        if self.task.layout.costed:
+            decision = decision.where(ran.view(-1, *[1] * (decision.dim() - 1)), self.decision)
+        return belief, decision, expected.where(ran, self.expected_utility)
 
     @torch.no_grad()
     def _assess(self, state: State) -> tuple[Belief, Tensor, Tensor]:

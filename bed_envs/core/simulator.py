@@ -1,5 +1,8 @@
 """The batched simulator: a `Course` whose results come from a hidden truth."""
 
+from copy import copy
+from typing import Self
+
 import torch
 from torch import Tensor
 
@@ -29,6 +32,12 @@ class Simulator(Course):
         self.truth, self.harm, self.steps_taken = problem[1], self.spent, 0
         self.repeated = torch.zeros_like(self.spent, dtype=torch.bool)
 
+    def with_truth(self, truth: Truth) -> Self:
+        """A copy that goes on under another truth."""
+        other = copy(self)
+        other.truth = truth
+        return other
+
     @property
     def done(self) -> bool:
         """Whether all have ended. With costs, asking waits for the host."""
@@ -39,8 +48,8 @@ class Simulator(Course):
         task = self.task
         check_allowed(task, self.state)
         told, cost, tries = _run(task, self.state, self.truth, action, self.budget, self.spent.unsqueeze(1))
-        reward, ran = self._advance(told, cost, tries), told.history_mask[:, -1]
-        self.repeated = ~ran if tries is None else tries & ~ran
+        reward, ran = self._advance(told, cost, tries), told.history_mask.select(1, -1)
+        self.repeated = ~ran if tries is None else tries ^ ran
         if task.layout.has_harm:
             self.harm = self.harm + task.harm(self.truth, self._last_designs(told))[:, 0] * ran
         self.steps_taken += 1

@@ -5,11 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+
+from bed_envs.core.layout import Layout
 
 _EMPTY: Any = None  # the default of a field that most tasks don't use; it becomes a tensor with no columns
 
@@ -51,6 +54,8 @@ def take(values: Tensor, rows: Tensor) -> Tensor:
     """Rows `(B, P)` of `values (B, N, ...)`, as `(B, P, ...)`."""
     if values.dim() == 2:
         return values.gather(1, rows)
+    if values.shape[0] == rows.shape[0] == 1:  # a single env's time goes into the number of operations
+        return values.index_select(1, rows.flatten())
     return values[torch.arange(len(values), device=values.device)[:, None], rows]
 
 
@@ -181,6 +186,14 @@ class State(Batch):
         best_first = pad(results.sort(1, descending=True).values, (0, 1))  # the padding serves an empty history
         count = self.history_mask.sum(1, keepdim=True)
         return best_first.gather(1, count.clamp(1, k) - 1).where(count > 0, 0.0)
+
+
+@lru_cache(8)
+@torch.inference_mode(False)
+def first_state(layout: Layout, size: int, device: torch.device) -> State:
+    """The first state of a pool of one-hot rows. It is always the same object, which an env need assess only once."""
+    rows = torch.eye(layout.n_candidates, layout.design_dim, device=device)
+    return State.start(rows.expand(size, -1, -1), layout.horizon)
 
 
 @dataclass(frozen=True)

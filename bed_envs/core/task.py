@@ -89,11 +89,12 @@ class Task(Brief, ABC):
 
     def observe(self, state: State, truth: Truth, action: Tensor) -> State:
         """Run the experiments `action (B,)`, and return the state with their results."""
-        row = action[:, None]
+        row = action.unsqueeze(1)
         if not self.layout.repeats:
             return state.with_rows(row, truth.outcomes)
-        earlier = (state.history_row == row).sum(1, keepdim=True).clamp_max(truth.repeats.shape[2] - 1)
-        result = truth.repeats.flatten(1).gather(1, row * truth.repeats.shape[2] + earlier)
+        runs = truth.repeats.shape[2]
+        earlier = (state.history_row == row).sum(1, keepdim=True).clamp_max(runs - 1)
+        result = truth.repeats.flatten(1).gather(1, earlier.add(row, alpha=runs))
         return state.with_row_results(row, result, again=True)
 
     def harm(self, truth: Truth, designs: Tensor) -> Tensor:

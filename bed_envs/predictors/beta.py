@@ -21,17 +21,20 @@ class BetaRates:
 
     def counts(self, state: State) -> tuple[Tensor, Tensor]:
         """Each arm's successes `(B, K)` and failures `(B, K)`, in float64."""
-        outcomes = torch.stack([state.history_y, state.history_mask.float() - state.history_y], 1)
-        successes, failures = (outcomes @ state.history_x).double().unbind(1)
-        return successes, failures
+        successes, patients = _tallies(state).double().unbind(1)
+        return successes, patients - successes
+
+    def means(self, state: State) -> Tensor:
+        """Each arm's posterior mean, `(B, K)`."""
+        successes, patients = _tallies(state).double().unbind(1)
+        return (successes + 1) / (patients + 2)
 
     def __call__(self, state: State, targets: Tensor) -> Belief:
         """The belief about the rates of the arms `targets (B, M, K)`. The noise is that of one patient's outcome."""
-        arm = targets.argmax(2)
-        successes, failures = (count.gather(1, arm) for count in self.counts(state))
-        total = successes + failures + 2
+        successes, patients = _tallies(state).bmm(targets.mT).double().unbind(1)
+        total = patients + 2
         mean = (successes + 1) / total
-        var = mean * (1 - mean) / (total + 1)
+        var = mean.addcmul(mean, mean, value=-1) / (total + 1)  # mean (1 - mean), in one operation
         return Belief(mean, var, total * var)
 
     def imagine(self, state: State, designs: Tensor) -> Results:
@@ -95,6 +98,11 @@ class Counts(Futures):
 
     def _on_menu(self, by_arm: Tensor) -> Tensor:
         return by_arm.gather(2, self.menu.rows[:, None].expand(-1, by_arm.shape[1], -1))
+
+
+def _tallies(state: State) -> Tensor:
+    """Each arm's successes and its patients, `(B, 2, K)`."""
+    return torch.stack([state.history_y, state.history_mask], 1).bmm(state.history_x)
 
 
 def yes_or_no(chance: Tensor) -> Results:

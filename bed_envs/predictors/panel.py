@@ -57,22 +57,33 @@ class Panel:
 
     def results(self, state: State) -> tuple[Tensor, Tensor]:
         """Which tests came out positive `(B, N)`, and which negative `(B, N)`, as 0 or 1."""
-        done = state.history_x[..., : len(self.p_positive)].double() * state.history_mask[..., None]
-        positive = (done * (state.history_y[..., None] > 0.5)).sum(1)
-        return positive, done.sum(1) - positive
+        positive, negative = _signs(state)[..., : len(self.p_positive)].unbind(1)
+        return positive, negative
 
     def posterior(self, state: State) -> Tensor:
         """P(hidden state | results), `(B, H)`."""
-        panel, (positive, negative) = self.to(state.history_y.device), self.results(state)
-        log = [p.clamp_min(1e-300).log() for p in (panel.prior, panel.p_positive, 1 - panel.p_positive)]
-        return (log[0] + positive @ log[1] + negative @ log[2]).softmax(1)
+        log_prior, log_likelihoods = self.to(state.history_y.device)._logs
+        signs = _signs(state).narrow(2, 0, self.p_positive.shape[0])
+        return log_prior.addmm(signs.flatten(1), log_likelihoods).softmax(1)
+
+    @cached_property
+    @torch.inference_mode(False)
+    def _logs(self) -> tuple[Tensor, Tensor]:
+        """The log prior `(H,)`, and the log likelihoods `(2 N, H)` of the positive and then the negative results."""
+        likelihoods = torch.cat([self.p_positive, 1 - self.p_positive])
+        return self.prior.clamp_min(1e-300).log(), likelihoods.clamp_min(1e-300).log()
+
+    @cached_property
+    @torch.inference_mode(False)
+    def _powers(self) -> Tensor:
+        """In each hidden state, the mean of each test's result and each payoff, and then of their squares."""
+        return torch.cat([self.p_positive.T, self.utility, self.p_positive.T, self.utility.square()], 1)
 
     def __call__(self, state: State, targets: Tensor) -> Belief:
         """The mean and variance of each of `targets (B, M, D)`: a test's result or a treatment's payoff, one-hot."""
-        panel, posterior = self.to(targets.device), self.posterior(state)
-        first, second = (posterior @ torch.cat([panel.p_positive.T, panel.utility**n], 1) for n in (1, 2))
-        mean, square = ((targets.double() @ moment[..., None])[..., 0] for moment in (first, second))
-        return Belief(mean, (square - mean.square()).clamp_min(1e-12), torch.zeros_like(mean))
+        moments = self.posterior(state).mm(self.to(targets.device)._powers).view(-1, 2, targets.shape[2])
+        mean, square = moments.bmm(targets.double().mT).unbind(1)
+        return Belief(mean, square.addcmul(mean, mean, value=-1).clamp_min(1e-12), torch.zeros_like(mean))
 
     def foresee(self, utility: Utility, state: State, menu: Menu) -> Choosing | None:
         """The hidden states as weighted draws, if the decision earns a treatment's payoff."""
@@ -83,6 +94,12 @@ class Panel:
         table = torch.stack([1 - positive, positive], 3)
         outcomes = torch.arange(2.0, device=table.device).expand(*menu.rows.shape, 2)
         return Choosing(menu, self.posterior(state)[:, None], table, outcomes, panel.utility.expand(len(state), -1, -1))
+
+
+def _signs(state: State) -> Tensor:
+    """For each design column, its positive results and its negative ones, `(B, 2, D)`."""
+    positive = (state.history_y > 0.5) & state.history_mask
+    return torch.stack([positive, positive ^ state.history_mask], 1).double().bmm(state.history_x.double())
 
 
 def _array(name: str, values: Any, rank: int, probabilities: bool = False) -> Tensor:

@@ -21,7 +21,8 @@ def normal(rng: torch.Generator, *shape: int) -> torch.Tensor:
 
 def uniform(rng: torch.Generator, *shape: int, low: float = 0.0, high: float = 1.0) -> torch.Tensor:
     """Uniform draws on the generator's device."""
-    return low + (high - low) * torch.rand(shape, generator=rng, device=rng.device)
+    draws = torch.rand(shape, generator=rng, device=rng.device)
+    return draws if (low, high) == (0, 1) else low + (high - low) * draws
 
 
 def integers(rng: torch.Generator, high: int, *shape: int) -> torch.Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributions import Categorical
 
 from bed_envs.core.layout import Layout
-from bed_envs.core.state import Belief, Problem, State, Truth
+from bed_envs.core.state import Belief, Problem, State, Truth, first_state
 from bed_envs.core.task import Task
 from bed_envs.core.vocabulary import Unknowns, Vocabulary
 from bed_envs.predictors.panel import Panel
@@ -66,10 +66,8 @@ class Diagnosis(Task):
 
     def sample(self, size: int, rng: torch.Generator) -> Problem:
         """Draw patients, and what each test would say about them."""
-        panel, layout = self.panel.to(rng.device), self.layout
-        hidden = categorical(rng, panel.prior.log().expand(size, -1))
-        tests = torch.eye(layout.n_candidates, layout.design_dim, device=rng.device).expand(size, -1, -1)
-        return Problem(State.start(tests, layout.horizon), self._truth(hidden, rng))
+        hidden = categorical(rng, self.panel.to(rng.device).prior.log().expand(size, -1))
+        return Problem(first_state(self.layout, size, rng.device), self._truth(hidden, rng))
 
     def with_parameters(self, problem: Problem, parameters: Any, rng: torch.Generator) -> Problem:
         """Fix the hidden state by its number, or draw it from a `Categorical` over the states."""
@@ -83,8 +81,8 @@ class Diagnosis(Task):
 
     def _truth(self, hidden: Tensor, rng: torch.Generator) -> Truth:
         panel = self.panel.to(rng.device)
-        outcomes = uniform(rng, len(hidden), self.layout.n_candidates) < panel.p_positive.T[hidden]
-        return Truth.of(outcomes.float(), panel.utility[hidden].float())
+        outcomes = uniform(rng, len(hidden), self.layout.n_candidates) < panel.p_positive.index_select(1, hidden).T
+        return Truth.of(outcomes.float(), panel.utility.index_select(0, hidden).float())
 
     def vocabulary(self) -> Vocabulary:
         """Tests by their numbers, positive results as 1, and the chance of each hidden state."""

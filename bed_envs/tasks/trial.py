@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributions import Beta, Distribution
 
 from bed_envs.core.layout import Layout, Price
-from bed_envs.core.state import Belief, Problem, State, Truth
+from bed_envs.core.state import Belief, Problem, State, Truth, first_state
 from bed_envs.core.task import Task
 from bed_envs.core.vocabulary import Unknowns, Vocabulary
 from bed_envs.predictors.beta import BetaRates
@@ -43,10 +43,8 @@ class Trial(Task):
 
     def sample(self, size: int, rng: torch.Generator) -> Problem:
         """Draw the rates, and how the n-th patient of each arm would fare."""
-        arms = self.layout.n_arms
-        designs = torch.eye(arms, device=rng.device).expand(size, -1, -1)
-        rates = uniform(rng, size, arms) ** self.skew
-        return Problem(State.start(designs, self.layout.horizon), self._truth(rates, rng))
+        rates = uniform(rng, size, self.layout.n_arms).pow(self.skew)
+        return Problem(first_state(self.layout, size, rng.device), self._truth(rates, rng))
 
     def with_parameters(self, problem: Problem, parameters: Any, rng: torch.Generator) -> Problem:
         """Fix the arms' success rates `(K,)`, or draw them from a distribution, of all or of each alike."""
@@ -67,7 +65,7 @@ class Trial(Task):
 
     def metrics(self, decision: Tensor, state: State, truth: Truth) -> dict[str, Tensor]:
         """`lead`: by how much the best posterior mean is above the next."""
-        first, second = self.predictor(state, state.candidates).mean.topk(2).values.unbind(1)
+        first, second = self.predictor.means(state).topk(2).values.unbind(1)
         return {"lead": first - second}
 
     def vocabulary(self) -> Vocabulary:

@@ -1,7 +1,9 @@
 """The decision is a treatment, which earns its payoff."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
+import torch
 from torch import Tensor
 
 from bed_envs.core.state import Belief, State, Truth
@@ -19,8 +21,8 @@ class BestPayoff(Utility):
 
     def targets(self, state: State) -> Tensor:
         """Designs `(B, K, D)` that hold nothing but the treatment."""
-        blank = state.candidates.new_zeros(len(state), state.candidates.shape[2] - self.n_arms)
-        return with_each_arm(blank, self.n_arms)
+        size, _, dim = state.candidates.shape
+        return _treatments(size, dim, self.n_arms, state.candidates.device)
 
     def best(self, belief: Belief) -> tuple[Tensor, Tensor]:
         """The treatment with the largest expected payoff `(B,)`, and that payoff."""
@@ -29,8 +31,14 @@ class BestPayoff(Utility):
 
     def realised(self, decision: Tensor, state: State, truth: Truth) -> Tensor:
         """The treatment's true payoff."""
-        return truth.values.gather(1, decision[:, None])[:, 0]
+        return truth.values.gather(1, decision.unsqueeze(1)).squeeze(1)
 
     def true_labels(self, truth: Truth) -> Tensor:
         """Every treatment's true payoff, `(B, K)`."""
         return truth.values
+
+
+@lru_cache(8)
+@torch.inference_mode(False)
+def _treatments(size: int, dim: int, n_arms: int, device: torch.device) -> Tensor:
+    return with_each_arm(torch.zeros(1, dim - n_arms, device=device), n_arms).expand(size, -1, -1)

@@ -1,6 +1,9 @@
+from copy import deepcopy
+
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from gymnasium import wrappers
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
@@ -59,3 +62,16 @@ def test_the_usual_wrappers(tmp_path):
     infos = [env.step(row)[4] for row in (0, 1)]
     env.close()
     assert obs.ndim == 1 and infos[1]["episode"]["l"] == 2 and list(tmp_path.glob("video/*.mp4"))
+
+
+@pytest.mark.parametrize("tensors", [False, True])
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_gymnasium_s_episode_statistics_are_right(mode, tensors):
+    inner = gym.make_vec("Trial-v0", 2, autoreset_mode=mode, tensors=tensors, horizon=3)
+    envs = gym.wrappers.vector.RecordEpisodeStatistics(inner)
+    envs.reset(seed=0)
+    rewards = [envs.step(np.array([0, 2]))[1] for _ in range(12)]
+    assert sorted(set(envs.length_queue)) == [1, 3]
+    assert sum(envs.return_queue) == pytest.approx(float(sum(rewards).sum()), abs=1e-6)
+    assert isinstance(rewards[0], torch.Tensor) == tensors
+    assert type(deepcopy(rewards[0])) is type(rewards[0] * 2) is (torch.Tensor if tensors else np.ndarray)
