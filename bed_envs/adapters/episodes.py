@@ -1,8 +1,9 @@
 """The NumPy face of the simulator, which the three env adapters share."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,7 @@ from bed_envs.support.memory import LastCall
 from bed_envs.support.seeding import stream
 
 _TRACED = ("expected_utility", "utility", "net_utility")
+METER: ContextVar[Callable[[int], None] | None] = ContextVar("METER", default=None)  # is told of every env's steps
 
 
 class Episodes:
@@ -100,6 +102,8 @@ class Episodes:
             raise ResetNeeded(
                 "The episode has ended: it stopped, or its budget is spent. Call reset() to start another."
             )
+        if meter := METER.get():
+            meter(self.size - len(waiting))
         with self._mode():
             reward = simulator.step(to_action(actions, self.task.layout, self.size, self.device, waiting))
             self._age += 1
