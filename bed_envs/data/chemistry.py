@@ -1,4 +1,4 @@
-"""What RDKit gives: descriptors of molecules, and the features and scores of synthesis routes."""
+"""What RDKit gives: fingerprints and descriptors of molecules, and the features and scores of synthesis routes."""
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
@@ -38,13 +38,27 @@ class Molecule(NamedTuple):
 @lru_cache(maxsize=4096)
 def molecule(smiles: str) -> Molecule:
     """Parse a SMILES, or raise ValueError."""
+    parsed = _parse(smiles)
+    bits, sketch = _fingerprint(parsed)
+    return Molecule(Chem.MolToSmiles(parsed), frozenset(bits.tolist()), sketch, parsed.GetNumHeavyAtoms())
+
+
+def fingerprint(smiles: str) -> tuple[np.ndarray, np.ndarray]:
+    """The bits that are on in a molecule's Morgan fingerprint, and their sketch `(SKETCH,)`; or ValueError."""
+    return _fingerprint(_parse(smiles))
+
+
+def _parse(smiles: str) -> Any:
     with rdBase.BlockLogs():
         parsed = Chem.MolFromSmiles(smiles)
     if parsed is None or not smiles:
         raise ValueError(f"the SMILES {smiles!r} does not parse")
-    bits = list(_morgan.GetFingerprint(parsed).GetOnBits())
-    sketch = _signs[bits].sum(0) / np.sqrt(SKETCH * len(bits))
-    return Molecule(Chem.MolToSmiles(parsed), frozenset(bits), sketch, parsed.GetNumHeavyAtoms())
+    return parsed
+
+
+def _fingerprint(parsed: Any) -> tuple[np.ndarray, np.ndarray]:
+    bits = np.flatnonzero(_morgan.GetFingerprintAsNumPy(parsed))
+    return bits, _signs[bits].sum(0) / np.sqrt(SKETCH * len(bits))
 
 
 def inchikey(smiles: str) -> str:

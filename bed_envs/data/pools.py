@@ -8,6 +8,7 @@ import zipfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from platformdirs import user_cache_path
@@ -19,6 +20,7 @@ from bed_envs.support.files import write_atomically
 SPLITS = ["train", "validation", "test", "train+validation"]
 _CACHE_VERSION = 2
 _ARRAYS = ("x", "y", "context", "rank")
+_UNREADABLE = (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile)
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,14 +77,33 @@ def cached(sources: Sequence[Path], parse: Callable[[], list[Pool]], prefix: str
     The cache is in $BED_ENVS_CACHE or the user's cache folder. It is safe to delete, and optional.
     """
     stamps = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in sources]
-    key = hashlib.sha256(repr((_CACHE_VERSION, stamps)).encode()).hexdigest()[:32]
-    path = Path(os.environ.get("BED_ENVS_CACHE") or user_cache_path("bed-envs"), f"{key}.npz")
-    with contextlib.suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(path) as stored:
+    path = _cache_path(stamps)
+    with contextlib.suppress(*_UNREADABLE), np.load(path) as stored:
         wanted = [(index, str(name)) for index, name in enumerate(stored["names"]) if name.startswith(prefix)]
         return [Pool(name, *(stored[f"{part}{index}"] for part in _ARRAYS)) for index, name in wanted]
-    pools, buffer = parse(), io.BytesIO()
+    pools = parse()
     arrays = {f"{part}{index}": getattr(pool, part) for index, pool in enumerate(pools) for part in _ARRAYS}
-    np.savez(buffer, names=np.array([pool.name for pool in pools], str), **arrays)
+    _store(path, names=np.array([pool.name for pool in pools], str), **arrays)
+    return [pool for pool in pools if pool.name.startswith(prefix)]
+
+
+def remembered(key: object, build: Callable[[], Sequence[np.ndarray]]) -> Sequence[np.ndarray]:
+    """The arrays of `build()`, from the same cache if they were built before under this `key`."""
+    path = _cache_path(key)
+    with contextlib.suppress(*_UNREADABLE), np.load(path) as stored:
+        return list(stored.values())
+    arrays = build()
+    _store(path, *arrays)
+    return arrays
+
+
+def _cache_path(key: object) -> Path:
+    name = hashlib.sha256(repr((_CACHE_VERSION, key)).encode()).hexdigest()[:32]
+    return Path(os.environ.get("BED_ENVS_CACHE") or user_cache_path("bed-envs"), f"{name}.npz")
+
+
+def _store(path: Path, *arrays: np.ndarray, **named: Any) -> None:
+    buffer = io.BytesIO()
+    np.savez(buffer, *arrays, **named)
     with contextlib.suppress(BedError):
         write_atomically(path, buffer.getvalue())
-    return [pool for pool in pools if pool.name.startswith(prefix)]
