@@ -44,13 +44,19 @@ def molecule(smiles: str) -> Molecule:
 
 
 def fingerprint(smiles: str) -> tuple[np.ndarray, np.ndarray]:
-    """The bits that are on in a molecule's Morgan fingerprint, and their sketch `(SKETCH,)`; or ValueError."""
-    return _fingerprint(_parse(smiles))
+    """The bits that are on in a molecule's Morgan fingerprint, and their sketch `(SKETCH,)`; or ValueError.
 
-
-def _parse(smiles: str) -> Any:
+    Valences are not checked: screening libraries hold metal complexes that break RDKit's rules.
+    """
     with rdBase.BlockLogs():
-        parsed = Chem.MolFromSmiles(smiles)
+        parsed = Chem.RemoveHs(_parse(smiles, sanitize=False), sanitize=False)
+        Chem.SanitizeMol(parsed, Chem.SANITIZE_ALL ^ Chem.SANITIZE_PROPERTIES)
+    return _fingerprint(parsed)
+
+
+def _parse(smiles: str, sanitize: bool = True) -> Any:
+    with rdBase.BlockLogs():
+        parsed = Chem.MolFromSmiles(smiles, sanitize)
     if parsed is None or not smiles:
         raise ValueError(f"the SMILES {smiles!r} does not parse")
     return parsed
