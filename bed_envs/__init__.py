@@ -29,3 +29,5 @@ register_task("LocationFinding-v0", "bed_envs.tasks.location_finding:LocationFin
 register_task("CES-v0", "bed_envs.tasks.ces:CES")
 register_task("Discounting-v0", "bed_envs.tasks.discounting:Discounting")
 register_task("Dosing-v0", "bed_envs.tasks.dosing:Dosing")
+register_task("Exam-v0", "bed_envs.tasks.exam:Exam")
+register_task("Workup-v0", "bed_envs.tasks.workup:Workup")

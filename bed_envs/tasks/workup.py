@@ -1,0 +1,183 @@
+"""Workup-v0."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Mapping
+from copy import copy
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from bed_envs.core.layout import Layout, Price
+from bed_envs.core.state import Problem, State, Truth
+from bed_envs.core.task import Task
+from bed_envs.core.vocabulary import Unknowns, Vocabulary
+from bed_envs.data.cases import Source, read_cases
+from bed_envs.data.tables import Names
+from bed_envs.data.tariff import Fees, Tariff
+from bed_envs.predictors.profiles import Profiles
+from bed_envs.support.errors import BedError, check_choice
+from bed_envs.support.figures import COLOURS, literal
+from bed_envs.support.memory import LastCall
+from bed_envs.support.seeding import integers
+from bed_envs.tasks import clinic
+from bed_envs.utilities import BestPayoff
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+class Workup(Task):
+    """Order priced tests for a patient, stop, and diagnose. A right diagnosis earns 1.
+
+    `data` has a row for each past case, with the diagnosis in `outcome`. Each other column is a test, which costs what
+    `costs` says, or 1. One that costs 0 is known from the start. `fees` lists pairs of a fee and the tests that share
+    it. `price` is one over the cost of an error. Episodes draw training cases and `compare` plays the test cases, unless
+    `split` names one part for both. With no `data`, patients come from a made-up clinic.
+    """
+
+    predictor: Profiles
+
+    def __init__(
+        self,
+        data: Source | None = None,
+        outcome: str | int | None = None,
+        costs: Mapping[str, float] | None = None,
+        fees: Fees | None = None,
+        price: Price = 0.001,
+        horizon: int | None = None,
+        split: str | None = None,
+        held_out: Source | None = None,
+        ignore: Names = (),
+        categorical: Names = (),
+    ) -> None:
+        check_choice("split", split, [None, "train", "validation", "test"])
+        self.split, self.splits = split, {}
+        if data is None:
+            if outcome is not None or held_out is not None or ignore or categorical:
+                raise BedError("outcome, held_out, ignore and categorical describe a table. Give it as data=.")
+            self.tests, self.classes, self.predictor = clinic.TESTS, clinic.DIAGNOSES, Profiles(clinic.tables())
+            costs, fees = clinic.COSTS | dict(costs or {}), clinic.FEES if fees is None else fees
+        elif outcome is None:
+            raise BedError("Name the column of diagnoses with outcome=.")
+        else:
+            self._learn(data, outcome, held_out, Tariff.named(costs or {}, fees or ()), ignore, categorical)
+        self.names = [test.column.name for test in self.tests]
+        self.tariff = Tariff.checked(self.names, costs or {}, fees or ())
+        self._tariff_on, self.free = LastCall(self.tariff.to), self.tariff.free()
+        self.cheapest = self.tariff.least()
+        self.layout = Layout(
+            design_dim=len(self.tests) + len(self.classes),
+            n_arms=len(self.classes),
+            n_candidates=len(self.tests),
+            n_initial=len(self.free),
+            horizon=min(len(self.tests) - len(self.free), 20) if horizon is None else horizon,
+            price=price,
+            has_costs=True,
+            shares_costs=bool(fees),
+            by_row=True,
+        )
+        self.utility = BestPayoff(len(self.classes), is_binary=True)
+        self.identity = {"tests": self.names, "classes": self.classes}
+
+    def _learn(self, *table: Any) -> None:
+        from bed_envs.predictors.profile_fitting import fit_tables
+
+        self.tests, self.classes, splits, notes = read_cases(*table)
+        for note in notes:
+            warnings.warn(note, stacklevel=2)
+        self.splits = {name: tuple(map(torch.from_numpy, cases)) for name, cases in splits.items()}
+        labels = [test.scores if test.column.levels else None for test in self.tests]
+        self.predictor = Profiles(
+            fit_tables(self.splits["train"], self.splits["validation"], labels, len(self.classes))
+        )
+        self.n_cases = len(splits[self.split or "test"].scores)
+
+    def sample(self, size: int, rng: torch.Generator) -> Problem:
+        """Draw past cases. A test that one lacks can't be ordered."""
+        if not self.splits:
+            return self.sample_training(size, rng, None)
+        return self._problems(*self._drawn(self.split or "train", size, rng))
+
+    def sample_training(self, size: int, rng: torch.Generator, pool: int | None) -> Problem:
+        """Draw training cases, and from the model what they lack: a gap tells of a past patient, but not of a new one."""
+        nobody = torch.full((size, len(self.tests)), torch.nan, device=rng.device), None
+        return self._problems(
+            *self.predictor.complete(*self._drawn("train", size, rng) if self.splits else nobody, rng)
+        )
+
+    def cases(self, start: int, size: int, rng: torch.Generator) -> Problem:
+        """The held-out cases in turn."""
+        if not self.splits:
+            return self.sample(size, rng)
+        scores, diagnoses = self.splits[self.split or "test"]
+        rows = torch.arange(start, start + size) % len(scores)
+        return self._problems(scores[rows].to(rng.device), diagnoses[rows].to(rng.device))
+
+    def validation(self) -> Task:
+        """The same task on the validation cases."""
+        twin = copy(self)
+        if self.splits:
+            twin.split, twin.n_cases = "validation", len(self.splits["validation"][0])
+        return twin
+
+    def costs_after(self, done: Tensor) -> Tensor:
+        """Each test's own cost, and the fees that are not paid yet."""
+        return self._tariff_on(done.device).costs_after(done)
+
+    def vocabulary(self) -> Vocabulary:
+        """Tests by their columns' names, and results as the table has them."""
+
+        def start(known: Mapping[str, Any]) -> State:
+            scores = torch.zeros(1, len(self.tests))
+            for row in self.free:
+                scores[0, row] = self.tests[row].measure(known[self.names[row]])
+            return self._problems(scores, torch.zeros(1, dtype=torch.long)).state
+
+        def measure(row: int, cell: Any) -> float:
+            if math.isnan(score := self.tests[row].measure(cell)):
+                raise BedError(f"{cell!r} is no result of {self.names[row]!r}.")
+            return score
+
+        return Vocabulary(
+            design=["test"],
+            result=["result"],
+            rows=self.names,
+            measure=measure,
+            free=[self.names[row] for row in self.free],
+            start=start,
+            decision=lambda place: self.classes[int(place)],
+            unknowns=lambda state, belief: Unknowns.of_chances(self.classes, belief.mean[0]),
+        )
+
+    def draw(self, axes: Axes, state: State, truth: Truth) -> None:
+        """The chance of each diagnosis after each result."""
+        told = state.packed(int(state.history_mask.sum()))
+        slots = torch.arange(told.history_mask.shape[1])
+        steps = [told.but(history_mask=told.history_mask & (slots < count)) for count in range(len(slots) + 1)]
+        chances = torch.cat([self.utility.believe(step, self.predictor).mean for step in steps])
+        for place, name in enumerate(self.classes):
+            label = literal(name) + " (true)" * int(truth.values[0, place])
+            axes.plot(chances[:, place], "o-", color=COLOURS[place % len(COLOURS)], label=label)
+        axes.set_xticks(
+            range(len(steps)), ["", *(literal(self.names[row]) for row in told.history_row[0])], rotation=30
+        )
+        axes.set(ylabel="chance after each result", ylim=(-0.03, 1.03))
+        axes.legend(fontsize=8, ncols=1 + len(self.classes) // 12)
+
+    def _drawn(self, split: str, size: int, rng: torch.Generator) -> tuple[Tensor, Tensor]:
+        scores, diagnoses = (part.to(rng.device) for part in self.splits[split])
+        rows = integers(rng, len(scores), size)
+        return scores[rows], diagnoses[rows]
+
+    def _problems(self, scores: Tensor, diagnoses: Tensor) -> Problem:
+        layout, size, device = self.layout, len(scores), scores.device
+        tests = torch.eye(layout.n_candidates, layout.design_dim, device=device).expand(size, -1, -1)
+        has, outcomes = ~scores.isnan(), scores.nan_to_num()
+        state = State.start(tests, layout.horizon, mask=has, costs=self.costs_after(torch.zeros_like(has)))
+        free = torch.tensor(self.free, dtype=torch.long, device=device).expand(size, -1)
+        payoffs = torch.eye(layout.n_arms, device=device)[diagnoses]
+        return Problem(state.with_rows(free, outcomes), Truth.of(outcomes, payoffs))
