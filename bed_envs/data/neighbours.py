@@ -32,12 +32,11 @@ def read_neighbourhood(table: Table, skip: list[str], count: int, scale: bool) -
     With `scale`, each column of numbers is first scaled to 0..1.
     """
     count = min(check_int("neighbours", count, 1, MAX_NEIGHBOURS), len(table) - 1)
-    for name in table.fields:
-        if plain(name) == "smiles" and name not in skip:
-            unused = Encoding.informative(table, [*skip, name])
-            notes = [f"Neighbours are found by {name!r} alone, so {unused} are not used."] if unused else []
-            key = _digest("\n".join(table.fields[name].text).encode()), count
-            return Neighbourhood(*remembered(key, lambda: _of_molecules(table, name, count))), table.notes + notes  # noqa: B023
+    if molecules := [name for name in table.fields if plain(name) == "smiles" and name not in skip]:
+        unused = Encoding.informative(table, skip + molecules)
+        notes = [f"Neighbours are found by {molecules[0]!r} alone, so {unused} are not used."] if unused else []
+        key = _digest("\n".join(table.fields[molecules[0]].text).encode()), count
+        return Neighbourhood(*remembered(key, lambda: _of_molecules(table, molecules[0], count))), table.notes + notes
     encoding, notes = Encoding.fit(table, skip)
     designs = encoding.designs(table)
     spans = [1.0 if scale or column.levels else column.high - column.low for column in encoding.inputs]
@@ -52,8 +51,8 @@ def nearest_points(points: np.ndarray, count: int) -> np.ndarray:
 
     order = _shuffled(len(points))
     index = NearestNeighbors(n_neighbors=count + 1).fit(points[order])
-    blocks = _progress(range(0, len(points), 1024), "neighbours")
-    found = order[np.vstack([index.kneighbors(points[start : start + 1024], return_distance=False) for start in blocks])]
+    blocks = _progress(np.split(points, range(1024, len(points), 1024)), "neighbours")
+    found = order[np.vstack([index.kneighbors(block, return_distance=False) for block in blocks])]
     itself_last = np.argsort(found == np.arange(len(points))[:, None], axis=1, kind="stable")
     return np.take_along_axis(found, itself_last[:, :count], 1).astype(np.int32)
 

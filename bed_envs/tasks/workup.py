@@ -35,8 +35,8 @@ class Workup(Task):
 
     `data` has a row for each past case, with the diagnosis in `outcome`. Each other column is a test, which costs what
     `costs` says, or 1. One that costs 0 is known from the start. `fees` lists pairs of a fee and the tests that share
-    it. `price` is one over the cost of an error. Episodes draw training cases and `compare` plays the test cases, unless
-    `split` names one part for both. With no `data`, patients come from a made-up clinic.
+    it. `price` is one over the cost of an error. Episodes draw training cases and `compare` plays the test cases,
+    unless `split` names one part for both. With no `data`, patients come from a made-up clinic.
     """
 
     predictor: Profiles
@@ -103,11 +103,10 @@ class Workup(Task):
         return self._problems(*self._drawn(self.split or "train", size, rng))
 
     def sample_training(self, size: int, rng: torch.Generator, pool: int | None) -> Problem:
-        """Draw training cases, and from the model what they lack: a gap tells of a past patient, but not of a new one."""
+        """Draw training cases, and from the model what they lack, so that no agent learns to read a gap."""
         nobody = torch.full((size, len(self.tests)), torch.nan, device=rng.device), None
-        return self._problems(
-            *self.predictor.complete(*self._drawn("train", size, rng) if self.splits else nobody, rng)
-        )
+        scores, diagnoses = self._drawn("train", size, rng) if self.splits else nobody
+        return self._problems(*self.predictor.complete(scores, diagnoses, rng))
 
     def cases(self, start: int, size: int, rng: torch.Generator) -> Problem:
         """The held-out cases in turn."""
