@@ -1,0 +1,71 @@
+"""The benchmark's suites. A released version never changes: another task, budget or anchor is a new version."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from bed_envs.support.errors import check_choice
+
+SEEDS = (0, 1, 2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SuiteTask:
+    """A task, and the test problems that every agent plays.
+
+    Attributes:
+        id: the env's.
+        episodes: the number of test problems.
+        batch: how many are drawn together, which is part of what fixes them.
+        best: the stored baseline whose score is 1.
+        is_optimum: no agent can expect more than `best`; otherwise it is the best that was known.
+        env_kwargs: in training and in the test.
+        shift: further options in the test alone.
+    """
+
+    id: str
+    episodes: int
+    batch: int
+    best: str
+    is_optimum: bool = False
+    env_kwargs: dict[str, Any] = field(default_factory=dict)
+    shift: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Suite:
+    """Tasks by name, the steps of training on each, and the stored baseline whose score is 0."""
+
+    name: str
+    steps: int
+    zero: str
+    tasks: dict[str, SuiteTask]
+
+
+PLANNING = Suite(
+    name="planning-v1",
+    steps=100_000,
+    zero="edug",
+    tasks={
+        "diagnosis": SuiteTask(id="Diagnosis-v0", episodes=4000, batch=250, best="bellman", is_optimum=True),
+        "panels": SuiteTask(id="Panels-v0", episodes=10_000, batch=250, best="bellman", is_optimum=True),
+        "trial": SuiteTask(id="Trial-v0", episodes=4000, batch=2000, best="bellman", is_optimum=True),
+        "trial-prices": SuiteTask(
+            id="Trial-v0",
+            env_kwargs={"price": (0.0005, 0.01)},
+            episodes=4000,
+            batch=2000,
+            best="bellman",
+            is_optimum=True,
+        ),
+        "trial-shifted": SuiteTask(
+            id="Trial-v0", env_kwargs={"n_arms": 3}, shift={"skew": 3.0}, episodes=4000, batch=2000, best="bellman"
+        ),
+    },
+)
+_SUITES = {"planning": PLANNING, PLANNING.name: PLANNING}
+
+
+def suite_named(name: str) -> Suite:
+    """The suite of this version, such as "planning-v1". A name without a version is the newest."""
+    check_choice("suite", name, _SUITES)
+    return _SUITES[name]
