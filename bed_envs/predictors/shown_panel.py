@@ -32,7 +32,7 @@ class ShownPanel:
 
     @cached_property
     def _copy_to(self) -> LastCall[Tensor]:
-        return LastCall(self.utility.to)
+        return LastCall(torch.inference_mode(False)(self.utility.to))
 
     def p_positive(self, designs: Tensor) -> Tensor:
         """The chance `(B, P, H)` that each of `designs (B, P, D)` is positive in each hidden state."""
@@ -58,9 +58,6 @@ class ShownPanel:
             return None
         payoffs = self.payoffs(menu.rows.device).expand(len(state), -1, -1)
         outcomes = torch.arange(2.0, device=payoffs.device).expand(*menu.rows.shape, 2)
-        return Choosing(menu, self.posterior(state)[:, None], self.likelihood(menu.designs), outcomes, payoffs)
-
-    def likelihood(self, designs: Tensor) -> Tensor:
-        """The chance `(B, H, P, 2)` of a negative and of a positive from each of `designs (B, P, D)`."""
-        positive = self.p_positive(designs).mT
-        return torch.stack([1 - positive, positive], 3)
+        positive = self.p_positive(menu.designs).mT
+        table = torch.stack([1 - positive, positive], 3)
+        return Choosing(menu, self.posterior(state)[:, None], table, outcomes, payoffs)

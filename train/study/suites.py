@@ -48,6 +48,7 @@ PLANNING = Suite(
     tasks={
         "diagnosis": SuiteTask(id="Diagnosis-v0", episodes=4000, batch=250, best="bellman", is_optimum=True),
         "panels": SuiteTask(id="Panels-v0", episodes=10_000, batch=250, best="bellman", is_optimum=True),
+        "workup": SuiteTask(id="Workup-v0", episodes=4000, batch=250, best="bellman", is_optimum=True),
         "trial": SuiteTask(id="Trial-v0", episodes=4000, batch=2000, best="bellman", is_optimum=True),
         "trial-prices": SuiteTask(
             id="Trial-v0",
