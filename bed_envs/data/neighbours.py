@@ -11,10 +11,11 @@ from tqdm.auto import tqdm
 
 from bed_envs.data.encoding import Encoding
 from bed_envs.data.pools import remembered
-from bed_envs.data.tables import Table, plain
+from bed_envs.data.tables import NOT_MEASURED, Table, plain
 from bed_envs.support.errors import check_int
 
 MAX_NEIGHBOURS = 200
+_HIT, _MISS = {"true", "yes", "hit", "active"}, {"false", "no", "miss", "inactive"}
 _BLOCK = 64  # molecules whose fingerprints fit the processor's cache
 
 
@@ -31,7 +32,7 @@ def read_neighbourhood(table: Table, skip: list[str], count: int, scale: bool) -
 
     With `scale`, each column of numbers is first scaled to 0..1.
     """
-    count = min(check_int("neighbours", count, 1, MAX_NEIGHBOURS), len(table) - 1)
+    count = min(count, check_int("the number of rows", len(table), 2) - 1)
     if molecules := [name for name in table.fields if plain(name) == "smiles" and name not in skip]:
         unused = Encoding.informative(table, skip + molecules)
         notes = [f"Neighbours are found by {molecules[0]!r} alone, so {unused} are not used."] if unused else []
@@ -43,6 +44,15 @@ def read_neighbourhood(table: Table, skip: list[str], count: int, scale: bool) -
     points = designs * np.repeat(spans, encoding.widths)
     (nearest,) = remembered((_digest(points.tobytes()), points.shape, count), lambda: [nearest_points(points, count)])
     return Neighbourhood(designs, nearest, np.ones(nearest.shape, np.float32)), notes
+
+
+def read_hits(table: Table, column: str) -> np.ndarray:
+    """A column of results `(N,)`: 1 for a hit, 0 for a miss, and NaN for a row that has not been tested."""
+    field = table.fields[column]
+    hit, miss = (field.values == 1) | field.says(_HIT), (field.values == 0) | field.says(_MISS)
+    for row in np.flatnonzero(~(hit | miss | field.says(NOT_MEASURED - {"-", "none"}))):
+        raise table.fault(row, column, f"{field.text[row]!r} is not 0 or 1. Write 1 for a hit, and 0 for a miss.")
+    return np.where(hit | miss, hit, np.nan).astype(np.float32)
 
 
 def nearest_points(points: np.ndarray, count: int) -> np.ndarray:

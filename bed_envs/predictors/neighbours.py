@@ -1,0 +1,224 @@
+"""A row's chance of being a hit, from the results among its nearest neighbours (Garnett et al. 2012)."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from bed_envs.core.futures import Futures, Menu, at
+from bed_envs.core.protocols import Results
+from bed_envs.core.state import Batch, Belief, State, take
+from bed_envs.core.utility import Utility
+from bed_envs.support.memory import LastCall
+from bed_envs.support.seeding import stream, uniform
+
+_CELLS = 1 << 22  # looked up at once
+
+
+@dataclass(frozen=True)
+class Graph(Batch):
+    """Each row's k nearest rows; and its dependants, the rows that it is among the nearest of, end to end."""
+
+    nearest: Tensor  # (N, k)
+    likeness: Tensor  # (N, k), the weight of each one's result
+    dependants: Tensor  # (N k + the most that a row has,)
+    weights: Tensor  # likewise
+    first: Tensor  # (N,), where each row's dependants start
+    count: Tensor  # (N,)
+    reach: Tensor  # (N,), the sum of its weights in its dependants
+    luck: Tensor  # (N,), from 0 to 1. It breaks ties, since a file's own order may follow the results
+
+    @classmethod
+    def of(cls, nearest: Tensor, likeness: Tensor) -> Self:
+        """The graph of the rows `nearest (N, k)`."""
+        size, links = len(nearest), nearest.flatten().long()
+        order, count = links.argsort(stable=True), links.bincount(minlength=size)
+        dependants, weights = order // nearest.shape[1], likeness.flatten()[order]
+        return cls(
+            nearest=nearest.long(),
+            likeness=likeness,
+            dependants=pad(dependants, (0, int(count.max()))),
+            weights=pad(weights, (0, int(count.max()))),
+            first=count.cumsum(0) - count,
+            count=count,
+            reach=torch.zeros(size).index_add(0, links, likeness.flatten()),
+            luck=uniform(stream(0, "ties"), size),
+        )
+
+    @property
+    def width(self) -> int:
+        """E, the most dependants that a row has."""
+        return len(self.dependants) - self.nearest.numel()
+
+    def around(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The dependants `(B, P, E)` of `rows (B, P)`, and each row's weight in them, which is 0 for padding."""
+        first, real = self.first[rows].flatten(), torch.arange(self.width, device=rows.device) < self.count[rows, None]
+        found = [each.unfold(0, self.width, 1).index_select(0, first) for each in (self.dependants, self.weights)]
+        return found[0].view_as(real), found[1].view_as(real) * real
+
+
+class Tally(NamedTuple):
+    """Each row's weighted `hits` and `results` `(B, N)`, the prior's among them, and its chance, or -1 if closed."""
+
+    hits: Tensor
+    results: Tensor
+    chances: Tensor
+
+
+class Moves(NamedTuple):
+    """The rows `(B, P, E)` whose chances a result would move, whether each is `real`, and their new chances."""
+
+    rows: Tensor
+    real: Tensor
+    after_hit: Tensor
+    after_miss: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Neighbours:
+    """A row's chance is (a + hits) / (a + b + results) among its neighbours, each weighted by its likeness.
+
+    `prior` is a, and b is 1. With None, both are fitted to the results so far.
+    """
+
+    label = "nearest neighbours"
+    graph: Graph
+    prior: float | None
+
+    @cached_property
+    def on(self) -> LastCall[Graph]:
+        """The graph on a device."""
+        return LastCall(self.graph.to)
+
+    @cached_property
+    def tally(self) -> LastCall[Tally]:
+        """The counts of a state."""
+        return LastCall(self._tally)
+
+    def __call__(self, state: State, targets: Tensor) -> Belief:
+        """The belief about the results of the whole pool, which `targets (B, N, D)` must be."""
+        tally, (seen, results) = self.tally(state), state.observed()
+        mean = results.where(seen, tally.hits / tally.results)
+        return Belief(mean, (mean * (1 - mean)).clamp_min(1e-12), torch.zeros_like(mean))
+
+    def knowing(self, start: State, results: Tensor) -> State:
+        """One problem's `start`, given the `results (N,)` that are not NaN: a hit or a gap, and the rest shuffled."""
+        shuffled = self.graph.luck.argsort()
+        rows = shuffled[~results[shuffled].isnan()]
+        first = rows[results[rows] > 0][:1]
+        if not len(first):
+            start = start.padded(1)
+        return start.with_rows(torch.cat([first, rows[~torch.isin(rows, first)]])[None], results.nan_to_num()[None])
+
+    def moves(self, state: State, rows: Tensor) -> Moves:
+        """What the results of `rows (B, P)` would do to the other open rows."""
+        dependants, weights = self.on(rows.device).around(rows)
+        hits, results, chances = (each.gather(1, dependants.flatten(1)).view_as(weights) for each in self.tally(state))
+        results = results + weights
+        return Moves(dependants, (weights > 0) & (chances >= 0), (hits + weights) / results, hits / results)
+
+    def shortlist(self, utility: Utility, state: State, count: int) -> Tensor:
+        """The likeliest rows, and then as many of those whose hit would lift the most others."""
+        graph, chances = self.on(state.history_y.device), self.tally(state).chances
+        count = min(count, chances.shape[1])
+        luck = (graph.luck + graph.luck[pad(state.history_row, (0, 1))[:, :1]]).frac_()
+        ranked = chances.double().add_(luck, alpha=1e-10)
+        likeliest = ranked.topk(count - count // 2).indices
+        lifts = ranked.mul_(1 + graph.reach.minimum(state.steps_left[:, None])).scatter_(1, likeliest, -torch.inf)
+        return torch.cat([likeliest, lifts.topk(count // 2).indices], 1)
+
+    def foresee(self, utility: Utility, state: State, menu: Menu) -> Futures:
+        """The counts of the menu's rows, and their weights in one another."""
+        graph, tally, size = self.on(menu.rows.device), self.tally(state), menu.rows.shape[1]
+        links = tally.hits.new_zeros(len(state), size, size + 1)
+        links.scatter_(
+            2, places_among(menu.rows, graph.nearest[menu.rows], len(graph.first)), graph.likeness[menu.rows]
+        )
+        hits, results = (each.gather(1, menu.rows)[:, None] for each in tally[:2])
+        return Hunting(menu, hits, results, torch.zeros_like(hits[..., 0]), links[..., :size].mT.contiguous())
+
+    def _tally(self, state: State) -> Tally:
+        graph, (size, slots) = self.on(state.history_y.device), state.history_row.shape
+        prior_hits, prior_results = (self.prior, self.prior + 1) if self.prior is not None else _fitted(graph, state)
+        hits, results = (state.history_y.new_zeros(state.action_mask.shape) for _ in range(2))
+        step = max(_CELLS // (size * graph.width), 1)
+        for part in (slice(start, start + step) for start in range(0, slots, step)):
+            dependants, weights = graph.around(state.history_row[:, part])
+            weights = weights.mul_(state.history_mask[:, part, None])
+            results.scatter_add_(1, dependants.flatten(1), weights.flatten(1))
+            hits.scatter_add_(1, dependants.flatten(1), weights.mul_(state.history_y[:, part, None]).flatten(1))
+        hits, results = hits.add_(prior_hits), results.add_(prior_results)
+        return Tally(hits, results, (hits / results).where(state.action_mask, -1.0))
+
+
+@dataclass(frozen=True)
+class Hunting(Futures):
+    """The counts of the menu's rows. A query is worth its chance, which has its result's mean and less noise."""
+
+    hits: Tensor  # (B, W, P)
+    counted: Tensor  # (B, W, P)
+    found: Tensor  # (B, W)
+    links: Tensor  # (B, P, P), the weight of each row's result in each other row
+
+    per_path = ("hits", "counted", "found")
+
+    @property
+    def work(self) -> float:
+        """One division."""
+        return 4.0
+
+    def value(self) -> Tensor:
+        """The hits that the path's queries were expected to find."""
+        return self.found
+
+    def gains(self) -> Tensor:
+        """Each row's chance."""
+        return self.hits / self.counted
+
+    def results(self, picks: Tensor) -> Results:
+        """A miss or a hit."""
+        chance = at(self.hits, picks) / at(self.counted, picks)
+        return Results(torch.arange(2).to(chance).expand(*chance.shape, 2), torch.stack([1 - chance, chance], 2))
+
+    def told(self, picks: Tensor, outcomes: Tensor) -> Self:
+        """Add the result to the counts of the row's dependants."""
+        weights, found = take(self.links, picks), self.found + self.results(picks).weights[..., 1]
+        hits = self.hits.addcmul(weights, outcomes[..., None])
+        return replace(self, hits=hits, counted=self.counted + weights, found=found)
+
+
+def places_among(listed: Tensor, rows: Tensor, pool: int) -> Tensor:
+    """The place of each of `rows (B, ...)` among `listed (B, P)`, or P. An entry of -1 lists nothing."""
+    size, count = listed.shape
+    places = listed.new_full((size, pool + 1), count)
+    places.scatter_(1, listed + 1, torch.arange(count, device=rows.device).expand(size, -1))
+    return places[:, 1:].gather(1, rows.flatten(1)).view_as(rows)
+
+
+def _fitted(graph: Graph, state: State) -> tuple[Tensor, Tensor]:
+    """The prior's hits and results `(B, 1)`, by how well each of a grid predicted each result from the earlier ones.
+
+    The first result is left out, since a search starts from a known hit.
+    """
+    rows, y = state.history_row, state.history_y
+    slots, places = (
+        torch.arange(rows.shape[1], device=y.device),
+        places_among(rows, graph.nearest[rows], len(graph.first)),
+    )
+    weights = graph.likeness[rows] * (places < slots[:, None])
+    hits, results = (weights * take(pad(y, (0, 1)), places.flatten(1)).view_as(weights)).sum(2), weights.sum(2)
+    steps = torch.linspace(-2.5, 2.5, 9, device=y.device)
+    grid = torch.cartesian_prod(steps, steps)  # in deviations of the hyperprior, around a rate of 0.05 and 2 results
+
+    def counts(points: Tensor) -> tuple[Tensor, Tensor]:
+        strength = 2 * (1.2 * points[:, 1:]).exp()
+        return (1.2 * points[:, :1] - 3).sigmoid() * strength, strength
+
+    prior_hits, prior_results = counts(grid)
+    chances = (prior_hits + hits[:, None]) / (prior_results + results[:, None])
+    counted = state.history_mask & (slots > 0)
+    log_likelihood = (chances.where(y[:, None] > 0.5, 1 - chances).log() * counted[:, None]).sum(2)
+    return counts((log_likelihood - grid.square().sum(1) / 2).softmax(1) @ grid)

@@ -1,0 +1,150 @@
+"""Search-v0."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bed_envs.core.layout import Layout
+from bed_envs.core.state import Belief, Problem, State, Truth
+from bed_envs.core.task import Task
+from bed_envs.core.vocabulary import Unknowns, Vocabulary
+from bed_envs.data.neighbours import MAX_NEIGHBOURS, Neighbourhood, nearest_points, read_hits, read_neighbourhood
+from bed_envs.data.tables import Names, Table, listed
+from bed_envs.predictors.neighbours import Graph, Neighbours
+from bed_envs.support.errors import BedError, check_flag, check_int, check_number
+from bed_envs.support.figures import COLOURS
+from bed_envs.support.memory import LastCall
+from bed_envs.support.seeding import categorical, integers, uniform
+from bed_envs.utilities.hits import Hits
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.axes import Axes
+
+    from bed_envs.support.files import PathLike
+
+_ROWS, _CLUSTERS, _RATES = 2000, 40, 1024
+
+
+class Search(Task):
+    """Find as many hits as possible in `horizon` queries of a large pool, starting from one random hit.
+
+    `data` has a row for each candidate, described by numbers or by a column called smiles, and 0 or 1 in `outcome`.
+    With several such columns, each problem is one of them. With no `data`, the pool is 2,000 points in 40 clusters, and
+    each problem draws each cluster's rate of hits from Beta(0.15, 1.35), so that most are barren and a few are rich.
+    """
+
+    predictor: Neighbours
+
+    def __init__(
+        self,
+        data: PathLike | pd.DataFrame | Table | None = None,
+        outcome: Names = (),
+        horizon: int = 50,
+        neighbours: int = 50,
+        prior: float | None = 0.05,
+        scale: bool = True,
+        ignore: Names = (),
+    ) -> None:
+        check_int("neighbours", neighbours, 1, MAX_NEIGHBOURS)
+        if data is not None:
+            pool = self._read(data, listed(outcome), neighbours, check_flag("scale", scale), ignore)
+        elif listed(outcome) or ignore or not scale:
+            raise BedError("outcome, scale and ignore describe a table. Give it as data=.")
+        else:
+            pool = self._clusters(neighbours)
+        designs, nearest, likeness = map(torch.from_numpy, pool)
+        self._designs_on, size = LastCall(designs.to), len(designs)
+        self.layout = Layout(design_dim=designs.shape[1], n_candidates=size, n_initial=1, horizon=horizon, by_row=True)
+        prior = None if prior is None else check_number("prior", prior, 1e-6, 100)
+        self.utility, self.predictor = Hits(), Neighbours(Graph.of(nearest, likeness), prior)
+
+    def _read(self, data: Any, outcomes: list[Any], neighbours: int, scale: bool, ignore: Names) -> Neighbourhood:
+        if not outcomes:
+            raise BedError("Name the column of hits, which holds 0 or 1, with outcome=.")
+        table = Table.read(data, outcomes, as_text=ignore)
+        names = table.select(outcomes)
+        results = torch.from_numpy(np.stack([read_hits(table, name) for name in names]))
+        for name, found in zip(names, results.nansum(1), strict=True):
+            if not found:
+                raise BedError(f"The column {name!r} has no hit, and a search starts from one. Mark each hit with 1.")
+        pool, notes = read_neighbourhood(table, names + table.select(ignore), neighbours, scale)
+        if blanks := int(results.isnan().sum()):
+            notes.append(f"{blanks:,} results are blank, so a replay can't query those rows.")
+        for note in notes:
+            warnings.warn(note, stacklevel=2)
+        self._results_on, self.groups = LastCall(results.to), names if len(names) > 1 else ()
+        self.n_cases = len(names) * min(int(results.nansum(1).min()), 50)
+        return pool
+
+    def _clusters(self, neighbours: int) -> Neighbourhood:
+        from scipy.special import betaincinv
+
+        rng = np.random.RandomState(0)  # its stream never changes
+        cluster = rng.choice(_CLUSTERS, _ROWS, p=rng.dirichlet(np.full(_CLUSTERS, 2.0)))
+        points = 3 * rng.standard_normal((_CLUSTERS, 5))[cluster] + rng.standard_normal((_ROWS, 5))
+        rates = betaincinv(0.15, 1.35, (np.arange(_RATES) + 0.5) / _RATES).astype(np.float32)
+        self._cluster_on, self._rates_on = (LastCall(torch.from_numpy(each).to) for each in (cluster, rates))
+        nearest = nearest_points(points, neighbours)
+        return Neighbourhood((points / 3).astype(np.float32), nearest, np.ones(nearest.shape, np.float32))
+
+    def sample(self, size: int, rng: torch.Generator) -> Problem:
+        """Draw the hits, or a column of them, and the one that is known."""
+        if self.n_cases is None:
+            rates = self._rates_on(rng.device)[integers(rng, _RATES, size, _CLUSTERS)][:, self._cluster_on(rng.device)]
+            results, group = (uniform(rng, size, _ROWS) < rates).float(), integers(rng, 1, size)
+        else:
+            group = integers(rng, len(self._results_on(rng.device)), size)
+            results = self._results_on(rng.device)[group]
+        return self._problems(results, group, categorical(rng, 50 * results.nan_to_num()))
+
+    def cases(self, start: int, size: int, rng: torch.Generator) -> Problem:
+        """Visit the columns in turn, and start from each of a column's hits in turn, in a shuffled order."""
+        if self.n_cases is None:
+            return self.sample(size, rng)
+        columns, case = self._results_on(rng.device), torch.arange(start, start + size, device=rng.device)
+        group = case % len(columns)
+        hits = columns[group].nan_to_num()
+        order = (hits + self.predictor.on(rng.device).luck / 2).argsort(dim=1, descending=True, stable=True)
+        visit = case // len(columns) % hits.sum(1).long()
+        return self._problems(columns[group], group, order.gather(1, visit[:, None])[:, 0])
+
+    def _problems(self, results: Tensor, group: Tensor, first: Tensor) -> Problem:
+        outcomes = results.nan_to_num().scatter_(1, first[:, None], 1.0)
+        truth = Truth.of(outcomes, outcomes, group=group if self.groups else None)
+        return Problem(self._start(~results.isnan()).with_rows(first[:, None], outcomes), truth)
+
+    def _start(self, mask: Tensor) -> State:
+        return State.start(self._designs_on(mask.device).expand(len(mask), -1, -1), self.layout.horizon, mask=mask)
+
+    def vocabulary(self) -> Vocabulary:
+        """Rows from 0, results of 0 or 1, and the number of hits found."""
+        size = self.layout.n_candidates
+
+        def start(known: Mapping[int, Any]) -> State:
+            results = torch.full((size,), torch.nan)
+            results[list(known)] = torch.tensor([float(each) for each in known.values()])
+            return self.predictor.knowing(self._start(torch.ones(1, size, dtype=torch.bool)), results)
+
+        def unknowns(state: State, belief: Belief) -> Unknowns:
+            return Unknowns.of_chances(range(size), self.predictor(state, state.candidates).mean[0])
+
+        return Vocabulary(design=["row"], result=["hit"], outcomes=(0, 1), start=start, decision=int, unknowns=unknowns)
+
+    def draw(self, axes: Axes, state: State, truth: Truth) -> None:
+        """The pool along its first two columns, with the hidden hits and the queries."""
+        points = state.candidates[0][:, [0, min(1, self.layout.design_dim - 1)]]
+        rows, results = state.history_row[state.history_mask], state.history_y[state.history_mask]
+        step = 1 + len(points) // 5000
+        axes.scatter(*points[::step].T, s=4, color="#cccccc", linewidths=0)
+        axes.scatter(*points[::step][truth.outcomes[0, ::step] > 0].T, s=8, color=COLOURS[4], label="hidden hit")
+        axes.scatter(*points[rows[results == 0]].T, s=30, color=COLOURS[6], marker="x", label="miss")
+        axes.scatter(*points[rows[results > 0]].T, s=40, color=COLOURS[1], edgecolors="black", label="hit")
+        axes.set(xlabel="first design column", ylabel="second design column")
+        axes.legend(fontsize=8)
