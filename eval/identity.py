@@ -148,27 +148,35 @@ def _release(module: str | None) -> str:
     return "" if package in _OURS else str(getattr(sys.modules.get(package), "__version__", ""))
 
 
-def users_source(*modules: str) -> str:
-    """A digest of the user's files behind `modules`: their own, and those that they import in turn."""
-    files: dict[str, bytes] = {}
+def users_files(*modules: str) -> dict[str, Path]:
+    """The user's files behind `modules`, by module: their own, and those that they import in turn."""
+    files: dict[str, Path] = {}
     waiting = list(modules)
     while waiting:
         name = waiting.pop()
         if name not in files and (spec := _users_spec(name)):
-            files[name] = Path(str(spec.origin)).read_bytes()
-            waiting += _imports(files[name], spec.parent)
-    return digest(sorted(files.items()))
+            files[name] = Path(str(spec.origin))
+            waiting += _imports(files[name].read_bytes(), spec.parent)
+    return files
+
+
+def users_source(*modules: str) -> str:
+    """A digest of `users_files`, in which comments and layout play no part."""
+    files = sorted(users_files(*modules).items())
+    return digest([(name, ast.dump(ast.parse(path.read_bytes()))) for name, path in files])
 
 
 def _users_spec(name: str) -> ModuleSpec | None:
     """Where a module's source is, unless it is ours, an installed library's, or no module at all."""
+    if name == "__main__":  # a script has no spec, and a notebook no file either
+        script = getattr(sys.modules[name], "__file__", "")
+        return ModuleSpec(name, None, origin=script) if script.endswith(".py") else None
     package = name.partition(".")[0]
-    if package in _OURS or (package != name and _is_installed(package)):
+    if package in _OURS or _is_installed(package):
         return None
     with suppress(ImportError, ValueError):
         spec = find_spec(name)
-        if spec and str(spec.origin).endswith(".py") and not _is_installed(package):
-            return spec
+        return spec if spec and str(spec.origin).endswith(".py") else None
     return None
 
 

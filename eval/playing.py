@@ -1,17 +1,17 @@
 """Playing one agent through one batch of problems."""
 
-import inspect
 import time
 from collections import defaultdict
 from collections.abc import Callable
 from copy import deepcopy
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from bed_agents.core.agent import Agent
-from bed_envs.adapters.observations import observation_space, to_action, to_observation
+from bed_agents.core.outsiders import Outsider
+from bed_agents.core.outsiders import as_agent as as_agent
 from bed_envs.core.costs import check_costs
 from bed_envs.core.layout import Layout
 from bed_envs.core.model import Mechanistic
@@ -19,7 +19,6 @@ from bed_envs.core.protocols import Predictor
 from bed_envs.core.simulator import Simulator
 from bed_envs.core.state import Problem, State, Truth
 from bed_envs.core.task import Task
-from bed_envs.support.errors import BedError
 
 Curves = dict[str, np.ndarray]  # (episodes, T + 1) each
 AtEnd = Callable[[State, Truth], dict[str, torch.Tensor]]  # further scores (B,) of episodes that have ended
@@ -34,56 +33,6 @@ class Record(NamedTuple):
     designs: np.ndarray  # (episodes, T, D), as the observations show them
     outcomes: np.ndarray  # (episodes, T)
     decisions: np.ndarray  # (episodes, ...), the last, as `info["decision"]` shows it
-
-
-class Outsider(Agent):
-    """Any object with SB3's `predict`. It sees one episode at a time, in order, as it would through the env.
-
-    One with `batched = True`, or from Stable-Baselines3, sees a batch of episodes as it would through a vector env.
-    """
-
-    def __init__(self, agent: Any, task: Task) -> None:
-        if not callable(getattr(agent, "predict", None)):
-            raise BedError(f"{agent!r} has no predict method. Give an agent's name, or an object with predict(obs).")
-        self.agent, self.layout, self.space = agent, task.layout, observation_space(task.layout)
-        self.predictor, self.batched = getattr(agent, "predictor", None), getattr(agent, "batched", _is_stock(agent))
-        parameters = inspect.signature(agent.predict).parameters
-        self.accepted = {*parameters, *("deterministic" for p in parameters.values() if p.kind is p.VAR_KEYWORD)}
-        self.memory = None
-
-    def act(self, state: State, deterministic: bool = True) -> torch.Tensor:
-        """The object's actions. Unless it is `batched`, the batch must be of one."""
-        observation = to_observation(state, self.space)
-        if not self.batched:
-            observation = {name: value[0] for name, value in observation.items()}
-        first = (state.steps_left == self.layout.horizon).cpu().numpy()
-        offered = {
-            "deterministic": deterministic,
-            "state": None if first.all() else self.memory,
-            "episode_start": first,
-        }
-        if not self.layout.continuous:
-            offered["action_masks"] = observation["action_mask"] > 0
-        with torch.enable_grad():  # it may fit a model of its own
-            answer = self.agent.predict(observation, **{k: v for k, v in offered.items() if k in self.accepted})
-        action, self.memory = answer if isinstance(answer, tuple) else (answer, None)
-        return to_action(action, self.layout, len(state), state.context.device)
-
-
-def _is_stock(agent: Any) -> bool:
-    home = getattr(getattr(agent, "predict", None), "__module__", None) or ""
-    return home.startswith(("stable_baselines3.", "sb3_contrib."))
-
-
-def as_agent(agent: Any, task: Task) -> Agent:
-    """The object itself if it can act on batches; the policy of a stock algorithm if that can; or an `Outsider`.
-
-    A TNDP is copied, since it is aimed at the task.
-    """
-    if isinstance(agent, Agent):
-        return (agent.twin() if hasattr(agent, "twin") else agent).adopt(task)
-    policy = getattr(agent, "policy", None)
-    return policy if _is_stock(agent) and isinstance(policy, Agent) else Outsider(agent, task)
 
 
 def batch_size(layout: Layout) -> int:

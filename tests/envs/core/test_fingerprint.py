@@ -30,7 +30,7 @@ def test_every_task_matches_its_own_fingerprint_at_any_budget(env_id, options):
     [
         ({"centre": 0.05}, "prior"),
         ({"slope": -1.0}, "results"),
-        ({"slope": 1.002}, "likelihood"),
+        ({"slope": 0.995}, "likelihood"),
         ({"reward": 1.05}, "payoffs"),
         ({"fee": 1.05}, "costs"),
         ({"rounding": 1e-6}, None),

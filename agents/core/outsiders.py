@@ -1,0 +1,95 @@
+"""Agents from outside this library: stock algorithms, and any other object with Stable-Baselines3's `predict`."""
+
+import inspect
+from typing import Any
+
+import gymnasium as gym
+import torch
+from stable_baselines3 import DQN
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize, is_vecenv_wrapped
+
+from bed_agents.core.agent import Agent
+from bed_envs.adapters.observations import observation_space, to_action, to_observation
+from bed_envs.core.state import State
+from bed_envs.core.task import Brief
+from bed_envs.support.errors import BedError
+
+_CONTRACT = ("deterministic", "state", "episode_start")  # what every `predict` of Stable-Baselines3 takes
+_TRANSLATING = (gym.ObservationWrapper, gym.ActionWrapper, gym.wrappers.FrameStackObservation)
+
+
+class Outsider(Agent):
+    """Any object with SB3's `predict`. It sees one episode at a time, in order, as it would through the env.
+
+    One with `batched = True`, or from Stable-Baselines3, sees a batch of episodes as it would through a vector env.
+    A stock algorithm's observations pass through the `VecNormalize` that it was trained with, which stays as it is.
+    """
+
+    def __init__(self, agent: Any, task: Brief) -> None:
+        if not callable(getattr(agent, "predict", None)):
+            raise BedError(f"{agent!r} has no predict method. Give an agent's name, or an object with predict(obs).")
+        self.agent, self.layout, self.space = agent, task.layout, observation_space(task.layout)
+        self.predictor = getattr(agent, "predictor", None)
+        self.batched = getattr(agent, "batched", isinstance(agent, BaseAlgorithm | BasePolicy))
+        self.normaliser = _normaliser(agent) if isinstance(agent, BaseAlgorithm) else None
+        parameters = inspect.signature(agent.predict).parameters
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        self.accepted = {*parameters, *(_CONTRACT if takes_any else ())}
+        self.memory = None
+
+    def act(self, state: State, deterministic: bool = True) -> torch.Tensor:
+        """The object's actions. Unless it is `batched`, the batch must be of one."""
+        observation: Any = to_observation(state, self.space)
+        if not self.batched:
+            observation = {name: value[0] for name, value in observation.items()}
+        first = (state.steps_left == self.layout.horizon).cpu().numpy()
+        offered = {
+            "deterministic": deterministic,
+            "state": None if first.all() else self.memory,
+            "episode_start": first,
+        }
+        if not self.layout.continuous:
+            offered["action_masks"] = observation["action_mask"] > 0
+        if self.normaliser is not None:
+            observation = self.normaliser.normalize_obs(observation)
+        keywords = {name: value for name, value in offered.items() if name in self.accepted}
+        with torch.enable_grad():  # it may fit a model of its own
+            answer = self.agent.predict(observation, **keywords)
+        action, self.memory = answer if isinstance(answer, tuple) else (answer, None)
+        return to_action(action, self.layout, len(state), state.context.device)
+
+
+def as_agent(agent: Any, task: Brief) -> Agent:
+    """The object itself if it can act on batches; a stock algorithm's policy if that is all of it; or an `Outsider`.
+
+    A TNDP is copied, since it is aimed at the task.
+    """
+    if isinstance(agent, Agent):
+        return (agent.twin() if hasattr(agent, "twin") else agent).adopt(task)
+    outsider = Outsider(agent, task)
+    only_asks_its_policy = getattr(agent.predict, "__func__", None) in (BaseAlgorithm.predict, DQN.predict)
+    if only_asks_its_policy and isinstance(agent.policy, Agent) and outsider.normaliser is None:
+        return agent.policy
+    return outsider
+
+
+def _normaliser(model: BaseAlgorithm) -> VecNormalize | None:
+    """The model's `VecNormalize`. Any other wrapper that changed what it saw or did in training is refused."""
+    env, normaliser = model.get_env(), model.get_vec_normalize_env()
+    if isinstance(model, OnPolicyAlgorithm) and model._last_original_obs is not None and env is None:
+        raise BedError(
+            "This model was trained through VecNormalize, and was loaded without it. "
+            "Load it with env=VecNormalize.load(path, envs)."
+        )
+    if env is not None:
+        wrappers = [kind.__name__ for kind in _TRANSLATING if any(env.env_is_wrapped(kind))]
+        wrappers += ["VecFrameStack"] if is_vecenv_wrapped(env, VecFrameStack) else []
+        if wrappers:
+            raise BedError(
+                f"This model's env has a wrapper that changes its observations or actions ({wrappers[0]}), and the "
+                "simulator would skip it. Pass an object whose predict applies the wrapper and asks the model."
+            )
+    return normaliser if normaliser is not None and normaliser.norm_obs else None
