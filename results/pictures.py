@@ -15,6 +15,7 @@ def redraw(data: Path) -> None:
         "TargetedRegression-v0": ("tndp", {}),
         "DecisionAL-v0": ("tndp", {}),
         "Diagnosis-v0": ("bellman", {}),
+        "Panels-v0": ("bellman", {}),
         "Trial-v0": ("bellman", {}),
         "Screening-v0": ("funnel", {"cheap_cost": 0.1}),
         "TopK-v0": ("edug", {"dim": 1, "horizon": 6}),
