@@ -5,6 +5,7 @@ from .core.registry import agent_names as agent_names
 from .core.registry import make_agent as make_agent
 from .core.registry import register_agent as register_agent
 from .experiment.experiment import Experiment as Experiment
+from .experiment.live.live import Live as Live
 from .tndp.sb3.algorithm import TNDP as TNDP
 from .tndp.sb3.maskable import MaskableTNDPPolicy as MaskableTNDPPolicy
 from .tndp.sb3.policies import TNDPPolicy as TNDPPolicy

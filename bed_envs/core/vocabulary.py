@@ -9,7 +9,7 @@ from torch import Tensor
 
 from bed_envs.core.state import Belief, State
 
-_POINTS = 250  # that stand for a continuous distribution; 5% and 95% are among their levels
+_POINTS = 300  # that stand for a continuous distribution; 2.5% and 97.5% are among their levels
 
 
 class Unknowns(NamedTuple):
@@ -41,7 +41,7 @@ class Vocabulary:
         rows: what each row of the pool is called: text, a number, or a list of numbers. By default its place, from 0.
         bounds: `(D, 2)`, the user's units at the ends of the action box. By default -1 and 1.
         outcomes: the only results that there are, such as `(0, 1)`.
-        measure: `(row, result as the user gave it)` to the number that a `State` holds. It may raise `BedError`.
+        measure: `(row, result as the user gave it)` to the number that a `State` holds. In a box the row is -1.
         free: the names of what is known of a case before any experiment, such as a patient's age.
         start: what is known, by those names or by those of `rows`, to a first state with a batch of 1 and no
             simulated result. By default the study starts as a problem of the task does.

@@ -1,0 +1,1 @@
+"""A real study of a task: `Live`, and `bed-suggest --task`."""

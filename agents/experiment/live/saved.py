@@ -1,0 +1,56 @@
+"""A live study's file: what was told, and what is needed to build the task and the agent again."""
+
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel, NonNegativeInt
+
+from bed_envs.support.errors import BedError
+from bed_envs.support.files import PathLike, exclusive, read_document, real_path, to_json, write_atomically
+
+KIND, VERSION = "bed-envs live study", 1
+
+
+class _Fingerprint(BaseModel):
+    sizes: dict[str, int]
+    parts: dict[str, list[float]]
+
+
+class Saved(BaseModel):
+    """`task` and `agent` are None if they were objects that a name can't stand for."""
+
+    task: str | None
+    options: dict[str, Any]
+    fingerprint: _Fingerprint
+    agent: str | None
+    seed: NonNegativeInt
+    problem_seed: NonNegativeInt
+    known: list[tuple[Any, Any]]
+    rows: list[tuple[Any, Any]]  # each a design and its result
+
+
+def read(path: PathLike) -> Saved:
+    """The content of a file."""
+    return read_document(path, KIND, VERSION, Saved)
+
+
+def write(path: PathLike, study: Saved, last_seen: Saved | None, overwrite: bool) -> None:
+    """Replace `path` only if that loses no result: it is as it was `last_seen`, or an earlier stage of `study`."""
+    with exclusive(path):
+        if not overwrite and real_path(path).exists() and (found := read(path)) != last_seen:
+            if found.known != study.known or found.rows != study.rows[: len(found.rows)]:
+                raise BedError(
+                    f"{path} holds results that this study lacks, so nothing was saved. "
+                    "Load it and tell it yours, name another file, or pass overwrite=True."
+                )
+        write_atomically(path, to_json(KIND, VERSION, study.model_dump()))
+
+
+def as_json(options: Mapping[str, Any]) -> dict[str, Any] | None:
+    """A task's options as JSON data, or None if one of them is an object such as a DataFrame."""
+    try:
+        return json.loads(json.dumps(dict(options), default=os.fspath))
+    except TypeError:
+        return None
