@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from bed_envs.core.layout import MAX_MAGNITUDE
-from bed_envs.data.appearance import UNCOMPUTED
+from bed_envs.data.appearance.shown import UNCOMPUTED
 from bed_envs.data.numerals import NO_VALUE, Field
 from bed_envs.data.tables import Table, plain
 

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from bed_envs.core.layout import MAX_MAGNITUDE
-from bed_envs.data.appearance import UNCOMPUTED
+from bed_envs.data.appearance.shown import UNCOMPUTED
 from bed_envs.data.margins import find_margins
 from bed_envs.data.numerals import NO_VALUE, read_fields
 from bed_envs.data.sheets import Origin, Sheet, check_size, read_sheet

@@ -1,6 +1,7 @@
 """Reading a workbook's cells as text. Calamine gives the values, and `appearance` says which of them mislead."""
 
 import io
+import struct
 import zipfile
 import zlib
 from collections.abc import Sequence
@@ -9,19 +10,15 @@ from typing import Any, NamedTuple
 
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
-from bed_envs.data import appearance
-from bed_envs.data.appearance import Appearance, Cell
+from bed_envs.data.appearance.binary import of_xls, of_xlsb
+from bed_envs.data.appearance.ods import of_ods
+from bed_envs.data.appearance.shown import Appearance, Cell
+from bed_envs.data.appearance.xlsx import of_xlsx
 from bed_envs.support.errors import BedError, unknown
 
 ERRORS = frozenset({"#null!", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#n/a", "#spill!", "#formula!"})
-SUFFIXES = {
-    ".xlsx": appearance.of_xlsx,
-    ".xlsm": appearance.of_xlsx,
-    ".ods": appearance.of_ods,
-    ".xlsb": lambda content: {},
-    ".xls": lambda content: {},
-}
-_DAMAGE = (CalamineError, zipfile.BadZipFile, zlib.error, LookupError, OSError, SyntaxError, ValueError)
+SUFFIXES = {".xlsx": of_xlsx, ".xlsm": of_xlsx, ".ods": of_ods, ".xlsb": of_xlsb, ".xls": of_xls}
+_DAMAGE = (CalamineError, zipfile.BadZipFile, zlib.error, struct.error, LookupError, OSError, SyntaxError, ValueError)
 
 
 class Grid(NamedTuple):

@@ -39,12 +39,13 @@ def read(path: PathLike) -> Saved:
 def write(path: PathLike, study: Saved, last_seen: Saved | None, overwrite: bool) -> None:
     """Replace `path` only if that loses no result: it is as it was `last_seen`, or an earlier stage of `study`."""
     with exclusive(path):
-        if not overwrite and real_path(path).exists() and (found := read(path)) != last_seen:
-            if found.known != study.known or found.rows != study.rows[: len(found.rows)]:
-                raise BedError(
-                    f"{path} holds results that this study lacks, so nothing was saved. "
-                    "Load it and tell it yours, name another file, or pass overwrite=True."
-                )
+        found = read(path) if real_path(path).exists() and not overwrite else study
+        is_earlier = found.known == study.known and found.rows == study.rows[: len(found.rows)]
+        if found != last_seen and not is_earlier:
+            raise BedError(
+                f"{path} holds results that this study lacks, so nothing was saved. "
+                "Load it and tell it yours, name another file, or pass overwrite=True."
+            )
         write_atomically(path, to_json(KIND, VERSION, study.model_dump()))
 
 

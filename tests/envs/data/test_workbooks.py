@@ -1,6 +1,8 @@
 """Workbooks as labs keep them."""
 
 import zipfile
+from pathlib import Path
+from struct import pack
 
 import pandas as pd
 import pytest
@@ -146,3 +148,42 @@ def test_an_error_or_a_far_cell_in_an_ods_file_is_named(ods):
         ods(cell(1) + cell(2), cell(3) + error).outcomes("y")
     with pytest.raises(BedError, match="limit"):
         ods(repeated(cell(1, more='table:number-columns-repeated="1024"'), 1_000_000))
+
+
+def write_xlsb(path):
+    """The table of samples/runs.xls, which xlwt wrote. Calamine checks these records by reading their values."""
+
+    def record(kind, body=b""):
+        return bytes([kind] if kind < 128 else [kind % 128 + 128, kind // 128]) + bytes([len(body)]) + body
+
+    def text(string):
+        return pack("<I", len(string)) + string.encode("utf-16-le")
+
+    def row(number, *cells):
+        return record(0, pack("<I", number) + bytes(13)) + b"".join(cells)
+
+    def number(column, value, style=0):
+        return record(5, pack("<2Id", column, style, value))
+
+    styles = record(615, pack("<I", 1)) + record(44, pack("<H", 164) + text("0.0\\ %")) + record(47, bytes(16))
+    styles += record(617, pack("<I", 2)) + b"".join(record(47, pack("<2H12x", 0, each)) for each in (0, 164))
+    sheet = record(148, pack("<4I", 0, 2, 0, 2)) + record(145)
+    sheet += row(0, *(record(6, pack("<2I", column, 0) + text(name)) for column, name in enumerate("azy")))
+    sheet += row(1, number(0, 20), number(1, 1), number(2, 31.5))
+    sheet += row(2, record(3, pack("<2IB", 1, 0, 7)), number(2, 0.8, 1)) + record(146)
+    book = record(156, bytes(8) + text("r1") + text("runs")) + record(144) + record(157) + record(132)
+    link = '<Relationships><Relationship Id="r1" Target="worksheets/sheet1.bin"/></Relationships>'
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("xl/workbook.bin", book)
+        archive.writestr("xl/_rels/workbook.bin.rels", link)
+        archive.writestr("xl/styles.bin", styles)
+        archive.writestr("xl/worksheets/sheet1.bin", sheet + record(176, pack("<4I", 1, 2, 0, 0)))
+    return path
+
+
+def test_binary_workbooks_are_read_as_they_are_shown(tmp_path):
+    for path in Path(__file__).with_name("samples") / "runs.xls", write_xlsb(tmp_path / "runs.xlsb"):
+        assert Table.read(path, ["y"]).cells.to_numpy().tolist() == [["20", "1", "31.5"], ["20", "#DIV/0!", "80%"]]
+        (cut := tmp_path / f"cut{path.suffix}").write_bytes(path.read_bytes()[:700])
+        with pytest.raises(BedError, match="not a readable"):
+            Table.read(cut, ["y"])
