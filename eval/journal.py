@@ -15,7 +15,7 @@ from torch import nn
 
 from bed_envs.core.state import Problem
 from bed_envs.support.errors import BedError
-from bed_envs.support.files import LOCK, from_json, read_bytes, to_json, write_atomically
+from bed_envs.support.files import from_json, holds_files, read_bytes, to_json, write_atomically
 from bed_eval.identity import SEEDED, Facts, digest, facts
 from bed_eval.playing import Curves
 from bed_eval.stored import check_replaceable
@@ -33,7 +33,7 @@ class Journal:
             return
         record, text = self.folder / "settings.json", to_json(KIND, VERSION, settings)
         resuming = resume and record.exists()
-        if not (resuming or overwrite) and any(path.name != LOCK for path in out.iterdir()):
+        if not (resuming or overwrite) and holds_files(out):
             raise BedError(f"{out} is not empty. Choose a new folder, or pass --resume or --overwrite.")
         check_replaceable(out, ["utility", "calibration"])
         if resuming:

@@ -16,7 +16,7 @@ from bed_envs.core.layout import Layout
 from bed_envs.core.task import Task
 from bed_envs.support.devices import set_threads
 from bed_envs.support.errors import BedError, check_int, check_number
-from bed_envs.support.files import LOCK, PathLike, claim
+from bed_envs.support.files import PathLike, claim, holds_files
 from bed_train.plan import RECORD, Plan
 from bed_train.ranks import joined, wait_for_all
 from bed_train.supervisor import CHECKPOINT, Supervisor
@@ -53,7 +53,7 @@ def train(
         task = _held_out(task_of(env)) if check_int("validation_episodes", episodes, 0) else task_of(env)
         with claim(folder) if writer else nullcontext():
             if writer and not (resume and (folder / RECORD).exists()):
-                if any(path.name != LOCK for path in folder.iterdir()):
+                if holds_files(folder):
                     raise BedError(
                         f"{folder} is not empty. Pass --resume to go on with its run, or choose a new folder."
                     )
