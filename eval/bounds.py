@@ -3,7 +3,8 @@
 With l_0 the history's log likelihood under the truth, and l_1 .. l_L under contrastive draws from the prior:
 sPCE = l_0 - ln mean exp(l_0 .. l_L) is a lower bound in expectation, and at most ln(L + 1); sNMC leaves l_0 out of the
 mean, and is an upper bound. The adaptive bounds draw from a proposal q instead, and add ln(prior / q) to each term of
-the mean (Foster et al. 2020). They hold for any q that doesn't see the truth, and have no cap.
+the mean (Foster et al. 2020). They hold for any q that doesn't see the truth, and have no cap. For a finite prior both
+are the exact ln(likelihood / evidence).
 """
 
 import math
@@ -27,8 +28,8 @@ _PRIOR_DRAWS = 1 << 15  # made at once
 def check_contrastive(task: Brief, contrastive: int) -> None:
     """Refuse a task that has no bounds, or a number of draws that makes no sense."""
     check_int("contrastive", contrastive, 1, MAX_CONTRASTIVE)
-    if not isinstance(task, Mechanistic):
-        raise BedError(f"Bounds on information need a mechanistic model, and {task.env_id} has none.")
+    if not isinstance(task, Mechanistic) or task.model.likelihood is None:
+        raise BedError(f"Bounds on information need a mechanistic model with a likelihood, and {task.env_id} has none.")
 
 
 @torch.no_grad()
@@ -38,25 +39,34 @@ def information_bounds(
     """Each of `BOUNDS` for each history, `(B,)` in nats. Memory doesn't grow with L, which is `contrastive`."""
     check_contrastive(task, contrastive)
     assert isinstance(task, Mechanistic)
-    model, true = task.model, truth.values[:, None]
-    own = _log_likelihood(model, true, state)[:, 0]
+    model, prior = task.model, task.model.prior
+    own = model.log_likelihood_of(prior.unflatten(truth.parameters[:, None]), *_history(state))[:, 0].double()
     others = torch.full_like(own, -math.inf)
     for start in range(0, contrastive, _PRIOR_DRAWS):  # episodes share the draws, which biases none of them
-        points = model.prior.sample(min(_PRIOR_DRAWS, contrastive - start), rng)[None]
-        others = others.logaddexp(_log_likelihood(model, points, state).logsumexp(1))
+        points = prior.sample(min(_PRIOR_DRAWS, contrastive - start), rng)
+        others = others.logaddexp(_log_sum(model, points, torch.zeros_like(points[:, 0]), state))
     spce, snmc = _bounds(own, own, others, contrastive)
+    if prior.atoms is None:
+        lower, upper = _adaptive(task, state, truth, own, rng)
+    else:
+        atoms = prior.atoms.to(own.device)
+        lower = upper = own - _log_sum(model, atoms, prior.log_density(atoms).log_softmax(0), state)
+    return dict(zip(BOUNDS, [spce, snmc, lower, upper], strict=True))
 
-    draws, adaptive = task.predictor(state, state.history_x[:, :0]), []
-    assert isinstance(draws, Draws)
+
+def _adaptive(task: Brief, state: State, truth: Truth, own: Tensor, rng: torch.Generator) -> Tensor:
+    """Both adaptive bounds `(2, B)`, where `own (B,)` is the log likelihood under the truth."""
+    draws, bounds = task.predictor(state, state.history_x[:, :0]), []
+    assert isinstance(task, Mechanistic) and isinstance(draws, Draws)
+    prior = task.model.prior
     for row in range(len(state)):
-        proposal, one = Proposal(model.prior, draws[row : row + 1]), state[row : row + 1]
-        points = torch.cat([true[row], proposal.sample(ADAPTIVE_DRAWS, rng)])
-        log_prior = model.prior.log_density(points)
-        sane = log_prior > model.prior.floor
-        points, log_prior = by_coordinate(points[sane]), log_prior[sane]
-        terms = log_prior - proposal.log_density(points) + _log_likelihood(model, points[None], one)[0]
-        adaptive.append(torch.stack(_bounds(own[row], terms[0], terms[1:].logsumexp(0), ADAPTIVE_DRAWS)))
-    return dict(zip(BOUNDS, [spce, snmc, *torch.stack(adaptive, 1)], strict=True))
+        proposal = Proposal(prior, draws[row : row + 1])
+        points = torch.cat([truth.values[row, None], proposal.sample(ADAPTIVE_DRAWS, rng)])
+        log_prior = prior.log_density(points)
+        log_ratio, sane = log_prior - proposal.log_density(points), log_prior[1:] > prior.floor
+        others = _log_sum(task.model, by_coordinate(points[1:][sane]), log_ratio[1:][sane], state[row : row + 1])[0]
+        bounds.append(torch.stack(_bounds(own[row], own[row] + log_ratio[0], others, ADAPTIVE_DRAWS)))
+    return torch.stack(bounds, 1)
 
 
 def _bounds(own: Tensor, own_term: Tensor, others: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -64,12 +74,15 @@ def _bounds(own: Tensor, own_term: Tensor, others: Tensor, count: int) -> tuple[
     return own - own_term.logaddexp(others) + math.log(count + 1), own - others + math.log(count)
 
 
-def _log_likelihood(model: Model, points: Tensor, state: State) -> Tensor:
-    """`(B, S)` in float64, for `points (B or 1, S, P)`, one episode and one chunk at a time."""
-    rows, size = [], chunk_size(state.history_y.shape[1], points.device)
-    for x, y, mask, theirs in zip(
-        state.history_x, state.history_y, state.history_mask, points.expand(len(state), -1, -1), strict=True
-    ):
-        parts = [model.log_likelihood(part[None], x[mask][None], y[mask][None])[0] for part in theirs.split(size)]
-        rows.append(torch.cat(parts))
-    return torch.stack(rows).double()
+def _log_sum(model: Model, points: Tensor, log_weights: Tensor, state: State) -> Tensor:
+    """ln sum(weight x likelihood) `(B,)` in float64, over `points (S, P)`, one episode and one chunk at a time."""
+    rows, size = [], chunk_size(state.history_y[0].numel(), points.device)
+    chunks = [model.prior.values(part[None]) for part in points.split(size)]
+    for x, y, mask in zip(*_history(state), strict=True):
+        parts = [model.log_likelihood_of(values, x[mask][None], y[mask][None])[0] for values in chunks]
+        rows.append((torch.cat(parts).double() + log_weights).logsumexp(0))
+    return torch.stack(rows)
+
+
+def _history(state: State) -> tuple[Tensor, Tensor, Tensor]:
+    return state.history_x, state.history_y, state.history_mask

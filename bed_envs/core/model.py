@@ -1,8 +1,9 @@
-"""A mechanistic model: a prior over parameters, and a likelihood of one number for each design."""
+"""A mechanistic model: a prior over parameters, and a likelihood or a simulator of each design's result."""
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any, Protocol, runtime_checkable
 
 import torch
@@ -10,12 +11,16 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from bed_envs.core.layout import MAX_MAGNITUDE, Layout
+from bed_envs.core.parts import Values
 from bed_envs.core.prior import Prior
-from bed_envs.core.state import Belief
+from bed_envs.core.state import Belief, take
+from bed_envs.support.densities import compact, log_density
 from bed_envs.support.distributions import quantile, seeded, validation
 from bed_envs.support.errors import BedError
+from bed_envs.support.seeding import stream
 
 Likelihood = Callable[[Any, Tensor], Distribution]
+Run = Callable[[Any, Tensor, torch.Generator], Tensor]
 CPU_ELEMENTS = 1 << 18  # in one call of a likelihood: more would leave the cache
 
 
@@ -30,13 +35,23 @@ class Draws(Belief):
     @classmethod
     def of(cls, points: Tensor, weights: Tensor, log_posterior: Tensor) -> "Draws":
         """The belief with its moments filled in."""
-        mean = (weights[..., None] * points).sum(1)
-        var = (weights[..., None] * (points - mean[:, None]).square()).sum(1).clamp_min(1e-20)
-        return cls(mean, var, torch.zeros_like(mean), points, weights, log_posterior)
+        mean, var = moments(points, weights)
+        return cls(mean, var.clamp_min(1e-20), torch.zeros_like(mean), points, weights, log_posterior)
 
     def thinned(self, count: int, offset: float = 0.5) -> Tensor:
         """`count` points `(B, count, P)` of equal weight. Another `offset`, from 0 to 1, gives other points."""
         return pick(self.points, systematic(self.weights, count, offset))
+
+
+def moments(values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and the variance `(B, K)` of `values (B, S, K)` under `weights (B, S)`.
+
+    They are taken from the heaviest draw, since weights that sum to 1 + 1e-7 would move a large mean by much.
+    """
+    centre = take(values, weights.argmax(1, keepdim=True)).mT
+    offsets = values.mT.contiguous() - centre
+    shift = (offsets * weights[:, None]).sum(2, keepdim=True)
+    return (centre + shift)[..., 0], ((offsets - shift).square() * weights[:, None]).sum(2)
 
 
 def systematic(weights: Tensor, count: int, offset: float) -> Tensor:
@@ -62,30 +77,55 @@ def name_of(function: Any) -> str:
     return name if code is None else f"{name} ({code.co_filename}, line {code.co_firstlineno})"
 
 
-def checked(function: Callable[..., Any], shape: Sequence[int], *arguments: Any, more_axes: bool = False) -> Tensor:
-    """What a user's `function` returns, which must be finite and have this `shape`, perhaps with `more_axes`."""
+def checked(
+    function: Callable[..., Any], shape: Sequence[int], *arguments: Any, more_axes: bool = False, spread: bool = False
+) -> Tensor:
+    """What a user's `function` returns, which must be finite and have this `shape`, perhaps with `more_axes`.
+
+    With `spread`, it may ignore an argument, and so have axes of length 1.
+    """
     advice = "Its arguments come with leading axes that broadcast, so index from the end, as in design[..., 0]."
     try:
         values = function(*arguments).float()
     except Exception as error:
         raise BedError(f"The function {name_of(function)} failed: {error!r:.400}. {advice}") from error
+    if not compact(values).sum().isfinite():
+        raise BedError(f"{name_of(function)} returned NaN or infinity. It must be finite for all that it is given.")
+    if spread and _spreads(values.shape, shape):
+        return values.expand(*shape)
     if values.shape[: len(shape) if more_axes else None] != tuple(shape):
         raise BedError(f"{name_of(function)} returned shape {tuple(values.shape)}, not {tuple(shape)}. {advice}")
-    if not values.sum().isfinite():
-        raise BedError(f"{name_of(function)} returned NaN or infinity. It must be finite for all that it is given.")
     return values
+
+
+def _spreads(given: Sequence[int], due: Sequence[int]) -> bool:
+    return len(given) == len(due) and all(size in (1, full) for size, full in zip(given, due, strict=True))
 
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """Calls the user's likelihood on batches, and checks what it returns.
+    """Calls the user's `likelihood` on batches, or else the simulator `run`, and checks what it returns.
 
     Designs `x` are as a `State` holds them: actions in [-1, 1] if there are `bounds (D, 2)`, and else pool rows.
+    Results `y` end in `result_shape`, which the shapes below leave out.
     """
 
     prior: Prior
-    likelihood: Likelihood
+    likelihood: Likelihood | None
     bounds: Tensor | None
+    run: Run | None = None
+    result_shape: tuple[int, ...] = ()
+
+    def measured(self, x: Tensor, rng: torch.Generator) -> "Model":
+        """The model with the `result_shape` that it shows at the designs `x (B, Q, D)`."""
+        values = self.prior.values(self.prior.sample(len(x), rng))
+        if self.likelihood is None:
+            shape = self._run(values, x, rng).shape[2:]
+        else:
+            shape = self._call(_with_axes(values, 2), x, validate=True).event_shape
+        if len(shape) > 1:
+            raise self.fault(f"gives results of shape {tuple(shape)}. A result is one number, or one row of them.")
+        return replace(self, result_shape=tuple(shape))
 
     def design(self, x: Tensor) -> Tensor:
         """`x (..., D)` in the likelihood's own units."""
@@ -102,27 +142,15 @@ class Model:
 
     def outcomes(self, points: Tensor, x: Tensor, validate: bool = False) -> Distribution:
         """The distribution `(B, Q, S)` of the results of `x (B, Q, D)` under `points (B or 1, S, P)`."""
-        shape = (len(x), x.shape[1], points.shape[1])
-        try:
-            with validation(validate):
-                outcomes = self.likelihood(self.prior.constrain(points[:, None]), self.design(x)[:, :, None])
-        except Exception as error:
-            raise self.fault(f"failed: {error!r:.400}. {_SHAPES}") from error
-        if not isinstance(outcomes, Distribution):
-            raise self.fault(f"returned a {type(outcomes).__name__}. Return a torch distribution, such as a Normal.")
-        given = tuple(outcomes.batch_shape + outcomes.event_shape)
-        fits = len(given) == 3 and all(size in (1, due) for size, due in zip(given, shape, strict=True))
-        if outcomes.event_shape or not fits or given[2] != shape[2]:
-            raise self.fault(f"returned a distribution of shape {given}, where {shape} was due. {_SHAPES}")
-        with validation(False):
-            return outcomes if given == shape else outcomes.expand(torch.Size(shape))
+        return self._outcomes(self.prior.values(points[:, None]), x, points.shape[1], validate)
 
     def log_prob(self, outcomes: Distribution, y: Tensor) -> Tensor:
-        """The log density of results `y`, which is minus infinity outside the support and never NaN."""
-        with validation(False):
-            log_prob, possible = outcomes.log_prob(y).float(), outcomes.support.check(y)  # type: ignore[union-attr]
-        if not possible.all():
-            log_prob = log_prob.masked_fill(~possible, -math.inf)
+        """The log density of results `y`, which is minus infinity where they are impossible and never NaN."""
+        try:
+            with validation(False):
+                log_prob = log_density(outcomes, y)
+        except NotImplementedError as error:
+            raise self.fault(f"has no density that we can work out: {error}. Give it as simulate=.") from error
         if not log_prob.amax() < math.inf:
             value = "NaN" if log_prob.isnan().any() else "infinity"
             raise self.fault(f"gave a log density of {value}. {_RANGE}")
@@ -130,41 +158,138 @@ class Model:
 
     def log_likelihood(self, points: Tensor, x: Tensor, y: Tensor, mask: Tensor | None = None) -> Tensor:
         """The log likelihood `(B, S)` of results `y (B, C)` at `x (B, C, D)`, for `points (B or 1, S, P)`."""
-        if mask is None or mask.all():
-            if not y.shape[1]:
-                return y.new_zeros(len(y), points.shape[1])
-            return self.log_prob(self.outcomes(points, x), y[..., None]).sum(1)
-        total, counts = y.new_zeros(len(y), points.shape[1]), mask.sum(1)
-        for count in counts.unique().tolist():  # a masked slot holds zeros, which the likelihood may not accept
-            rows = counts == count
-            kept, size = mask & rows[:, None], int(rows.sum())
-            theirs = points.expand(len(y), -1, -1)[rows]
-            total[rows] = self.log_likelihood(theirs, x[kept].view(size, count, x.shape[2]), y[kept].view(size, count))
-        return total
+        return self.log_likelihood_of(self.prior.values(points), x, y, mask)
+
+    def log_likelihood_of(self, values: Values, x: Tensor, y: Tensor, mask: Tensor | None = None) -> Tensor:
+        """The same for parameters `values (B or 1, S, ...)`, which may lie outside the prior."""
+        count = next(iter(values.values())).shape[1]
+        if not y.shape[1]:
+            return y.new_zeros(len(y), count)
+        if mask is not None and not mask.all():  # a masked slot holds zeros, which the likelihood may not accept
+            total, rows = y.new_zeros(len(y), count), mask.any(1)
+            if rows.any():
+                slots = torch.arange(y.shape[1], device=y.device).where(mask, mask.byte().argmax(1, keepdim=True))[rows]
+                theirs = {name: value[rows] if len(value) > 1 else value for name, value in values.items()}
+                each = self._each(theirs, take(x[rows], slots), take(y[rows], slots), count)
+                total[rows] = each.where(mask[rows][..., None], 0.0).sum(1)
+            return total
+        return self._each(values, x, y, count).sum(1)
 
     def simulate(self, points: Tensor, x: Tensor, noise: Tensor) -> Tensor:
-        """The results `(B, Q)` of `x (B, Q, D)` under `points (B, P)`, as a function of uniform `noise (B, Q)`."""
-        outcomes = self.outcomes(points[:, None], x, validate=True)
-        try:
-            y = quantile(outcomes, noise[..., None].clamp(1e-7, 1 - 1e-7))[..., 0].float()
-        except NotImplementedError:  # each result then has a seed of its own, so that it can't depend on the others
+        """The results `(B, Q)` of `x (B, Q, D)` under `points (B, P)`, as a function of uniform `noise` like them."""
+        return self.results(self.prior.values(points), x, noise)
+
+    def sample(self, points: Tensor, x: Tensor, rng: torch.Generator) -> Tensor:
+        """The same with fresh noise."""
+        noise = torch.rand(*x.shape[:2], *self.result_shape, generator=rng, device=rng.device).to(x.device)
+        return self.results(self.prior.values(points), x, noise, apart=False)
+
+    def results(self, values: Values, x: Tensor, noise: Tensor, apart: bool = True) -> Tensor:
+        """The results of `x (B, Q, D)` under the parameters `values (B, ...)`: their quantiles at `noise`.
+
+        Where there are no quantiles the noise is a seed. Each result is then drawn `apart`, so that it can't depend on
+        the others; or else all at once, which is far faster.
+        """
+        y = self._quantiles(values, x, noise)
+        if y is None and not apart:
+            y = self._seeded(values, x, noise)
+        elif y is None:
             y = torch.empty_like(noise)
-            for row, column in torch.ones_like(noise).nonzero().tolist():
-                with seeded(int(noise[row, column] * 2**24), x.device):
-                    y[row, column] = self.outcomes(points[row, None, None], x[row, column, None, None]).sample().sum()
+            for row, column in product(*map(range, x.shape[:2])):
+                one, place = {name: value[row, None] for name, value in values.items()}, (row, column, None, None)
+                y[row, column] = self._seeded(one, x[place], noise[place])[0, 0]
         if not (y.abs() <= MAX_MAGNITUDE).all():
             raise self.fault(f"gave a result that is NaN or beyond 1e15. {_RANGE}")
         return y
 
     def fault(self, what: str) -> BedError:
         """An error that names the user's function."""
+        if self.likelihood is None:
+            return BedError(f"The simulator {name_of(self.run)} {what}")
         return BedError(f"The likelihood {name_of(self.likelihood)} {what}")
+
+    def impossible(self, x: Tensor, y: Tensor, among: str) -> BedError:
+        """The error for the last of the results `y (C,)` at `x (C, D)`, which none `among` the draws explains."""
+        result, design = (
+            ", ".join(f"{v:.6g}" for v in each.flatten().tolist()) for each in (y[-1], self.design(x[-1]))
+        )
+        return self.fault(
+            f"gives the result {result} at the design [{design}] no chance under any of {among}"
+            f"{' that fit the earlier results' * (len(y) > 1)}. Check the result, or widen the prior or the noise."
+        )
+
+    def _each(self, values: Values, x: Tensor, y: Tensor, count: int) -> Tensor:
+        """The log likelihood `(B, C, S)` of each result."""
+        return self.log_prob(self._outcomes(_with_axes(values, 1), x, count), y[:, :, None])
+
+    def _quantiles(self, values: Values, x: Tensor, noise: Tensor) -> Tensor | None:
+        if self.likelihood is None:
+            return None
+        outcomes = self._outcomes(_with_axes(values, 2), x, 1, validate=True)
+        try:
+            return quantile(outcomes, noise[:, :, None].clamp(1e-7, 1 - 1e-7))[:, :, 0].float()
+        except NotImplementedError:
+            return None
+
+    def _seeded(self, values: Values, x: Tensor, noise: Tensor) -> Tensor:
+        """Results that are drawn all at once, from the seed that their `noise` makes."""
+        seed = int(noise.double().sum() * 2**24)
+        with seeded(seed, x.device):  # for those who call `Distribution.sample`
+            if self.likelihood is not None:
+                return self._outcomes(_with_axes(values, 2), x, 1).sample()[:, :, 0].float()
+            y = self._run(values, x, stream(seed, "simulator", device=x.device))
+        if y.shape != noise.shape:
+            raise self.fault(f"gave results of shape {tuple(y.shape[2:])}, and earlier of {self.result_shape}.")
+        return y
+
+    def _run(self, values: Values, x: Tensor, rng: torch.Generator) -> Tensor:
+        """The simulator gets one leading axis, along which the parameters and the designs pair up."""
+        assert self.run is not None
+        each = {name: value.repeat_interleave(x.shape[1], 0) for name, value in values.items()}
+        designs = self.design(x).flatten(0, 1).clone()
+        try:
+            y = torch.as_tensor(self.run(self.prior.in_form(each), designs, rng), device=x.device).float()
+        except Exception as error:
+            raise self.fault(f"failed: {error!r:.400}. {_RUN_SHAPES}") from error
+        if y.shape[:1] != designs.shape[:1]:
+            raise self.fault(f"returned shape {tuple(y.shape)} for {len(designs)} designs. {_RUN_SHAPES}")
+        return y.unflatten(0, x.shape[:2])
+
+    def _outcomes(self, values: Values, x: Tensor, count: int, validate: bool = False) -> Distribution:
+        """The distribution `(B, Q, S)` under `values (B or 1, 1, S, ...)`, where S is `count`."""
+        outcomes, shape = self._call(values, x, validate), (len(x), x.shape[1], count)
+        given = tuple(outcomes.batch_shape)
+        if outcomes.event_shape != self.result_shape or not _spreads(given, shape) or given[2] != count:
+            whole, due = (*given, *outcomes.event_shape), shape + self.result_shape
+            raise self.fault(f"returned a distribution of shape {whole}, where {due} was due. {_SHAPES}")
+        if given == shape:
+            return outcomes
+        with validation(False):
+            return outcomes.expand(torch.Size(shape))
+
+    def _call(self, values: Values, x: Tensor, validate: bool) -> Distribution:
+        if self.likelihood is None:
+            raise self.fault("has no likelihood, which this needs. Use `random`, or a TNDP from bed-train.")
+        try:
+            with validation(validate):
+                outcomes = self.likelihood(self.prior.in_form(values), self.design(x)[:, :, None])
+        except Exception as error:
+            raise self.fault(f"failed: {error!r:.400}. {_SHAPES}") from error
+        if not isinstance(outcomes, Distribution):
+            raise self.fault(f"returned a {type(outcomes).__name__}. Return a torch distribution, such as a Normal.")
+        return outcomes
+
+
+def _with_axes(values: Values, count: int) -> Values:
+    """The `values (B, ...)` with `count` axes of length 1 after the first."""
+    return {name: value[(slice(None), *[None] * count)] for name, value in values.items()}
 
 
 _SHAPES = (
-    "The parameters and the design come with three leading axes that broadcast, and one number is measured: "
-    "index from the end, as in design[..., 0]."
+    "The parameters and the design come with three leading axes that broadcast: index from the end, as in "
+    "design[..., 0]. For a result of several numbers, put them last and return Independent(distribution, 1)."
 )
+_RUN_SHAPES = "It gets n parameters, n designs (n, D) and a torch.Generator, and returns n results, (n,) or (n, R)."
 _RANGE = "Check it for a log, root or scale that is zero or negative, for any design and any parameters of the prior."
 
 

@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from collections import OrderedDict
 from dataclasses import dataclass, replace
 
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor
 from bed_envs.core.model import Draws, Model, chunk_size, name_of, pick, systematic
 from bed_envs.core.prior import FAR, by_coordinate
 from bed_envs.core.state import Batch, State
+from bed_envs.predictors.recall import Recall
 from bed_envs.support.errors import check_int
 from bed_envs.support.seeding import integers, normal, stream, uniform
 
@@ -53,49 +53,31 @@ class Particles:
         self.model, self.seed = model, check_int("seed", seed, 0)
         self.n_particles = check_int("n_particles", n_particles, 16, MAX_PARTICLES)
         self.moves = max(2 * model.prior.dim, 8) if moves is None else check_int("moves", moves, 1, 1000)
-        self._kept: OrderedDict[tuple[torch.device, bytes], _Swarm] = OrderedDict()
-        self._capacity = 0
+        self._recall = Recall(self._from_prior, self._update_all)
 
     @torch.no_grad()
     def __call__(self, state: State, targets: Tensor | None = None) -> Draws:
         """The posterior of each episode's parameters. It needs no `targets`."""
-        swarm = self._swarms(state)
+        swarm = self._recall(state)
         log_posterior = swarm.log_joint - swarm.log_evidence[:, None]
         return Draws.of(swarm.coordinates.mT, swarm.log_weights.exp(), log_posterior.clamp_min(-1e30))
-
-    def _swarms(self, state: State) -> _Swarm:
-        """Start each episode from the longest part of its history that is kept, and take in the rest in order."""
-        results = torch.cat([state.history_x, state.history_y[..., None]], 2).float()
-        device, counts = results.device, state.history_mask.sum(1).tolist()
-        results = results.gather(1, (~state.history_mask).argsort(dim=1, stable=True)[..., None].expand_as(results))
-        histories = [history[:count] for history, count in zip(results.cpu().numpy(), counts, strict=True)]
-        if (device, b"") not in self._kept:
-            self._kept[device, b""] = self._from_prior(device)
-        taken = [next(n for n in range(len(h), -1, -1) if (device, h[:n].tobytes()) in self._kept) for h in histories]
-        swarms = [self._kept[device, history[:n].tobytes()] for history, n in zip(histories, taken, strict=True)]
-        for count in range(min(taken) + 1, max(counts) + 1):
-            due = [row for row in range(len(state)) if taken[row] < count <= counts[row]]
-            size = chunk_size(self.n_particles * count, device)
-            for rows in (due[start : start + size] for start in range(0, len(due), size)):
-                updated = self._update(_Swarm.cat([swarms[row] for row in rows]), results[rows, :count])
-                for place, row in enumerate(rows):
-                    swarms[row] = updated[place : place + 1].map(torch.clone)
-        self._keep({(device, history.tobytes()): swarm for history, swarm in zip(histories, swarms, strict=True)})
-        return _Swarm.cat(swarms)
-
-    def _keep(self, swarms: dict[tuple[torch.device, bytes], _Swarm]) -> None:
-        self._capacity = max(self._capacity, 2 * len(swarms) + 4)
-        for key, swarm in swarms.items():
-            self._kept[key] = swarm
-            self._kept.move_to_end(key)
-        while len(self._kept) > self._capacity:
-            self._kept.popitem(last=False)
 
     def _from_prior(self, device: torch.device) -> _Swarm:
         points = self.model.prior.sample(self.n_particles, stream(self.seed, "particles")).to(device)[None]
         log_prior = self.model.prior.log_density(points)
         even = torch.full_like(log_prior, -math.log(self.n_particles))
         return _Swarm(points.mT, even, log_prior, log_prior.new_zeros(1), log_prior.new_full((1,), 0.5))
+
+    def _update_all(self, swarm: _Swarm, x: Tensor, y: Tensor) -> _Swarm:
+        results = torch.cat([x, y.reshape(*x.shape[:2], -1)], 2)
+        size = chunk_size(self.n_particles * x.shape[1], x.device)
+        parts = [slice(start, start + size) for start in range(0, len(x), size)]
+        return _Swarm.cat([self._update(swarm[rows].map(torch.clone), results[rows]) for rows in parts])
+
+    def _apart(self, results: Tensor) -> tuple[Tensor, Tensor]:
+        shape = self.model.result_shape
+        x, y = results.split([results.shape[2] - math.prod(shape), math.prod(shape)], 2)
+        return x, y.reshape(*x.shape[:2], *shape)
 
     def _update(self, swarm: _Swarm, results: Tensor) -> _Swarm:
         """Take in the last of `results (G, C, D + 1)`.
@@ -119,10 +101,10 @@ class Particles:
 
         Returns the new swarm, for which the old one is used up, and the stages `(G,)` that each episode took.
         """
-        x, y = results[..., :-1], results[..., -1]
+        x, y = self._apart(results)
         news = self.model.log_likelihood(swarm.coordinates.mT, x[:, known:], y[:, known:])
-        self._check_explained(swarm.log_weights + news, x[:, -1], y[:, -1])
-        power, rows = torch.zeros_like(y[:, 0]), torch.arange(len(y), device=y.device)
+        self._check_explained(swarm.log_weights + news, x, y)
+        power, rows = torch.zeros_like(x[:, 0, 0]), torch.arange(len(y), device=y.device)
         stages = torch.zeros_like(rows)
         for stage in range(MAX_STAGES):
             stages[rows], left = stage + 1, 1 - power[rows]
@@ -144,7 +126,7 @@ class Particles:
         self, swarm: _Swarm, news: Tensor, power: Tensor, results: Tensor, known: int, rng: torch.Generator
     ) -> tuple[_Swarm, Tensor]:
         """Resample, and then move each particle along the differences between others (differential evolution)."""
-        model, count = self.model, self.n_particles
+        model, count, (x, y) = self.model, self.n_particles, self._apart(results)
         rows = systematic(swarm.log_weights.exp(), count, float(uniform(rng, 1)))
         points = others = pick(swarm.coordinates.mT, rows)
         log_joint, news, stride = swarm.log_joint.gather(1, rows), news.gather(1, rows), swarm.stride
@@ -155,7 +137,7 @@ class Particles:
             proposed_prior = model.prior.log_density(proposal)
             sane = (proposed_prior - log_prior).abs() < FAR  # the likelihood never sees absurd parameters
             proposal = _where(sane, proposal, points)
-            each = model.log_prob(model.outcomes(proposal, results[..., :-1]), results[..., -1:])
+            each = model.log_prob(model.outcomes(proposal, x), y[:, :, None])
             proposed_joint, proposed_news = proposed_prior + each[:, :known].sum(1), each[:, known:].sum(1)
             accept = sane & (proposed_joint - log_joint + power[:, None] * (proposed_news - news) > threshold)
             points, log_prior = _where(accept, proposal, points), torch.where(accept, proposed_prior, log_prior)
@@ -186,11 +168,7 @@ class Particles:
 
     def _check_explained(self, log_weights: Tensor, x: Tensor, y: Tensor) -> None:
         if (lost := log_weights.amax(1) == -math.inf).any():
-            design, result = self.model.design(x[lost][0]).tolist(), float(y[lost][0])
-            raise self.model.fault(
-                f"gives the result {result:.6g} at the design {design} no chance under any of the {self.n_particles} "
-                "particles. Check the result, widen the prior or the noise, or raise n_particles."
-            )
+            raise self.model.impossible(x[lost][0], y[lost][0], f"the {self.n_particles:,} particles")
 
     def _warn(self, why: str) -> None:
         warnings.warn(

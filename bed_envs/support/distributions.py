@@ -1,6 +1,5 @@
-"""What `torch.distributions` lacks: censoring, a seed, a device, and sampling from noise that was drawn earlier."""
+"""What `torch.distributions` lacks: censoring, a seed, lists of results, and sampling from noise drawn earlier."""
 
-import copy
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,24 +7,40 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, Normal, Transform, constraints
+from torch.distributions import (
+    Binomial,
+    Categorical,
+    Distribution,
+    Independent,
+    MultivariateNormal,
+    constraints,
+)
 
+from bed_envs.support.densities import OWN_FORMULAS, by_scipy, ends_of, log_density, log_tail, support_of
 from bed_envs.support.errors import BedError
 from bed_envs.support.seeding import integers
 
-_TAIL = -12.0  # below this, erfc leaves float32
+_REACH = 8  # deviations, and as many units again, beyond which a count's tail is not listed
 
 
 class Censored(Distribution):
-    """What an instrument reads when `base` is clipped to [low, high]. Each end holds all the mass beyond it."""
+    """What an instrument reads when `base` is clipped to [low, high]. Each end holds all the mass beyond it.
+
+    An end may be a tensor that broadcasts with the base, as when the design is how long to wait.
+    """
 
     arg_constraints: ClassVar[dict[str, Any]] = {}
 
-    def __init__(self, base: Distribution, low: float = -math.inf, high: float = math.inf) -> None:
-        if not low < high:
+    def __init__(self, base: Distribution, low: Any = -math.inf, high: Any = math.inf) -> None:
+        ordered = low < high
+        if not (ordered.all() if torch.is_tensor(ordered) else ordered):
             raise BedError(f"Censored needs low < high, not low={low} and high={high}.")
+        if base.event_shape:
+            raise BedError("Censored takes a distribution of one number. For several: Independent(Censored(...), 1).")
+        if torch.is_tensor(ordered):
+            base = base.expand(torch.broadcast_shapes(base.batch_shape, ordered.shape))
         self.base, self.low, self.high, self.has_rsample = base, low, high, base.has_rsample
-        super().__init__(base.batch_shape, base.event_shape, validate_args=False)
+        super().__init__(base.batch_shape, validate_args=False)
 
     @property
     def support(self) -> constraints.Constraint:
@@ -36,35 +51,33 @@ class Censored(Distribution):
         """The same over a larger batch."""
         return Censored(self.base.expand(batch_shape), self.low, self.high)
 
-    def rsample(self, sample_shape: Any = ()) -> Tensor:
+    def clip(self, value: Tensor) -> Tensor:
+        """What the instrument reads."""
+        return value.float().clamp(min=self.low).clamp(max=self.high)
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
         """Clipped draws of the base."""
-        return self.base.rsample(sample_shape).clamp(self.low, self.high)
+        return self.clip(self.base.sample(sample_shape))
+
+    def rsample(self, sample_shape: Any = ()) -> Tensor:
+        """The same, with gradients."""
+        return self.clip(self.base.rsample(sample_shape))
 
     def icdf(self, value: Tensor) -> Tensor:
         """Clipped quantiles of the base."""
-        return self.base.icdf(value).clamp(self.low, self.high)
+        return self.clip(self.base.icdf(value))
 
     def log_prob(self, value: Tensor) -> Tensor:
         """The base's log density inside, and the log of the mass beyond at an end."""
-        log_prob = self.base.log_prob(value)
+        log_prob = log_density(self.base, value)
         for end, side in ((self.low, 1), (self.high, -1)):
-            if (clipped := side * value <= side * end).any():
-                log_prob = torch.where(clipped, self._log_mass(end, side, value), log_prob)
-        return log_prob
-
-    def _log_mass(self, end: float, side: int, like: Tensor) -> Tensor:
-        """The log of the base's mass below `end` if `side` is 1, and above it if -1."""
-        if isinstance(self.base, Normal):
-            return log_normal_cdf(side * (end - self.base.loc) / self.base.scale)
-        below = self.base.cdf(like.new_full((), end))
-        return (below if side > 0 else 1 - below).clamp_min(1e-37).log()
+            if (clipped := value == end).any():
+                log_prob = torch.where(clipped, log_tail(self.base, value, side), log_prob)
+        outside = (value < self.low) | (value > self.high)
+        return log_prob.masked_fill(outside, -math.inf) if outside.any() else log_prob
 
 
-def log_normal_cdf(z: Tensor) -> Tensor:
-    """ln Phi(z), to a relative 1e-5 in the far tail. It is vectorised, which `torch.special.log_ndtr` is not."""
-    near, far = z.clamp(_TAIL, 8), z.clamp_max(_TAIL)
-    beyond = 0.5 * (_TAIL**2 - far.square()) - (far / _TAIL).log()
-    return (0.5 * torch.erfc(near * -math.sqrt(0.5))).log() + beyond
+OWN_FORMULAS[Censored] = Censored.log_prob
 
 
 @contextmanager
@@ -89,42 +102,87 @@ def validation(enabled: bool) -> Iterator[None]:
         Distribution.set_default_validate_args(before)
 
 
-def on_device(part: Any, device: torch.device) -> Any:
-    """A copy of a distribution with its tensors in float32 on `device`, and without its argument checks."""
-    if isinstance(part, Tensor):
-        return part.to(device, torch.float32 if part.is_floating_point() else part.dtype)
-    if isinstance(part, list):
-        return [on_device(each, device) for each in part]
-    if not isinstance(part, Distribution | Transform):
-        return part
-    clone = copy.copy(part)
-    vars(clone).update({name: on_device(value, device) for name, value in vars(part).items()}, _validate_args=False)
-    return clone
+def listed(distribution: Distribution, most: int = 64) -> Tensor | None:
+    """The values `(Z, *event)` that any of a batch may take, if they are at most `most` but for a negligible tail."""
+    if isinstance(distribution, Independent):
+        each, count = listed(distribution.base_dist, most), distribution.event_shape.numel()
+        if each is None or each.dim() > 1 or len(each) ** count > most:
+            return None
+        return torch.cartesian_prod(*[each] * count).view(-1, *distribution.event_shape)
+    if isinstance(distribution, Censored):
+        if torch.is_tensor(distribution.low) or torch.is_tensor(distribution.high):
+            return None
+        each = _counts(distribution.base, most, distribution.high)
+        return None if each is None else distribution.clip(each).unique()
+    if distribution.support is constraints.one_hot:
+        return distribution.enumerate_support(expand=False).flatten(1).float()
+    return _counts(distribution, most, math.inf)
 
 
-def quantile(distribution: Distribution, level: Tensor) -> Tensor:
-    """The value at which the distribution function passes `level`; `NotImplementedError` if torch can't tell."""
+def _counts(distribution: Distribution, most: int, cap: float) -> Tensor | None:
+    """The whole numbers `(Z,)` that a distribution may give, as far as `cap`."""
+    support = support_of(distribution)
+    if distribution.event_shape or not support.is_discrete:
+        return None
+    low, high = ends_of(support)
+    low, high = (
+        float(low.amin() if torch.is_tensor(low) else low),
+        float(high.amax() if torch.is_tensor(high) else high),
+    )
+    try:
+        centre = distribution.mean
+        reach = float((centre + _REACH * (distribution.stddev + 1)).amax()) if high > most else high
+    except NotImplementedError:
+        return None
+    high = min(high, cap + 1, reach)  # a Categorical's mean is NaN, which `min` passes over
+    return torch.arange(low, math.floor(high) + 1, device=centre.device).float() if high - low < most else None
+
+
+def quantile(distribution: Distribution, level: Tensor, thorough: bool = True) -> Tensor:
+    """The values at uniform `level (..., *event)`; `NotImplementedError` if they can't be told.
+
+    Unless `thorough`, it doesn't ask SciPy, which takes some microseconds for each.
+    """
+    if isinstance(distribution, Independent):
+        return quantile(distribution.base_dist, level, thorough)
+    if isinstance(distribution, Censored):
+        return distribution.clip(quantile(distribution.base, level, thorough))
+    if isinstance(distribution, MultivariateNormal):
+        return distribution.loc + (distribution.scale_tril * torch.special.ndtri(level)[..., None, :]).sum(-1)
     if distribution.support is constraints.boolean:
-        return (level > distribution.log_prob(torch.zeros_like(level)).exp()).to(level.dtype)
-    return distribution.icdf(level)
+        return (level > log_density(distribution, torch.zeros_like(level)).exp()).to(level.dtype)
+    if isinstance(distribution, Categorical):
+        return (level[..., None] > distribution.probs.cumsum(-1)[..., :-1]).sum(-1).to(level.dtype)
+    if isinstance(distribution, Binomial) and (counts := listed(distribution, 16)) is not None:
+        counts = counts.view(-1, *[1] * max(len(distribution.batch_shape), level.dim()))
+        passed = level > log_density(distribution, counts).exp().cumsum(0)
+        return passed.sum(0).minimum(distribution.total_count).to(level.dtype)
+    try:
+        return distribution.icdf(level)
+    except NotImplementedError:
+        if not thorough:
+            raise
+        return by_scipy("ppf", distribution, level)
 
 
 def log_prob_of_jumps(distribution: Distribution, value: Tensor) -> Tensor:
     """The log chance of what no gradient can pass through: a discrete value itself, or whether it was censored."""
     if not distribution.has_rsample:
         return distribution.log_prob(value)
+    if isinstance(distribution, Independent):
+        return log_prob_of_jumps(distribution.base_dist, value).sum(-1)
     if not isinstance(distribution, Censored):
-        return torch.zeros_like(value)
-    ends = [end for end in (distribution.low, distribution.high) if math.isfinite(end)]
-    inside = 1 - sum((distribution.log_prob(torch.full_like(value, end)).exp() for end in ends), 0 * value)
+        return value.new_zeros(value.shape[: value.dim() - len(distribution.event_shape)])
+    ends = [end for end in (distribution.low, distribution.high) if torch.is_tensor(end) or math.isfinite(end)]
+    inside = 1 - sum((distribution.log_prob(torch.zeros_like(value) + end).exp() for end in ends), 0 * value)
     clipped = (value <= distribution.low) | (value >= distribution.high)
     return torch.where(clipped, distribution.log_prob(value), inside.clamp_min(1e-6).log())
 
 
 def sample_at(distribution: Distribution, level: Tensor) -> Tensor:
-    """Draws that share their noise: the quantiles at `level` where torch can tell them, and else seeded draws."""
+    """Draws that share their noise: the quantiles at `level (..., *event)` if they are quick, and else seeded draws."""
     try:
-        return quantile(distribution, level.clamp(1e-6, 1 - 1e-6)).float()
+        return quantile(distribution, level.clamp(1e-6, 1 - 1e-6), thorough=False).float()
     except NotImplementedError:
         with seeded(int(level.flatten()[0] * 2**24), level.device):
             return distribution.sample().float()

@@ -2,99 +2,124 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+import math
+from collections.abc import Callable
+from itertools import cycle
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution
 
 from bed_envs.core.layout import Layout
-from bed_envs.core.model import Likelihood, Model, checked, name_of
-from bed_envs.core.prior import Prior
-from bed_envs.core.state import Problem, State, Truth, take
+from bed_envs.core.model import Draws, Likelihood, Model, Run, checked, chunk_size, name_of
+from bed_envs.core.parts import Values
+from bed_envs.core.prior import MAX_STATES, Prior
+from bed_envs.core.scenarios import true_values
+from bed_envs.core.state import Belief, Problem, State, Truth, take
 from bed_envs.core.task import Task
-from bed_envs.predictors.particles import Particles
+from bed_envs.core.vocabulary import Vocabulary
+from bed_envs.predictors.enumeration import Enumeration
+from bed_envs.predictors.particles import MAX_PARTICLES, Particles
+from bed_envs.predictors.untrained import Untrained
 from bed_envs.support.errors import BedError, check_choice, check_flag, check_int
 from bed_envs.support.figures import COLOURS
 from bed_envs.support.seeding import integers, sobol, stream, uniform
-from bed_envs.tasks.box import check_bounds
-from bed_envs.utilities.parameters import Choice, Estimate, Information, ParameterUtility
+from bed_envs.tasks.model_terms import Decisions, Designs, unknowns_of
+from bed_envs.utilities.parameters import Choice, Estimate, Information, Labelled, ParameterUtility, distinct
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-MAX_DECISIONS, MAX_RUNS = 10_000, 200_000
+MAX_RUNS = 200_000
+
+
+class History(NamedTuple):
+    """What a rule `allowed` sees, in the user's units. The results come first and in order; C may be 0."""
+
+    designs: Tensor  # (B, C, D)
+    results: Tensor  # (B, C), or (B, C, R)
+    mask: Tensor  # (B, C), false after an episode's last result, where the other two hold zeros
 
 
 class ModelTask(Task):
-    """Learn about a mechanistic model's parameters, in order to decide. The predictor is a particle posterior.
+    """Learn about a mechanistic model's parameters, in order to decide.
 
     The functions get tensors with leading axes that broadcast, so they index from the end, as in `design[..., 0]`.
+    The predictor is exact if the prior is finite, and otherwise a particle posterior.
 
     Args:
-        prior: a continuous torch distribution, or a dict of independent ones. `parameters` then has the same form.
-        likelihood: `(parameters, design)` to the distribution of one number: real, `Censored`, a count or yes/no.
-        bounds: a (low, high) pair for each design column. An action in [-1, 1] maps linearly to them.
-        candidates: in place of `bounds`, a pool of designs `(N, D)`.
+        prior: a torch distribution, continuous or discrete; a dict of independent ones; or a table of draws, as a
+            DataFrame or a dict of tensors. `parameters` then has the same form.
+        likelihood: `(parameters, design)` to the distribution of a result: one number, or an event of shape `(R,)`.
+        simulate: in place of `likelihood`, `(parameters, design, rng)` to results. A TNDP's head is then the predictor.
+        bounds: a (low, high) pair for each design column, perhaps by name. An action in [-1, 1] maps linearly to them.
+        candidates: in place of `bounds`, a pool of designs `(N, D)`, perhaps as a DataFrame.
         utility: `(decision, parameters)` to a payoff, for each of `decisions`; or "information".
-        decisions: the options to choose among, `(K,)` or `(K, A)`.
+        decisions: the options to choose among, `(K,)` or `(K, A)`; or their names, for which `utility` gets 0 to K - 1.
         estimate: in place of those two, `parameters` to the numbers to estimate, under squared error.
         cost: `design` to its cost, which is 1 otherwise. `gym.make` takes a `budget` and a `price`.
+        allowed: `(history, designs (B, N, D))` to booleans `(B, N)`: which designs a `History` permits.
+        harm: `(parameters, design)` to the utility that running the design loses.
         repeats: a row of the pool can be run again, with fresh noise.
         horizon: the number of experiments.
-        n_particles: the size of the posterior.
+        n_particles: the size of the posterior. A finite prior is enumerated up to this many states, or 4,096.
         exchangeable: the prior's first axis lists parts, such as sources, whose order changes nothing.
     """
 
     utility: ParameterUtility
-    predictor: Particles
 
     def __init__(
         self,
-        prior: Distribution | Mapping[str, Distribution],
-        likelihood: Likelihood,
+        prior: Any,
+        likelihood: Likelihood | None = None,
         *,
+        simulate: Run | None = None,
         bounds: Any = None,
         candidates: Any = None,
         utility: Callable[[Tensor, Any], Tensor] | str = "decision",
         decisions: Any = None,
         estimate: Callable[[Any], Tensor] | None = None,
         cost: Callable[[Tensor], Tensor] | None = None,
+        allowed: Callable[[History, Tensor], Tensor] | None = None,
+        harm: Callable[[Any, Tensor], Tensor] | None = None,
         repeats: bool = False,
         horizon: int = 10,
         n_particles: int = 1000,
         exchangeable: bool = False,
     ) -> None:
-        if (bounds is None) == (candidates is None):
-            raise BedError("Give either bounds, for a box of designs, or candidates, for a pool.")
-        box = None if bounds is None else check_bounds(bounds, None)
-        rows = _numbers("candidates", candidates).float() if box is None else torch.empty(0, len(box), device="cpu")
-        self.candidates, self.cost = rows[:, None] if rows.dim() == 1 else rows, cost
+        if (likelihood is None) == (simulate is None):
+            raise BedError("Give either a likelihood, or simulate= for a model that can only be run.")
+        self.designs, self.cost, self.rule, self.loss = Designs.of(bounds, candidates), cost, allowed, harm
+        self.candidates, box, rng = self.designs.candidates, self.designs.bounds, stream(0, "trial")
+        states = max(check_int("n_particles", n_particles, 16, MAX_PARTICLES), MAX_STATES)
+        model = Model(Prior(prior, check_flag("exchangeable", exchangeable), states), likelihood, box, simulate)
+        tried = self.candidates if box is None else (2.4 * sobol(1024, len(box)).float() - 1.2).clamp(-1, 1)
+        self._trial_designs = tried[integers(rng, len(tried), 7, 13)]
+        self.model = model.measured(self._trial_designs, rng)
         self.layout = Layout(
             design_dim=self.candidates.shape[1],
-            n_candidates=len(rows),
+            n_candidates=len(self.candidates),
             horizon=horizon,
             repeats=check_flag("repeats", repeats) and box is None,
             has_costs=cost is not None,
+            result_shape=self.model.result_shape,
+            restricted=allowed is not None,
+            has_harm=harm is not None,
         )
         self._runs = horizon if self.layout.repeats or box is not None else 1
-        check_int("candidates x horizon, with repeats,", len(rows) * self._runs, 0, MAX_RUNS)
-        self.model = Model(Prior(prior, check_flag("exchangeable", exchangeable)), likelihood, box)
-        self.predictor = Particles(self.model, n_particles)
-        if callable(utility):
-            if decisions is None or estimate is not None:
-                raise BedError("A utility function needs decisions=, the options to choose among, and no estimate=.")
-            options = _numbers("decisions", decisions)
-            check_int("the number of decisions", len(options), 2, MAX_DECISIONS)
-            self.utility = Choice(self.model, utility, options)
-        elif decisions is not None:
-            raise BedError("decisions= needs a utility function of (decision, parameters).")
+        check_int("candidates x horizon, with repeats,", len(self.candidates) * self._runs, 0, MAX_RUNS)
+        if simulate is not None:
+            self.predictor = Untrained(self)
         else:
-            check_choice("utility", utility, ["decision", "information"])
-            self.utility = Information(self.model) if utility == "information" else self.decision(estimate)
+            self.predictor = (
+                Particles(self.model, n_particles) if model.prior.atoms is None else Enumeration(self.model)
+            )
+        self.decisions = None if decisions is None else Decisions.of(decisions)
+        self.utility = self._utility(utility, estimate)
         self.identity = {"utility": "information" if utility == "information" else "decision"}
-        self._try_out()
+        cheapest, row = self.cost_of(tried[None])[0].min(0)
+        self.cheapest, self.cheapest_design = float(cheapest), tried[row]
+        self._try_out(rng)
 
     def decision(self, estimate: Callable[[Any], Tensor] | None) -> ParameterUtility:
         """The utility behind `utility="decision"`. A subclass may give its own."""
@@ -105,24 +130,87 @@ class ModelTask(Task):
         return Estimate(self.model, estimate)
 
     def sample(self, size: int, rng: torch.Generator) -> Problem:
-        """Draw parameters, and the noise of every experiment: a uniform level for each step, or each run of a row."""
-        points = self.model.prior.sample(size, rng).contiguous()
-        noise = uniform(rng, size, max(self.layout.n_candidates, 1) * self._runs)
-        state = State.start(self.candidates.to(rng.device).expand(size, -1, -1), self.layout.horizon)
-        return Problem(state, Truth.of(noise[:, :0], points, parameters=noise))
+        """Draw parameters, and the noise of every experiment: uniform levels for each step, or each run of a row.
+
+        The truth's `values` are the prior's points, its `parameters` the user's numbers, and its `repeats` the levels.
+        """
+        prior, shape = self.model.prior, self.layout.result_shape
+        points = prior.sample(size, rng).contiguous()
+        noise = uniform(rng, size, max(self.layout.n_candidates, 1) * self._runs, *shape)
+        state = State.start(
+            self.candidates.to(rng.device).expand(size, -1, -1), self.layout.horizon, result_shape=shape
+        )
+        parameters = prior.flatten(prior.values(points))
+        return Problem(state, Truth.of(points[:, :0], points, parameters=parameters, repeats=noise))
+
+    def sample_training(self, size: int, rng: torch.Generator, pool: int | None) -> Problem:
+        """The same, with a seed to say that results needn't be paired: a simulator then runs once for a batch."""
+        state, truth = self.sample(size, rng)
+        return Problem(state, truth.but(seed=torch.zeros_like(truth.group)[:, None]))
+
+    def with_parameters(self, problem: Problem, parameters: Any, rng: torch.Generator) -> Problem:
+        """The same problems and noise with another truth, which needs the prior's form but may lie outside it."""
+        (state, truth), prior = problem, self.model.prior
+        values = true_values(prior, parameters, len(state), rng)
+        points, flat = prior.nearest(values), prior.flatten(values)
+        try:
+            self._try_truth({name: value[:7] for name, value in values.items()})
+        except BedError as error:
+            raise BedError(f"The model can't take the true parameters {parameters!r:.200}. {error}") from error
+        return Problem(state, truth.but(values=points.to(truth.values), parameters=flat.to(truth.parameters)))
+
+    def parameters(self, truth: Truth) -> Values:
+        """The true parameters `(B, ...)` by name, in the user's units. A prior with no names has one, "theta"."""
+        return self.model.prior.unflatten(truth.parameters)
 
     def observe(self, state: State, truth: Truth, action: Tensor) -> State:
         """Run the rows `action (B,)`, or the points `action (B, D)`."""
-        chosen = action[:, None]
+        chosen, last = action[:, None], self._runs - 1
         if self.layout.continuous:
-            run = state.history_mask.sum(1, keepdim=True).clamp_max(self._runs - 1)
-            return state.with_results(
-                chosen, self.model.simulate(truth.values, chosen, truth.parameters.gather(1, run))
-            )
-        run = (state.history_row == chosen).sum(1, keepdim=True).clamp_max(self._runs - 1)
-        noise = truth.parameters.gather(1, chosen * self._runs + run)
-        result = self.model.simulate(truth.values, take(state.candidates, chosen), noise)
-        return state.with_rows(chosen, result.expand_as(state.action_mask), again=self.layout.repeats)
+            x, place = chosen, state.history_mask.sum(1, keepdim=True).clamp_max(last)
+        else:
+            run = (state.history_row == chosen).sum(1, keepdim=True).clamp_max(last)
+            x, place = take(state.candidates, chosen), chosen * self._runs + run
+        y = self.model.results(self.parameters(truth), x, take(truth.repeats, place), apart=not truth.seed.shape[1])
+        return (
+            state.with_results(x, y)
+            if self.layout.continuous
+            else state.with_row_results(chosen, y, self.layout.repeats)
+        )
+
+    def allowed(self, state: State, designs: Tensor) -> Tensor:
+        """Which of `designs (B, P, D)` the user's rule permits, `(B, P)`."""
+        if self.rule is None:
+            return super().allowed(state, designs)
+        if not state.history_mask.all():
+            state = state.packed(int(state.history_mask.sum(1).amax()))
+        mask = state.history_mask
+        history = History(self.model.design(state.history_x) * mask[..., None], state.history_y, mask)
+        return checked(self.rule, designs.shape[:2], history, self.model.design(designs), spread=True) > 0
+
+    def harms(self, points: Tensor, designs: Tensor) -> Tensor:
+        """What running each of `designs (B, P, D)` loses under each of `points (B or 1, S, P)`, `(B, P, S)`."""
+        return self._harms(self.model.prior.values(distinct(points)), designs)
+
+    def harm(self, truth: Truth, designs: Tensor) -> Tensor:
+        """What `designs (B, P, D)` really lose, `(B, P)`."""
+        return self._harms(self.utility.true_values(truth), designs)[..., 0]
+
+    def expected_harm(self, state: State, belief: Belief, designs: Tensor) -> Tensor:
+        """The mean `(B, P)` of the harms under the belief."""
+        draws = self._draws(state, belief)
+        parts = designs.split(chunk_size(draws.weights.numel(), designs.device), 1)
+        return torch.cat([(self.harms(draws.points, part) * draws.weights[:, None]).sum(2) for part in parts], 1)
+
+    def vocabulary(self) -> Vocabulary:
+        """The designs, decisions and parameters as the user gave them."""
+        return Vocabulary(
+            design=self.designs.names,
+            rows=self.designs.rows,
+            bounds=self.designs.bounds,
+            decision=self._decision_of,
+            unknowns=lambda state, belief: unknowns_of(self.model.prior, self._draws(state, belief)),
+        )
 
     def cost_of(self, designs: Tensor) -> Tensor:
         """The costs `(B, P)` of `designs (B, P, D)`."""
@@ -148,39 +236,76 @@ class ModelTask(Task):
     def draw(self, axes: Axes, state: State, truth: Truth) -> None:
         """The results against the first design column."""
         designs = self.model.design(state.history_x[state.history_mask])
-        axes.scatter(designs[:, 0], state.history_y[state.history_mask], c=COLOURS[0], edgecolors="black", s=50)
+        results = state.history_y[state.history_mask].reshape(len(designs), math.prod(self.layout.result_shape))
+        for numbers, colour in zip(results.T, cycle(COLOURS)):
+            axes.scatter(designs[:, 0], numbers, c=colour, edgecolors="black", s=50)
         axes.set(xlabel="first design column", ylabel="outcome")
 
     def glimpse(self, state: State, truth: Truth, count: int) -> tuple[Any, Any]:
         """For pictures: `count` posterior draws of the first problem's parameters, and the true ones as one draw."""
-        draws = self.predictor(state[:1])
-        return self.model.prior.constrain(draws.thinned(count)[0]), self.model.prior.constrain(truth.values[:1])
+        prior, draws = self.model.prior, self._draws(state[:1], None)
+        return prior.constrain(draws.thinned(count)[0]), prior.in_form(self.parameters(truth[:1]))
 
-    def _try_out(self) -> None:
+    def _utility(self, utility: Any, estimate: Callable[[Any], Tensor] | None) -> ParameterUtility:
+        if callable(utility):
+            if self.decisions is None or estimate is not None:
+                raise BedError("A utility function needs decisions=, the options to choose among, and no estimate=.")
+            return Choice(self.model, utility, self.decisions.options)
+        if self.decisions is not None:
+            raise BedError("decisions= needs a utility function of (decision, parameters).")
+        check_choice("utility", utility, ["decision", "information"])
+        if utility == "information" and self.model.likelihood is None:
+            raise BedError('utility="information" needs a likelihood. With simulate=, give estimate= or decisions=.')
+        return Information(self.model) if utility == "information" else self.decision(estimate)
+
+    def _draws(self, state: State, belief: Belief | None) -> Draws:
+        """The belief if it has draws of the parameters, and else the task's own."""
+        draws = belief if isinstance(belief, Draws) else self.predictor(state, state.history_x[:, :0])
+        assert isinstance(draws, Draws)
+        return draws
+
+    def _harms(self, values: Values, designs: Tensor) -> Tensor:
+        """`(B, P, S)` under `values (B or 1, S, ...)`."""
+        shape = *designs.shape[:2], next(iter(values.values())).shape[1]
+        if self.loss is None:
+            return designs.new_zeros(()).expand(shape)
+        parameters = self.model.prior.in_form({name: value[:, None] for name, value in values.items()})
+        return checked(self.loss, shape, parameters, self.model.design(designs)[:, :, None], spread=True)
+
+    def _decision_of(self, decision: Tensor) -> Any:
+        """One decision as the user knows it: one of `decisions`, or the estimate."""
+        if self.decisions is not None:
+            return self.decisions.own(decision)
+        if isinstance(self.utility, Information):
+            return None
+        shown = self.report(decision[None])[0]
+        return shown.item() if shown.numel() == 1 else shown.tolist()
+
+    def _try_out(self, rng: torch.Generator) -> None:
         """Call the user's functions on axes of unlike sizes, so that a fault in them shows when the task is made."""
-        rng, model, designs = stream(0, "trial"), self.model, self.candidates
-        if self.layout.continuous:
-            designs = (2.4 * sobol(1024, self.layout.design_dim).float() - 1.2).clamp(-1, 1)
-        cheapest, row = self.cost_of(designs[None])[0].min(0)
-        self.cheapest, self.cheapest_design = float(cheapest), designs[row]
-        points, x = model.prior.sample(7 * 11, rng).view(7, 11, -1), designs[integers(rng, len(designs), 7, 13)]
+        model, x = self.model, self._trial_designs
+        points = model.prior.sample(7 * 11, rng).view(7, 11, -1)
+        y = model.sample(points[:, 0], x, rng)
+        start = State.start(x, 1, result_shape=model.result_shape)
+        self.harms(points, x)
+        for state in (start, start.with_results(x[:, :3], y[:, :3])):
+            self.allowed(state, x)
+        if isinstance(self.utility, Labelled):
+            self.utility.labels(points)
+        if model.likelihood is None:
+            return
         model.outcomes(points, x, validate=True)
-        y = model.simulate(points[:, 0], x, uniform(rng, 7, 13))
         each = [points[..., order] for order in model.prior.relabellings]
         first, *others = (model.log_likelihood(part, x, y) + model.prior.log_density(part) for part in each)
         if not all(torch.allclose(first, other, rtol=1e-3, atol=1e-3) for other in others):
             raise model.fault("or the prior changes when the parts are swapped. Leave out exchangeable=True.")
-        self.utility.choose(self.predictor(State.start(x, 1)))
+        self.utility.choose(self._draws(start[:1], None))
 
-
-def _numbers(name: str, values: Any) -> Tensor:
-    """A user's array of one or two axes, in float32 unless it holds whole numbers."""
-    advice = f"{name} must be a list of finite numbers, or of equally long rows of them"
-    try:
-        array = torch.as_tensor(values, device="cpu")
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise BedError(f"{advice}, not {values!r:.200}.") from error
-    array = array.float() if array.is_floating_point() else array
-    if array.dim() not in (1, 2) or not array.numel() or not array.isfinite().all():
-        raise BedError(f"{advice}, not {values!r:.200}.")
-    return array.clone()
+    def _try_truth(self, values: Values) -> None:
+        """Call the user's functions on up to 7 fixed truths."""
+        x = self._trial_designs[: len(next(iter(values.values())))]
+        self.model.results(values, x, uniform(stream(0, "trial"), *x.shape[:2], *self.layout.result_shape), apart=False)
+        as_draws = {name: value[:, None] for name, value in values.items()}
+        self._harms(as_draws, x)
+        if isinstance(self.utility, Labelled):
+            self.utility.labels_of(as_draws)

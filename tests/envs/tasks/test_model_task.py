@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 import torch
 from scipy import stats
-from torch.distributions import Bernoulli, Categorical, Gamma, Normal, Poisson, StudentT
+from torch.distributions import Bernoulli, Gamma, Multinomial, Normal, Poisson, StudentT
 
 from bed_agents import make_agent
 from bed_envs import GP, BedError, Censored, ModelTask, Simulator, make_task
 from bed_envs.core.model import Draws
-from bed_envs.support.distributions import log_normal_cdf
+from bed_envs.support.densities import log_normal_cdf
 from bed_envs.support.seeding import normal, stream, uniform
 
 PRIOR = Normal(torch.zeros(2), 1.0)
@@ -159,10 +159,10 @@ def nan_in_a_corner(theta, x):
     [
         ({"likelihood": negative_scale}, "negative_scale .* failed.*scale"),
         ({"likelihood": nan_in_a_corner}, "nan_in_a_corner .* failed.*loc"),
-        ({"likelihood": lambda theta, x: Normal(theta * x, 1.0)}, r"<lambda> .* shape \(7, 13, 11, 2\)"),
+        ({"likelihood": lambda theta, x: Normal(theta * x, 1.0)}, r"<lambda> .* shape \(7, 13, 1, 2\)"),
         ({"likelihood": lambda theta, x: Normal(theta[0] * x[0], 1.0)}, "index from the end"),
         ({"likelihood": lambda theta, x: theta.sum(-1)}, "returned a Tensor"),
-        ({"prior": Categorical(torch.ones(3))}, "not continuous"),
+        ({"prior": Multinomial(3, torch.ones(2))}, "table of its draws"),
         ({"prior": [0, 1]}, "torch distribution"),
         ({"prior": Normal(torch.zeros(51), 1.0)}, "limit of 50"),
         ({"exchangeable": True}, "swapped"),

@@ -1,0 +1,220 @@
+"""The independent parts of a prior. Each maps some free real coordinates to the values of its named parameters."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributions import Categorical, Distribution, Independent, Normal, VonMises, biject_to, constraints
+
+from bed_envs.support.densities import ends_of, log_density, on_device, support_of
+from bed_envs.support.distributions import seeded
+from bed_envs.support.errors import BedError, check_int
+
+MAX_ROWS = 100_000
+_EDGE = 17.0  # a free coordinate at which float32 can't tell a value from the end of its range
+_CPU = torch.device("cpu")
+
+Values = dict[str, Tensor]  # by name, each `(..., *shape)`
+
+
+class Part:
+    """Free coordinates `(..., *shape)` with a density, and the parameters that they stand for.
+
+    Attributes:
+        states: how many values it can take, which is infinite for a continuous part.
+    """
+
+    name: str
+    shape: torch.Size
+    states: float = math.inf
+    discrete = False
+
+    def sample(self, count: int) -> Tensor:
+        """Free coordinates `(count, *shape)`, from torch's global generator."""
+        raise NotImplementedError
+
+    def values(self, free: Tensor) -> Values:
+        """The parameters at any finite `free (..., *shape)`."""
+        raise NotImplementedError
+
+    def log_density(self, free: Tensor) -> Tensor:
+        """The log density `(...)` of `free (..., *shape)`."""
+        raise NotImplementedError
+
+    def nearest(self, values: Values) -> Tensor:
+        """The free coordinates `(B, *shape)` whose parameters are nearest to `values (B, ...)`."""
+        raise NotImplementedError
+
+    def atoms(self) -> Tensor:
+        """The free coordinates `(states, *shape)` of each state of a finite part."""
+        raise NotImplementedError
+
+    def to(self, device: torch.device) -> "Part":
+        """A copy on `device`."""
+        moved = object.__new__(type(self))
+        for name, value in vars(self).items():
+            is_table = isinstance(value, dict)
+            vars(moved)[name] = {k: v.to(device) for k, v in value.items()} if is_table else on_device(value, device)
+        return moved
+
+    def _total(self, terms: Tensor, free: Tensor) -> Tensor:
+        """`terms`, summed over the axes that follow the leading ones of `free`."""
+        leading = free.dim() - len(self.shape)
+        return terms.flatten(leading).sum(-1) if terms.dim() > leading else terms
+
+
+class Continuous(Part):
+    """A distribution with a density, whose support is mapped to the whole space."""
+
+    def __init__(self, name: str, distribution: Distribution) -> None:
+        self.name, self.distribution = name, distribution
+        support = constraints.interval(-math.pi, math.pi) if _is_angle(distribution) else support_of(distribution)
+        try:
+            self.bijection = biject_to(support)
+            self.shape = self.bijection.inverse_shape(distribution.batch_shape + distribution.event_shape)
+            with seeded(0, _CPU):
+                self.log_density(self.sample(1))
+        except NotImplementedError as error:
+            kind = type(distribution).__name__
+            raise BedError(
+                f"The prior's {kind} has no density over a known range. Give a table of its draws."
+            ) from error
+        self.low, self.high = ends_of(support)
+
+    def sample(self, count: int) -> Tensor:
+        """Free coordinates `(count, *shape)`."""
+        return self._free(self.distribution.sample((count,)))
+
+    def values(self, free: Tensor) -> Values:
+        """The parameter."""
+        return {self.name: self.bijection(free)}
+
+    def log_density(self, free: Tensor) -> Tensor:
+        """With the Jacobian. Near the end of a range, only float64 tells a value from the end itself."""
+        if isinstance(self.distribution, Normal):
+            return self._total(log_density(self.distribution, free), free)
+        value = self.bijection(wide := free.double())
+        stretch = self.bijection.log_abs_det_jacobian(wide, value)
+        return (self._total(log_density(self.distribution, value), free) + self._total(stretch, free)).float()
+
+    def nearest(self, values: Values) -> Tensor:
+        """Just inside the support, for a value outside it."""
+        return self._free(values[self.name].clamp(min=self.low).clamp(max=self.high))
+
+    def _free(self, value: Tensor) -> Tensor:
+        return self.bijection.inv(value).nan_to_num(0.0, _EDGE, -_EDGE)
+
+
+class Discrete(Part):
+    """Whole numbers. Each spreads its chance evenly over the unit interval around it, and so has a density too."""
+
+    discrete = True
+
+    def __init__(self, name: str, distribution: Distribution) -> None:
+        self.name, self.distribution, self.shape = name, distribution, distribution.batch_shape
+        ends = ends_of(support_of(distribution))
+        self.low, self.high = (torch.as_tensor(end).float().expand(self.shape) for end in ends)
+        self.states = math.prod((self.high - self.low + 1).flatten().tolist())
+        with seeded(0, _CPU):
+            self.dtype = distribution.sample().dtype
+
+    def sample(self, count: int) -> Tensor:
+        """Free coordinates `(count, *shape)`, which rounding can't carry to a neighbour."""
+        return self.distribution.sample((count,)) + 0.98 * (torch.rand(count, *self.shape) - 0.5)
+
+    def values(self, free: Tensor) -> Values:
+        """The parameter, in the type of the distribution's own draws."""
+        return {self.name: free.round().clamp(self.low, self.high).to(self.dtype)}
+
+    def log_density(self, free: Tensor) -> Tensor:
+        """The log chance of the nearest whole numbers."""
+        return self._total(log_density(self.distribution, free.round()), free)
+
+    def nearest(self, values: Values) -> Tensor:
+        """The values themselves, which must be among the distribution's."""
+        value = values[self.name].float()
+        if (wrong := (value != value.round()) | (value < self.low) | (value > self.high)).any():
+            ends = f"{float(self.low.amin()):g} to {float(self.high.amax()):g}"
+            raise BedError(f"{self.name} is a whole number from {ends}, so it can't be {float(value[wrong][0]):g}.")
+        return value
+
+    def atoms(self) -> Tensor:
+        """Every combination."""
+        ends = zip(self.low.flatten().tolist(), self.high.flatten().tolist(), strict=True)
+        return torch.cartesian_prod(*(torch.arange(low, high + 1) for low, high in ends)).view(-1, *self.shape)
+
+
+class Rows(Discrete):
+    """A table of N draws, as `columns (N, ...)` by name. Its one coordinate is the number of a row."""
+
+    def __init__(self, columns: Values, chances: Categorical | None = None) -> None:
+        count = len(next(iter(columns.values())))
+        super().__init__("row", Categorical(torch.ones(count)) if chances is None else chances)
+        self.columns = columns
+
+    def values(self, free: Tensor) -> Values:
+        """The row's cells."""
+        rows = super().values(free)["row"]
+        return {name: column[rows] for name, column in self.columns.items()}
+
+    def nearest(self, values: Values) -> Tensor:
+        """The row that differs least, in deviations of each column."""
+        table = torch.cat([column.reshape(len(column), -1).float() for column in self.columns.values()], 1)
+        wanted = torch.cat([values[name].reshape(len(values[name]), -1).float() for name in self.columns], 1)
+        distinct, places = wanted.view(-1, table.shape[1]).unique(dim=0, return_inverse=True)
+        scale = table.std(0, correction=0).clamp_min(1e-20)
+        rows = torch.stack([((table - each) / scale).square().sum(1).argmin() for each in distinct])
+        return rows[places].view(-1, *self.shape).float()
+
+
+def part_of(name: str, distribution: Distribution) -> Part:
+    """The part for one of a user's distributions."""
+    inner = distribution = on_device(distribution, _CPU)
+    while isinstance(inner, Independent):
+        inner = inner.base_dist
+    support = support_of(inner)
+    if support is constraints.one_hot:
+        return Rows({name: torch.eye(inner.event_shape[0])}, Categorical(inner.probs))  # type: ignore[attr-defined]
+    if not support.is_discrete:
+        return Continuous(name, distribution)
+    if inner.event_shape:
+        raise BedError(f"The prior's {type(inner).__name__} ties several counts together. Give a table of its draws.")
+    return Discrete(name, inner)
+
+
+def table_of(columns: Mapping[str, Any]) -> Values:
+    """A user's columns of draws as tensors `(N, ...)`."""
+    table = {name: numbers_of(f"The column {name!r} of the table of draws", cells) for name, cells in columns.items()}
+    lengths = {name: len(column) if column.dim() else 0 for name, column in table.items()}
+    if len(set(lengths.values())) > 1 or 0 in lengths.values():
+        raise BedError(f"A table of draws needs columns of one length, with a row for each draw, not of {lengths}.")
+    check_int("the number of draws in the table", max(lengths.values()), 1, MAX_ROWS)
+    return table
+
+
+def numbers_of(what: str, cells: Any) -> Tensor:
+    """A copy of a user's finite numbers on the CPU, in float32 unless they are whole numbers or flags."""
+    try:
+        array = cells if torch.is_tensor(cells) else np.array(cells)
+        array = np.array(array.tolist()) if array.dtype == object else array  # a column whose cells are arrays
+        numbers = torch.as_tensor(array, device=_CPU).detach()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise BedError(f"{what} must be numbers, or equally long rows of them, not {cells!r:.200}.") from error
+    dtype = torch.float32 if numbers.is_floating_point() else torch.bool if numbers.dtype == torch.bool else torch.long
+    numbers = numbers.to(dtype, copy=True)
+    for place in (~numbers.isfinite()).nonzero()[:1].tolist():
+        raise BedError(
+            f"{what} must be finite numbers, but has {float(numbers[*place])}{f' at {place}' * bool(place)}."
+        )
+    return numbers
+
+
+def _is_angle(distribution: Distribution) -> bool:
+    """Whether it draws from -pi to pi, though torch gives it a density on the whole line."""
+    inner = getattr(
+        distribution, "base_dist" if isinstance(distribution, Independent) else "component_distribution", None
+    )
+    return isinstance(distribution, VonMises) if inner is None else _is_angle(inner)

@@ -1,0 +1,210 @@
+"""Supports, log densities and tails of torch's distributions, right where torch's own are wrong, coarse or missing."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+from weakref import ReferenceType
+
+import torch
+from torch import Tensor
+from torch import distributions as td
+from torch.distributions import Distribution, Transform, constraints
+from torch.distributions.constraints import Constraint
+
+_TAIL = -12.0  # below this, erfc leaves float32
+_LEAST_LOG_MASS = -700.0  # of a tail, below which float64 can't tell
+
+
+def compact(values: Tensor) -> Tensor:
+    """`values` with each axis that was only broadcast cut to length 1, so that nothing is computed twice."""
+    if 0 not in values.stride():
+        return values
+    return values[tuple(slice(None) if stride else slice(1) for stride in values.stride())]
+
+
+def on_device(part: Any, device: torch.device, dtype: torch.dtype = torch.float32) -> Any:
+    """A copy of a distribution with its real tensors in `dtype` on `device`, and without its argument checks."""
+    if isinstance(part, Tensor):
+        return compact(part).to(device, dtype if part.is_floating_point() else part.dtype).expand(part.shape)
+    if isinstance(part, list):
+        return [on_device(each, device, dtype) for each in part]
+    if isinstance(part, ReferenceType):  # a transform's inverse, which it makes again when asked
+        return None
+    if not isinstance(part, Distribution | Transform):
+        return part
+    clone = object.__new__(type(part))
+    vars(clone).update({name: on_device(value, device, dtype) for name, value in vars(part).items()})
+    vars(clone)["_validate_args"] = False
+    return clone
+
+
+def support_of(distribution: Distribution) -> Constraint:
+    """Where the draws lie. Of a shifted or scaled distribution, torch names the whole line."""
+    if isinstance(distribution, td.Independent):
+        return constraints.independent(support_of(distribution.base_dist), distribution.reinterpreted_batch_ndims)
+    if isinstance(distribution, td.MixtureSameFamily):
+        return _hull(support_of(distribution.component_distribution))
+    if type(distribution).support is td.TransformedDistribution.support:  # a subclass that names its own is right
+        return _image(distribution)
+    return distribution.support  # type: ignore[return-value]
+
+
+def ends_of(support: Constraint) -> tuple[Any, Any]:
+    """The least and the greatest value of each number of a `support`, which may be infinite."""
+    if isinstance(support, constraints.independent):
+        return ends_of(support.base_constraint)
+    if support is constraints.boolean:
+        return 0, 1
+    return getattr(support, "lower_bound", -math.inf), getattr(support, "upper_bound", math.inf)
+
+
+def log_density(distribution: Distribution, value: Tensor) -> Tensor:
+    """The log density or chance of `value` in float32, which is minus infinity where it is impossible."""
+    return OWN_FORMULAS.get(type(distribution), _in_float64)(distribution, value)
+
+
+def log_tail(distribution: Distribution, end: Tensor, side: Any) -> Tensor:
+    """The log of the mass at or below `end` if `side` is 1, and at or above it if -1."""
+    if isinstance(distribution, td.Normal):
+        return log_normal_cdf(side * (end - distribution.loc) / distribution.scale)
+    if isinstance(distribution, td.Exponential):
+        beyond = -distribution.rate * end.clamp_min(0)
+        return beyond if side < 0 else (-beyond.expm1()).log().clamp_min(_LEAST_LOG_MASS)
+    if isinstance(distribution, td.MixtureSameFamily):
+        each = log_tail(distribution.component_distribution, end[..., None], side)
+        return (each + distribution.mixture_distribution.logits).logsumexp(-1)
+    if isinstance(distribution, td.LogNormal | td.Weibull):
+        for transform in reversed(distribution.transforms):
+            end = transform.inv(end.clamp_min(1e-37))
+        return log_tail(distribution.base_dist, end, side)
+    if type(distribution).cdf is Distribution.cdf:
+        end = end.ceil() - 1 if side < 0 and distribution.support.is_discrete else end  # type: ignore[union-attr]
+        return by_scipy("logcdf" if side > 0 else "logsf", distribution, end).clamp_min(_LEAST_LOG_MASS)
+    below = on_device(distribution, end.device, torch.float64).cdf(end.double())
+    return (below if side > 0 else 1 - below).clamp_min(math.exp(_LEAST_LOG_MASS)).log().float()
+
+
+def log_normal_cdf(z: Tensor) -> Tensor:
+    """ln Phi(z), to a relative 1e-5 in the far tail. It is vectorised, which `torch.special.log_ndtr` is not."""
+    near, far = z.clamp(_TAIL, 8), z.clamp_max(_TAIL)
+    beyond = 0.5 * (_TAIL**2 - far.square()) - (far / _TAIL).log()
+    return (0.5 * torch.erfc(near * -math.sqrt(0.5))).log() + beyond
+
+
+def by_scipy(method: str, distribution: Distribution, value: Tensor) -> Tensor:
+    """SciPy's `method`, such as "ppf", of the same distribution at `value`; `NotImplementedError` if it has none."""
+    from scipy import stats
+
+    match distribution:
+        case td.Poisson(rate=rate):
+            family, arguments = stats.poisson, [rate]
+        case td.Binomial(total_count=count, probs=chance):
+            family, arguments = stats.binom, [count, chance]
+        case td.NegativeBinomial(total_count=count, logits=logits):
+            family, arguments = stats.nbinom, [count, (-logits.double()).sigmoid()]
+        case td.Geometric(probs=chance):
+            family, arguments = stats.nbinom, [torch.ones_like(chance), chance]
+        case td.Gamma(concentration=shape, rate=rate):
+            family, arguments = stats.gamma, [shape, torch.zeros_like(rate), 1 / rate]
+        case td.Beta(concentration1=first, concentration0=second):
+            family, arguments = stats.beta, [first, second]
+        case td.StudentT(df=freedom, loc=centre, scale=scale):
+            family, arguments = stats.t, [freedom, centre, scale]
+        case _:
+            raise NotImplementedError(f"{type(distribution).__name__} has no distribution function")
+    arrays = [each.double().numpy(force=True) for each in (value, *arguments)]
+    return torch.as_tensor(getattr(family, method)(*arrays), dtype=torch.float32, device=value.device)
+
+
+def _hull(support: Constraint) -> Constraint:
+    """One support that holds those of a mixture's components, which lie along the last axis."""
+    low, high = ends_of(support)
+    if not (torch.is_tensor(low) or torch.is_tensor(high)):
+        return support
+    axis = -1 - support.event_dim
+    low = low.amin(axis) if torch.is_tensor(low) and low.dim() > support.event_dim else low
+    high = high.amax(axis) if torch.is_tensor(high) and high.dim() > support.event_dim else high
+    hull = constraints.integer_interval(low, high) if support.is_discrete else _between(low, high)
+    return constraints.independent(hull, support.event_dim) if support.event_dim else hull
+
+
+def _image(distribution: Any) -> Constraint:
+    """The support of a `TransformedDistribution`: monotone transforms take ends to ends."""
+    inner, transforms = support_of(distribution.base_dist), distribution.transforms
+    if inner is constraints.simplex or not all(each.bijective and not each.domain.event_dim for each in transforms):
+        return distribution.support
+    ends = [end if torch.is_tensor(end) else torch.tensor(float(end), device="cpu") for end in ends_of(inner)]
+    for transform in transforms:
+        ends = [transform(end) for end in ends]
+    support = _between(torch.minimum(*ends), torch.maximum(*ends))
+    return constraints.independent(support, len(distribution.event_shape)) if distribution.event_shape else support
+
+
+def _between(low: Any, high: Any) -> Constraint:
+    below, above = (end.isfinite().all() if torch.is_tensor(end) else math.isfinite(end) for end in (low, high))
+    if below and above:
+        return constraints.interval(low, high)
+    if below:
+        return constraints.greater_than_eq(low)
+    return constraints.less_than(high) if above else constraints.real
+
+
+def _in_float64(distribution: Distribution, value: Tensor) -> Tensor:
+    """Torch's formulas take differences of terms that grow with the counts, and float32 loses them above 1e4."""
+    possible = support_of(distribution).check(value)
+    log_prob = on_device(distribution, value.device, torch.float64).log_prob(value.double()).float()
+    return log_prob.where(possible, -math.inf)
+
+
+def _normal(normal: td.Normal, value: Tensor) -> Tensor:
+    scale = compact(normal.scale)
+    z = (value - normal.loc) / scale
+    return torch.addcmul(-(scale * math.sqrt(2 * math.pi)).log(), z, z, value=-0.5)
+
+
+def _bernoulli(bernoulli: td.Bernoulli, value: Tensor) -> Tensor:
+    """Torch gives a chance of 0 the chance 1e-7, and so does it in the two formulas below."""
+    sign, neither = 2 * value - 1, ((value == 0) | (value == 1)).log()
+    if "logits" in vars(bernoulli):
+        return torch.nn.functional.logsigmoid(sign * bernoulli.logits) + neither
+    return torch.addcmul(1 - value + neither, sign, bernoulli.probs).clamp(0, 1).log()
+
+
+def _binomial(binomial: td.Binomial, value: Tensor) -> Tensor:
+    count, hits = compact(binomial.total_count).double(), value.double()
+    misses = count - hits
+    ways = (count + 1).lgamma() - (hits + 1).lgamma() - (misses + 1).lgamma()
+    ways = ways.where((hits >= 0) & (misses >= 0) & (hits % 1 == 0), -math.inf)
+    if "logits" in vars(binomial):
+        logits = binomial.logits.double()
+        return (ways + hits * logits - count * torch.nn.functional.softplus(logits, threshold=40)).float()
+    chance = binomial.probs.double().clamp(0, 1)
+    return (ways + torch.xlogy(hits.clamp_min(0), chance) + torch.xlogy(misses.clamp_min(0), 1 - chance)).float()
+
+
+def _categorical(categorical: td.Categorical, value: Tensor) -> Tensor:
+    logits = categorical.logits if "logits" in vars(categorical) else categorical.probs.log()
+    rows = value.long().clamp(0, logits.shape[-1] - 1)
+    shape = torch.broadcast_shapes(rows.shape, logits.shape[:-1])
+    log_prob = logits.expand(*shape, -1).gather(-1, rows.expand(shape)[..., None])[..., 0]
+    return log_prob.float().where(rows == value, -math.inf)
+
+
+def _independent(independent: td.Independent, value: Tensor) -> Tensor:  # type: ignore[type-arg]
+    each, axes = log_density(independent.base_dist, value), independent.reinterpreted_batch_ndims
+    return each.flatten(-axes).sum(-1) if axes else each
+
+
+def _mixture(mixture: td.MixtureSameFamily, value: Tensor) -> Tensor:
+    each = log_density(mixture.component_distribution, value.unsqueeze(-1 - len(mixture.event_shape)))
+    return (each + mixture.mixture_distribution.logits).logsumexp(-1).float()
+
+
+OWN_FORMULAS: dict[type, Callable[[Any, Tensor], Tensor]] = {
+    td.Normal: _normal,
+    td.Bernoulli: _bernoulli,
+    td.Binomial: _binomial,
+    td.Categorical: _categorical,
+    td.Independent: _independent,
+    td.MixtureSameFamily: _mixture,
+}
