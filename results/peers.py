@@ -10,7 +10,7 @@ from botorch.utils.sampling import draw_sobol_samples
 from gpytorch.mlls import ExactMarginalLogLikelihood
 from torch import Tensor
 
-from bed_agents.acquisition.ascent import ascend
+from bed_agents.planning.ascent import ascend
 
 RAW_SAMPLES, RESTARTS = 256, 4  # for each level of the categorical factor
 FIT_STEPS, ASCENT_STEPS = 50, 40

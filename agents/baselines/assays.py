@@ -5,52 +5,40 @@ import math
 import torch
 from torch import Tensor
 
-from bed_agents.acquisition.improvement import log_expected_improvement
-from bed_agents.acquisition.outlook import gap_to_confirmed
+from bed_agents.baselines.gp import best_for_its_cost
 from bed_agents.core.agent import PoolAgent, best_row
 from bed_agents.core.needs import COSTS, TWO_ASSAYS, Need
 from bed_envs.core.protocols import Assays, LinksAssays
 from bed_envs.core.state import State
 from bed_envs.core.task import Brief
-from bed_envs.support.errors import check_int, check_number
+from bed_envs.predictors.gp.assays import dear_only
+from bed_envs.predictors.gp.improvement import log_expected_improvement
+from bed_envs.support.errors import check_number
 
 _USELESS = -1e20  # the log gain of a design that can't change the decision
 
 
 class DearOnly(PoolAgent):
-    """`edug` and `ei`: a cheap result never changes the decision at once, so a myopic rule buys none."""
+    """`ei`: a cheap result never changes the decision at once, so a myopic rule buys none."""
 
     needs: tuple[Need, ...] = (TWO_ASSAYS,)
 
     def __init__(self, task: Brief) -> None:
         assert isinstance(task.predictor, LinksAssays)
         self.model = self.predictor = task.predictor
-        self.layout = task.layout
+        self.task, self.layout = task, task.layout
 
     def improvement(self, state: State) -> tuple[Tensor, Assays]:
         """Each candidate's log expected improvement `(B, M)` on the k-th best dear result, and the belief."""
         belief = self.model.assays(state)
-        log_gain = log_expected_improvement(
-            gap_to_confirmed(state, belief, self.layout.k).double(), belief.dear.var.sqrt()
-        )
+        gap = belief.dear.mean - dear_only(state).kth_best(self.layout.k)
+        log_gain = log_expected_improvement(gap.double(), belief.dear.var.sqrt())
         return log_gain.where(belief.dear.var > 0, _USELESS), belief
 
     def score(self, state: State) -> Tensor:
         """The log of each row's expected Decision Utility Gain, `(B, 2M)`."""
         log_gain = self.improvement(state)[0]
         return torch.cat([log_gain, torch.full_like(log_gain, 2 * _USELESS)], 1)
-
-
-class DearBinoculars(DearOnly):
-    """BINOCULARS. In a fixed batch a cheap result steers nothing, so the best batch holds dear designs alone.
-
-    A greedy batch starts with the design that has the highest one-step value, which is also the member that is run.
-    So whatever `q` is, this is the myopic rule.
-    """
-
-    def __init__(self, task: Brief, q: int = 4) -> None:
-        super().__init__(task)
-        check_int("q", q, 1, 64)
 
 
 class AssayEIPerCost(DearOnly):
@@ -66,6 +54,10 @@ class AssayEIPerCost(DearOnly):
         can_confirm = dear_cost + cheap_cost <= state.budget_left + 1e-6
         cheap = (log_gain + agreement.log()).where(can_confirm, 2 * _USELESS)
         return torch.cat([log_gain, cheap], 1) - state.costs.clamp_min(1e-30).log()
+
+    def act(self, state: State, deterministic: bool = True) -> Tensor:
+        """The best row, or stop if it doesn't pay, `(B,)`."""
+        return best_for_its_cost(self.task, state, self.score(state))
 
 
 class Funnel(DearOnly):

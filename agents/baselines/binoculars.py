@@ -1,107 +1,117 @@
 """BINOCULARS (Jiang, Chai, Gonzalez and Garnett, 2020): plan the best fixed batch, run one member, and plan again."""
 
-from abc import abstractmethod
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from bed_agents.acquisition.lookahead import Lookahead, shortlist
-from bed_agents.baselines.gp import EDUG
-from bed_agents.core.agent import Agent
-from bed_agents.core.needs import HAS_GP, POOL
+from bed_agents.baselines.edug import EDUG
+from bed_agents.planning.batches import best_batch
+from bed_agents.planning.boxes import maximise
+from bed_agents.planning.foresight import Offers, names_best_point
+from bed_agents.planning.paths import narrowed, results_listed
+from bed_agents.planning.planner import in_parts
+from bed_envs.core.futures import Futures
 from bed_envs.core.state import State, take
 from bed_envs.core.task import Brief
+from bed_envs.predictors.gp.warped import Integrates
 from bed_envs.support.errors import check_choice, check_int
-from bed_envs.support.seeding import categorical, sobol
+from bed_envs.support.seeding import categorical
 
-_RANKING_ROWS = 32
+_WORK = 1e7  # numbers that the search touches for one design, unless a beam of one set needs more
+_LISTED, _WIDEST = 256, 256  # combinations of results that are listed and not sampled; sets in the beam
 
 
-class Binoculars(Agent):
-    """Plans `q` experiments, or the steps left if fewer. With one to plan it is the `myopic` agent.
+class Binoculars(EDUG):
+    """Plans `q` experiments, or as many as are left. With a price, it stops when no batch of up to `q` pays.
 
-    `pick="best"` runs the member with the highest one-step value, and "sample" draws in proportion to that value.
+    Args:
+        pick: "best" runs the member with the highest one-step gain, and "sample" draws in proportion to that gain.
+        samples: the worlds on which a batch is valued, if its results are too many to list.
     """
 
-    def __init__(self, myopic: Agent, q: int, pick: str) -> None:
-        check_choice("pick", pick, ["best", "sample"])
-        self.myopic, self.predictor, self.q, self.pick = myopic, myopic.predictor, check_int("q", q, 1, 64), pick
-
-    @abstractmethod
-    def plan(self, state: State, q: int) -> tuple[Tensor, Tensor]:
-        """The best batch, as rows `(B, q)` or points `(B, q, D)`, and its members' log one-step values `(B, q)`."""
-
-    def act(self, state: State, deterministic: bool = True) -> Tensor:
-        """One member of the best batch."""
-        sizes = state.steps_left.clamp(1, self.q)
-        if state.candidates.shape[1]:
-            sizes = sizes.minimum(state.action_mask.sum(1).clamp_min(1))
-        if len(sizes.unique()) > 1:  # episodes at different steps
-            return torch.cat([self.act(state[index : index + 1]) for index in range(len(state))])
-        if sizes[0] == 1:
-            return self.myopic.act(state)
-        return self.member(*self.plan(state, int(sizes[0])))
-
-    def gains_along(self, state: State, batch: Tensor) -> Tensor:
-        """The expected gain `(B, q)` of the first 1, 2, ... rows of `batch (B, q)`. Stopping needs it."""
-        raise NotImplementedError
-
-    def member(self, batch: Tensor, merit: Tensor) -> Tensor:
-        """The one to run of a planned batch."""
-        member = merit.argmax(1) if self.pick == "best" else categorical(self.rng, merit.cpu()).to(merit.device)
-        return take(batch, member[:, None])[:, 0]
-
-
-class PoolBinoculars(Binoculars):
-    """On a pool with a GP: the task's own utility by quasi-Monte Carlo, a greedy batch, then one sweep of swaps."""
-
-    needs = (POOL, HAS_GP)
+    how_to_shrink = "Lower samples or q."
+    _last: tuple[Tensor, Tensor] | None = None  # the history that was climbed from, and the batch
 
     def __init__(
-        self, task: Brief, q: int = 4, pick: str = "best", samples: int = 64, surrogate: str | None = None
+        self,
+        task: Brief,
+        q: int = 4,
+        pick: str = "best",
+        samples: int | None = None,
+        surrogate: str | None = None,
+        particles: int | None = None,
+        candidates: int | None = None,
+        rounds: int | None = None,
     ) -> None:
-        self.edug, self.samples = EDUG(task, surrogate), check_int("samples", samples, 2, 65_536)
-        super().__init__(self.edug, q, pick)
+        super().__init__(task, surrogate, particles, candidates, rounds)
+        check_choice("pick", pick, ["best", "sample"])
+        self.q, self.pick = check_int("q", q, 1, 64), pick
+        is_smooth = names_best_point(task) or isinstance(task.predictor, Integrates)
+        self.climbs = is_smooth and not (task.layout.charged or task.layout.restricted)
+        self.samples = (128 if self.climbs else 32) if samples is None else check_int("samples", samples, 2, 65_536)
 
-    def plan(self, state: State, q: int) -> tuple[Tensor, Tensor]:
-        """Rows `(B, q)`, and their log EDUG."""
-        utility, posterior = self.edug.utility, self.edug.predictor.fit(state)
-        rows = shortlist(utility, posterior, state, depth=q)
-        rows = rows[:, : max(_RANKING_ROWS, 2 * q)] if self.edug.layout.ranks else rows
-        look, free = Lookahead(utility, posterior, state, rows), state.action_mask.gather(1, rows)
-        (z, weights), gains = self._nodes(q, rows.device), look.gains()
-        costs = state.costs.gather(1, rows) if state.costs.shape[1] and state.costs.std(1).any() else None
+    def kind(self, state: State, probe: Futures | None = None) -> Tensor:
+        """The size of the batch."""
+        return state.steps_left.clamp(1, self.q)
 
-        def best_with(others: Tensor) -> Tensor:
-            values = look.with_each(others, z[:, : others.shape[1] + 1], weights)
-            if costs is not None:  # the best addition for its cost
-                values = (values - self._value(look, others, z, weights)[:, None]) / costs.clamp_min(1e-30)
-            return values.masked_fill(~free.scatter(1, others, False), -torch.inf).argmax(1, keepdim=True)
+    def footprint(self, state: State, probe: Futures) -> float:
+        """The beam's part."""
+        designs, beam, each, _ = self._sizes(state, probe, self.q)
+        return super().footprint(state, probe) + beam * each * designs * probe.work / 2
 
-        batch = (
-            (gains if costs is None else gains / costs.clamp_min(1e-30))
-            .masked_fill(~free, -torch.inf)
-            .argmax(1, keepdim=True)
-        )
-        for _ in range(q - 1):
-            batch = torch.cat([batch, best_with(batch)], 1)
-        for _ in range(q - 1):  # the oldest member makes way for the best partner of the rest
-            batch = torch.cat([batch[:, 1:], best_with(batch[:, 1:])], 1)
-        return rows.gather(1, batch), gains.gather(1, batch).clamp_min(1e-300).log()
+    def choose(self, state: State) -> tuple[Offers, Tensor]:
+        """One member of the best batch, and the batch's net gain."""
+        if (q := int(self.kind(state).max())) == 1:
+            return super().choose(state)
+        assert self._probe is not None
+        tried, finalists = self.foresight.survey(state, self.merit, q)
+        myopic, myopic_worth = self.myopic(state, finalists)
+        paths = narrowed(self.foresight, state, tried, myopic, self._sizes(state, self._probe, q)[0])
+        _, beam, _, samples = self._sizes(state, paths.futures, q)
+        runs, worth = best_batch(paths, q, beam, samples)
+        offers = paths.offers.but(open=paths.offers.open & (runs > 0))
+        merit = offers.gains + 1e-9 * runs * offers.gains.amax(1, keepdim=True).clamp_min(1e-200)  # a tie: most runs
+        place = offers.ranked(merit)[:, :1] if self.pick == "best" else self._sampled((merit * offers.open).log())
+        return offers.only(place), worth.maximum(myopic_worth)
 
-    def gains_along(self, state: State, batch: Tensor) -> Tensor:
-        """The expected gain `(B, q)` of the first 1, 2, ... rows of `batch (B, q)`."""
-        look = Lookahead(self.edug.utility, self.edug.predictor.fit(state), state, batch)
-        members = torch.arange(batch.shape[1], device=batch.device).expand_as(batch)
-        z, weights = self._nodes(batch.shape[1], batch.device)
-        longer = [self._value(look, members[:, :n], z, weights) - look.now() for n in range(2, batch.shape[1] + 1)]
-        return torch.stack([look.gains()[:, 0], *longer], 1)
+    def plan(self, state: State) -> tuple[Tensor, Tensor]:
+        """As any planner's, or by gradient ascent where the paper has a smooth value for a batch of points."""
+        if not self.climbs:
+            return super().plan(state)
+        return in_parts(self._by_climbing, state, self.kind(state), len(state))
 
-    def _nodes(self, q: int, device: torch.device) -> tuple[Tensor, Tensor]:
-        half = torch.special.ndtri(sobol(self.samples // 2, q)).to(device)
-        z = torch.cat([half, -half])
-        return z, torch.full_like(z[:, 0], 1 / len(z))
+    def criterion(self, state: State) -> Any:
+        """That smooth value."""
+        from bed_agents.planning.climbing import determinant, joint_improvement  # BoTorch is slow to import
 
-    @staticmethod
-    def _value(look: Lookahead, members: Tensor, z: Tensor, weights: Tensor) -> Tensor:
-        return look.with_each(members[:, :-1], z[:, : members.shape[1]], weights).gather(1, members[:, -1:])[:, 0]
+        posterior = self.task.predictor.fit(state)  # type: ignore[attr-defined]
+        return joint_improvement(posterior, state, self.samples) if self.layout.ranks else determinant(posterior)
+
+    def climbed(self, state: State, criterion: Any, q: int) -> Tensor:
+        """The best points `(B, q, D)`. One start is the last batch without the member that was run."""
+        from bed_agents.planning.climbing import climb
+
+        kept = state.history_x[:, :0]
+        if self._last is not None and torch.equal(self._last[0], state.history_x[:, :-1]):
+            distance = (self._last[1] - state.history_x[:, -1:]).norm(dim=2)
+            kept = take(self._last[1], distance.topk(distance.shape[1] - 1).indices)
+        self._last = state.history_x, climb(criterion, state, q, kept[:, :q])
+        return self._last[1]
+
+    def _by_climbing(self, state: State) -> tuple[Tensor, Tensor]:
+        criterion, q = self.criterion(state), int(self.kind(state).max())
+        batch = maximise(criterion.one_step, state)[:, None] if q == 1 else self.climbed(state, criterion, q)
+        merit = criterion.one_step(batch.double())
+        place = merit.argmax(1, keepdim=True) if self.pick == "best" or q == 1 else self._sampled(merit)
+        return take(batch, place)[:, 0], torch.full_like(merit[:, 0], torch.inf)
+
+    def _sampled(self, log_merit: Tensor) -> Tensor:
+        return categorical(self.rng, log_merit.nan_to_num(-torch.inf).cpu()).to(log_merit.device)[:, None]
+
+    def _sizes(self, state: State, futures: Futures, q: int) -> tuple[int, int, int, int | None]:
+        """The designs to choose among, the sets in the beam, the paths of each, and how many of those are sampled."""
+        combinations = results_listed(futures) ** (q - 1)
+        samples = None if combinations <= max(self.samples, _LISTED * (results_listed(futures) <= 4)) else self.samples
+        designs, each = min(max(32, 2 * q), state.action_mask.shape[1] or 128), samples or combinations
+        return designs, int(min(max(_WORK // (q * each * designs * futures.work), 1), _WIDEST)), each, samples

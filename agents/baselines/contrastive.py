@@ -11,10 +11,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from bed_agents.acquisition.scales import Scales
 from bed_agents.baselines.fixed import greedy_plan
+from bed_agents.baselines.scales import Scales
 from bed_agents.core.agent import Agent, Unsupported
-from bed_agents.core.needs import BOX, MODEL
+from bed_agents.core.needs import BOX, IMAGINES, MODEL
+from bed_agents.planning.boxes import nearest_allowed
 from bed_envs.core.model import Mechanistic, chunk_size, pick
 from bed_envs.core.state import State
 from bed_envs.support.distributions import log_prob_of_jumps, seeded
@@ -39,7 +40,7 @@ class Contrastive(Agent):
         card: the task, and the steps and CPU seconds of training.
     """
 
-    needs = (MODEL, BOX)
+    needs = (MODEL, BOX, IMAGINES)
     name: str
     learning_rate: float
 
@@ -76,7 +77,7 @@ class Contrastive(Agent):
         """The next points `(B, D)`."""
         network = self.network.to(state.history_x.device)
         summary = (network.encode(state.history_x, state.history_y) * state.history_mask[..., None]).sum(1)
-        return network(summary, state.history_mask.sum(1))
+        return nearest_allowed(self.task, state, network(summary, state.history_mask.sum(1)))
 
     @torch.enable_grad()
     def _learn(self, steps: int, batch: int, contrastive: int) -> None:

@@ -1,29 +1,16 @@
-"""Rules for mechanistic models that never look at a result: random designs, and a fixed plan on a pool."""
+"""A fixed plan for a mechanistic model, which never looks at a result."""
 
 import torch
 from torch import Tensor
 
-from bed_agents.core.agent import Agent, PoolAgent
-from bed_agents.core.needs import BOX, MODEL, POOL
+from bed_agents.core.agent import PoolAgent
+from bed_agents.core.needs import IMAGINES, MODEL, POOL
 from bed_envs.core.model import Mechanistic, Model, chunk_size
 from bed_envs.core.state import State
 from bed_envs.support.distributions import sample_at
 from bed_envs.support.seeding import stream, uniform
 
 _TRUTHS, _CONTRASTIVE, _ROWS = 128, 256, 256
-
-
-class RandomDesigns(Agent):
-    """`random` in a box: the task's own distribution of designs, so that the figures match the published ones."""
-
-    needs = (MODEL, BOX)
-
-    def __init__(self, task: Mechanistic) -> None:
-        self.task = task
-
-    def act(self, state: State, deterministic: bool = True) -> Tensor:
-        """Points `(B, D)`."""
-        return self.task.random_designs(len(state), self.rng).to(state.context.device)
 
 
 def greedy_plan(model: Model, designs: Tensor, steps: int, repeats: bool) -> Tensor:
@@ -58,7 +45,7 @@ def greedy_plan(model: Model, designs: Tensor, steps: int, repeats: bool) -> Ten
 class StaticRows(PoolAgent):
     """`static` on a pool: a plan for information, built one row at a time."""
 
-    needs = (MODEL, POOL)
+    needs = (MODEL, POOL, IMAGINES)
 
     def __init__(self, task: Mechanistic) -> None:
         self.plan = greedy_plan(task.model, task.candidates, task.layout.horizon, task.layout.repeats)

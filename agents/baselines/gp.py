@@ -1,36 +1,24 @@
 """The myopic GP baselines on pools (TNDP paper, Appendices F.2 and G.2)."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
-from bed_agents.acquisition.improvement import log_expected_improvement
-from bed_agents.acquisition.lookahead import (
-    Lookahead,
-    log_improvement,
-    shortlist,
-    spread_over_pool,
-    squared_correlations,
-)
-from bed_agents.core.agent import Agent, PoolAgent
-from bed_agents.core.needs import BEST_ARM, HAS_GP, POOL, TARGET, Need
+from bed_agents.core.agent import Agent, PoolAgent, best_row
+from bed_agents.core.needs import BEST_ARM, COSTS, HAS_GP, POOL, RANKING, TARGET, Need
+from bed_agents.planning.stopping import design_or_stop
+from bed_envs.core.costs import price_of
+from bed_envs.core.futures import Menu
 from bed_envs.core.state import Belief, State
 from bed_envs.core.task import Brief
 from bed_envs.core.utility import with_each_arm
-from bed_envs.predictors.gp.model import GP, Surrogate
-from bed_envs.predictors.gp.posterior import Posterior
-from bed_envs.support.errors import check_choice, check_number
-from bed_envs.support.memory import LastCall
+from bed_envs.predictors.gp.chosen import chosen_gp
+from bed_envs.predictors.gp.futures import Targeted, explained_shares
+from bed_envs.predictors.gp.improvement import log_expected_improvement
+from bed_envs.predictors.gp.model import Surrogate
+from bed_envs.support.errors import check_number
 from bed_envs.utilities.best_arm import probability_best
-
-
-class _Remembering(Surrogate):
-    """Keeps the last fit, since a state is fitted once for the decision and again for the next design."""
-
-    def __init__(self, surrogate: Surrogate) -> None:
-        self._fit, self.label = LastCall(surrogate.fit), surrogate.label
-
-    def fit(self, state: State) -> Posterior:
-        return self._fit(state)
 
 
 class GPAgent(Agent):
@@ -41,14 +29,8 @@ class GPAgent(Agent):
     predictor: Surrogate
 
     def __init__(self, task: Brief, surrogate: str | None = None) -> None:
-        assert isinstance(task.predictor, Surrogate)
-        check_choice("surrogate", surrogate := surrogate or self.default_surrogate, ["default", "ard"])
-        model: Surrogate = task.predictor
-        if surrogate == "ard":
-            from bed_envs.predictors.gp.ard import FittedGP
-
-            model = FittedGP(model.plain() or GP(n_arms=task.layout.n_arms))
-        self.predictor, self.utility, self.layout = _Remembering(model), task.utility, task.layout
+        self.predictor = chosen_gp(task, surrogate or self.default_surrogate)
+        self.task, self.utility, self.layout = task, task.utility, task.layout
 
 
 class Pointwise(GPAgent, PoolAgent):
@@ -96,6 +78,27 @@ class EI(Pointwise):
         return log_expected_improvement(belief.mean - best, belief.var.sqrt())
 
 
+class EIPerCost(EI):
+    """The largest expected improvement for each unit of cost."""
+
+    needs = (POOL, HAS_GP, RANKING, COSTS)
+
+    def score(self, state: State) -> Tensor:
+        """The log of that, `(B, N)`."""
+        return super().score(state) - state.costs.clamp_min(1e-30).log()
+
+    def act(self, state: State, deterministic: bool = True) -> Tensor:
+        """The best row, or stop if it doesn't pay, `(B,)`."""
+        return best_for_its_cost(self.task, state, self.score(state))
+
+
+def best_for_its_cost(task: Brief, state: State, log_rates: Tensor) -> Tensor:
+    """The row `(B,)` with the best of `log_rates (B, N)` of gain to cost, or stop if that is not above the price."""
+    row = best_row(log_rates, state)
+    margin = log_rates.gather(1, row[:, None]).exp() - price_of(task.layout, state)
+    return design_or_stop(task.layout, state, row, margin[:, 0])
+
+
 class PI(Pointwise):
     """The probability of improving on the best result by `omega` times the outcomes' scale."""
 
@@ -135,31 +138,23 @@ class TargetedInformation(GPAgent, PoolAgent):
 
     def score(self, state: State) -> Tensor:
         """-log(1 - correlation^2) / 2, summed over the targets, `(B, N)`."""
-        share = squared_correlations(self.predictor.fit(state), self.utility.targets(state), state.candidates)
+        share = explained_shares(self.predictor.fit(state), self.utility.targets(state), state.candidates)
         return -0.5 * (-share).log1p().sum(1)
 
 
-class EDUG(GPAgent, PoolAgent):
-    """The one-step optimum: the largest expected Decision Utility Gain (Eq. 6)."""
-
-    def score(self, state: State) -> Tensor:
-        """The expected gain `(B, N)` of the shortlisted rows; its logarithm where it is expected improvement."""
-        posterior = self.predictor.fit(state)
-        if not self.utility.needs_belief:
-            return log_improvement(posterior, state, self.layout.k)
-        rows = shortlist(self.utility, posterior, state)
-        return spread_over_pool(self.gains(state, rows), rows, state)
-
-    def gains(self, state: State, rows: Tensor) -> Tensor:
-        """The expected gain `(B, P)` of each of `rows (B, P)`."""
-        return Lookahead(self.utility, self.predictor.fit(state), state, rows).gains()
-
-
-class DecisionInformation(EDUG):
+class DecisionInformation(GPAgent, PoolAgent):
     """GP-DEIG: the expected fall in the entropy of which treatment is best at x*."""
 
     needs = (POOL, HAS_GP, BEST_ARM)
 
+    def score(self, state: State) -> Tensor:
+        """That fall `(B, N)` for each treatment's most telling row, and -1 for the others."""
+        rows = self.predictor.shortlist(self.utility, state, self.layout.n_arms)
+        falls = self.gains(state, rows)
+        return falls.new_full(state.action_mask.shape, -1.0).scatter(1, rows, falls)
+
     def gains(self, state: State, rows: Tensor) -> Tensor:
         """The expected fall `(B, P)` for each of `rows (B, P)`."""
-        return Lookahead(self.utility, self.predictor.fit(state), state, rows, lambda b: -best_arm_entropy(b)).gains()
+        futures = self.predictor.foresee(self.utility, state, Menu.of_rows(state, rows))
+        assert isinstance(futures, Targeted)
+        return replace(futures, worth=lambda belief: -best_arm_entropy(belief)).gains()[:, 0]

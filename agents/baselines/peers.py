@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bed_agents.acquisition.improvement import log_expected_improvement
 from bed_agents.core.agent import PoolAgent
 from bed_agents.core.needs import POOL, RANKING
 from bed_envs.core.state import State
 from bed_envs.core.task import Brief
+from bed_envs.predictors.gp.improvement import log_expected_improvement
 from bed_envs.support.errors import check_int
 from bed_envs.support.seeding import integers
 

@@ -7,22 +7,40 @@ from torch import Tensor
 
 from bed_agents.core.agent import Agent, PoolAgent, best_row
 from bed_agents.core.needs import POOL, TARGET, Need
-from bed_envs.core.state import State
+from bed_agents.planning.boxes import allowed_points
+from bed_envs.core.model import Mechanistic
+from bed_envs.core.state import State, take
 from bed_envs.core.task import Brief
 from bed_envs.support.seeding import uniform
 
 
 class Random(Agent):
-    """A uniform choice among the available rows, or in the box. It is random even when `deterministic` is set."""
+    """A uniform choice among the available rows, or in the box. It is random even when `deterministic` is set.
+
+    On a model it follows the task's own distribution of points, so that the figures match the published ones.
+    """
 
     def __init__(self, task: Brief) -> None:
-        self.continuous = task.layout.continuous
+        self.task = task
 
     def act(self, state: State, deterministic: bool = True) -> Tensor:
         """Rows `(B,)` or points `(B, D)`."""
-        if self.continuous:
-            return uniform(self.rng, len(state), state.history_x.shape[2], low=-1).to(state.context.device)
+        if self.task.layout.continuous:
+            return self._points(state)
         return best_row(uniform(self.rng, *state.action_mask.shape).to(state.context.device), state)
+
+    def _points(self, state: State) -> Tensor:
+        """A point that the task forbids is drawn again, among those that it allows."""
+        task, device = self.task, state.context.device
+        if isinstance(task, Mechanistic):
+            points = task.random_designs(len(state), self.rng).to(device)
+        else:
+            points = uniform(self.rng, len(state), task.layout.design_dim, low=-1).to(device)
+        if not task.layout.restricted:
+            return points
+        others, allowed = allowed_points(task, state)
+        again = (uniform(self.rng, *allowed.shape).to(device) + allowed).argmax(1, keepdim=True)
+        return points.where(task.allowed(state, points[:, None]), take(others, again)[:, 0])
 
 
 class Nearest(PoolAgent):

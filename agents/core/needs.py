@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from bed_envs.core.futures import Foresees
 from bed_envs.core.model import Mechanistic
-from bed_envs.core.protocols import ComparesArms, CountsSuccesses, Enumerates, LinksAssays
+from bed_envs.core.protocols import ComparesArms, CountsSuccesses, Imagines, LinksAssays
 from bed_envs.core.task import Brief
 from bed_envs.predictors.gp.model import Surrogate
 from bed_envs.predictors.gp.warped import Integrates
@@ -17,10 +18,16 @@ class Need(NamedTuple):
     is_met: Callable[[Brief], bool]
 
 
+def _can_imagine(task: Brief) -> bool:
+    if isinstance(task, Mechanistic):
+        return task.model.likelihood is not None
+    return not task.layout.result_shape or isinstance(task.predictor, Foresees | Imagines)
+
+
+IMAGINES = Need("a likelihood, or a predictor that can imagine a result", _can_imagine)
 POOL = Need("a pool of candidates", lambda task: not task.layout.continuous)
 BOX = Need("continuous actions", lambda task: task.layout.continuous)
 HAS_GP = Need("a GP of the outcomes", lambda task: isinstance(task.predictor, Surrogate))
-PANEL = Need("a panel of yes/no tests", lambda task: isinstance(task.predictor, Enumerates))
 INTEGRAL = Need("an integral to estimate", lambda task: isinstance(task.predictor, Integrates))
 TARGET = Need("a decision about one point x*", lambda task: task.layout.context_is_design)
 BEST_ARM = Need("a choice of the best treatment", lambda task: isinstance(task.utility, ComparesArms))

@@ -18,34 +18,24 @@ Builder = str | Callable[..., Any]
 
 # Each name lists its forms; the first whose needs the task meets is used. Text names a module of this package.
 _AGENTS: dict[str, list[Builder]] = {
-    "random": ["baselines.fixed:RandomDesigns", "baselines.simple:Random"],
+    "random": ["baselines.simple:Random"],
     "nearest": ["baselines.simple:Nearest"],
     "planner": ["baselines.simple:PlannerOrder"],
     "tndp": ["tndp.agents:trained"],
     "tndp-myopic": ["tndp.agents:myopic"],
     "tndp-untrained": ["tndp.agents:untrained"],
     "tndp-rs": ["tndp.agents:with_random_designs"],
-    "gp-us": ["baselines.gp:Uncertainty", "baselines.quadrature:WarpedUncertainty", "baselines.box:BoxUncertainty"],
+    "gp-us": ["baselines.gp:Uncertainty", "baselines.box:WarpedUncertainty", "baselines.box:BoxUncertainty"],
     "gp-dus": ["baselines.gp:DecisionUncertainty"],
     "gp-teig": ["baselines.gp:TargetedInformation"],
     "gp-deig": ["baselines.gp:DecisionInformation"],
-    "edug": [
-        "baselines.greedy:GreedyDecision",
-        "baselines.trial:TrialEDUG",
-        "baselines.costs:NetEDUG",
-        "baselines.assays:DearOnly",
-        "baselines.gp:EDUG",
-        "baselines.panel:PanelEDUG",
-        "baselines.box:BoxEDUG",
-        "baselines.box:SampledEDUG",
-        "baselines.imagining:ImaginedEDUG",
-    ],
-    "edug-per-cost": ["baselines.greedy:GreedyPerCost", "baselines.costs:EDUGPerCost"],
-    "ei-per-cost": ["baselines.assays:AssayEIPerCost", "baselines.costs:EIPerCost"],
+    "edug": ["baselines.edug:EDUG"],
+    "edug-per-cost": ["baselines.edug:EDUGPerCost"],
+    "ei-per-cost": ["baselines.assays:AssayEIPerCost", "baselines.gp:EIPerCost"],
     "kg-star": ["baselines.trial:KGStar"],
     "fixed-size": ["baselines.trial:ArmsInTurn", "baselines.costs:FixedSize"],
     "funnel": ["baselines.assays:Funnel"],
-    "eig": ["baselines.greedy:GreedyInformation", "baselines.panel:InformationGain", "baselines.imagining:Information"],
+    "eig": ["baselines.edug:ModelEIG", "baselines.information:Information"],
     "ucb": ["baselines.gp:UCB", "baselines.box:BoxUCB"],
     "ei": ["baselines.gp:EI", "baselines.assays:DearOnly", "baselines.box:BoxEI"],
     "pi": ["baselines.gp:PI", "baselines.box:BoxPI"],
@@ -54,18 +44,10 @@ _AGENTS: dict[str, list[Builder]] = {
     "forest": ["baselines.peers:Forest"],
     "pfns4bo": ["baselines.pfns4bo:PFNs4BO"],
     "pfn-pi": ["tndp.agents:OwnPFN"],
-    "binoculars": [
-        "baselines.trial:TrialBinoculars",
-        "baselines.assays:DearBinoculars",
-        "baselines.costs:NetBinoculars",
-        "baselines.binoculars:PoolBinoculars",
-        "baselines.panel:PanelBinoculars",
-        "baselines.box_binoculars:BatchEI",
-        "baselines.quadrature:BatchDeterminant",
-        "baselines.box:SampledBinoculars",
-        "baselines.imagining:ImaginedBinoculars",
-    ],
-    "bellman": ["baselines.panel:Bellman", "baselines.trial:TrialBellman"],
+    "binoculars": ["baselines.binoculars:Binoculars"],
+    "lookahead": ["baselines.lookahead:Lookahead"],
+    "bellman": ["baselines.trial:TrialBellman", "baselines.induction:Induction"],
+    "ens": ["baselines.ens:ENS"],
     "static": ["baselines.contrastive:StaticPlan", "baselines.fixed:StaticRows"],
     "dad": ["baselines.contrastive:DAD"],
 }
@@ -112,5 +94,6 @@ def make_agent(name: PathLike, env: Any, seed: int = 0, device: str = "cpu", **o
                 agent.place(device)
                 agent.reseed(stream(seed, "agent"))
             return agent
-        unmet.append(" and ".join(missing))
-    raise Unsupported(f"{base} can't run on {task.env_id}: it needs {', or '.join(dict.fromkeys(unmet))}.")
+        unmet.append(missing)
+    nearest = dict.fromkeys(missing[0] for missing in unmet if len(missing) == min(map(len, unmet)))
+    raise Unsupported(f"{base} can't run on {task.env_id}: it needs {', or '.join(nearest)}.")

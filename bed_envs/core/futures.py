@@ -4,6 +4,7 @@ Shapes: B problems, W imagined paths of each, P designs on the menu, Z results o
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple, Protocol, Self, runtime_checkable
 
@@ -63,8 +64,13 @@ class Futures(ABC):
 
     @property
     def work(self) -> float:
-        """About how many numbers `gains` touches for one design on one path. It sizes searches and their parts."""
+        """About how many numbers `gains` touches for one design on one path. It sizes the searches."""
         return 100.0
+
+    @property
+    def size(self) -> float:
+        """About how many numbers are held for one design of one problem."""
+        return 1000.0
 
     def paths(self, index: Tensor) -> Self:
         """Only the paths `index (B, V)`, which may repeat."""
@@ -95,6 +101,14 @@ class Futures(ABC):
         Rollouts follow it, so it should tell designs apart even where no single result can change the decision.
         """
         return self.gains().clamp_min(0)
+
+    def moments(self) -> tuple[Tensor, Tensor]:
+        """The mean and deviation `(B, P)` of each design's result, or of its first number, on the one path."""
+        places = torch.arange(self.menu.rows.shape[1], device=self.menu.rows.device).expand_as(self.menu.rows)
+        outcomes, chances = self.paths(0 * places).results(places)
+        outcomes = outcomes[..., 0] if outcomes.dim() > 3 else outcomes
+        mean = (chances * outcomes).sum(2)
+        return mean, (chances * (outcomes - mean[..., None]).square()).sum(2).sqrt()
 
     def harm(self) -> Tensor | None:
         """Each design's expected harm `(B, W, P)`, if the posterior can follow it."""
@@ -131,3 +145,14 @@ def passed(chances: Tensor, levels: Tensor) -> Tensor:
     """The first of `chances (..., Z)` at which their running share passes `levels (...)`."""
     total = chances.cumsum(-1)
     return (total[..., :-1] <= levels[..., None] * total[..., -1:]).sum(-1)
+
+
+def in_turn(orders: Sequence[Tensor], count: int) -> Tensor:
+    """`count` distinct places `(B, count)`: the best by each of some scores `(B, P)` in turn, then the next best."""
+    count = min(count, orders[0].shape[1])
+    turns = torch.full_like(orders[0], torch.inf, dtype=torch.float64)
+    for turn, scores in enumerate(orders):
+        values, places = (part[:, :count] for part in scores.sort(dim=1, descending=True, stable=True))
+        ranks = turn + len(orders) * torch.arange(count, device=scores.device, dtype=turns.dtype)
+        turns = turns.scatter_reduce(1, places, ranks.where(values > -torch.inf, torch.inf), "amin")
+    return turns.argsort(dim=1, stable=True)[:, :count]

@@ -60,9 +60,16 @@ class Weighted(Futures, ABC):
         draws, columns = min(draws, KEPT_DRAWS), min(self.stakes.shape[2], _KEPT_DECISIONS) + 1
         return results * columns * (2 + draws / 32) + 2 * draws / designs
 
+    @property
+    def size(self) -> float:
+        """A design's part of the table, and of the stakes."""
+        _, draws, _, results = self.table.shape
+        return results * (draws + self.stakes.shape[2]) + self.stakes[0].numel() / 16
+
     def results(self, picks: Tensor) -> Results:
         """The table's results, with their chances under the weights."""
-        return Results(take(self.outcomes, picks), at(self.chances(), picks))
+        chances = (self.weights[:, :, None] @ take(self.table.transpose(1, 2), picks))[:, :, 0]
+        return Results(take(self.outcomes, picks), chances / chances.sum(2, keepdim=True))
 
     def told(self, picks: Tensor, outcomes: Tensor) -> Self:
         """Multiply each draw's weight by its chance of the result."""

@@ -36,6 +36,10 @@ class Positions(ParameterUtility):
         """The payoff at the true positions."""
         return _payoffs(decision.flatten(1)[:, None], truth.values[:, None])[:, 0, 0]
 
+    def payoffs(self, points: Tensor, draws: Draws) -> Tensor:
+        """What naming each of a few other draws earns under each of `points (B, S, P)`, `(B, S, K)`."""
+        return _payoffs(draws.thinned(2 * _OPTIONS, 0.01), points).mT
+
     def valuation(self, points: Tensor, draws: Draws) -> Valuation:
         """The best that can be had by naming one of a few other draws."""
         return best_of(_payoffs(draws.thinned(2 * _OPTIONS, 0.01), points))

@@ -223,7 +223,7 @@ def test_quadrature_is_accurate_and_a_failed_search_is_reported(monkeypatch):
     assert np.median(compare(env, ["gp-us"], 4).values("gp-us", "relative_error")[:, -1]) < 0.01
     monkeypatch.setattr(GP, "hyperparameters", lambda *_: 1 / 0)
     assert "ZeroDivisionError" in compare(env, ["gp-us"], 1).failures["gp-us"]
-    from bed_agents.acquisition.ascent import ascend
+    from bed_agents.planning.ascent import ascend
 
     with pytest.raises(BedError, match="not finite"):
         ascend(lambda x: x.sum(2) * torch.nan, torch.zeros(1, 2, 2), 3, 0.1)

@@ -12,7 +12,7 @@ from botorch.optim import optimize_acqf
 from botorch.sampling import SobolQMCNormalSampler
 from gpytorch.kernels import MaternKernel, ScaleKernel
 
-from bed_agents.baselines.box_binoculars import BatchEI
+from bed_agents.baselines.binoculars import Binoculars
 from bed_envs.adapters.registry import make_task
 from bed_envs.core.simulator import Simulator
 from bed_envs.core.state import State
@@ -37,14 +37,14 @@ def against_cold_start(states: int) -> dict[str, float]:
     rows = []
     for index in range(states):
         task = make_task("BayesOpt-v0", function=FUNCTIONS[index % len(FUNCTIONS)])
-        agent, simulator = BatchEI(task, q=Q), Simulator(task, task.sample(1, stream(index, "bench")))
+        agent, simulator = Binoculars(task, q=Q), Simulator(task, task.sample(1, stream(index, "bench")))
         for _ in range(8 + index % 8):
             simulator.step(agent.act(simulator.state))
         state, start = simulator.state, time.perf_counter()
-        ours, seconds = agent.plan(state, Q)[0][0].double(), time.perf_counter() - start
+        ours, seconds = agent.climbed(state, agent.criterion(state), Q)[0].double(), time.perf_counter() - start
         with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
             torch.manual_seed(index)
-            model = as_botorch(agent.ei.predictor.fit(state), state)
+            model = as_botorch(agent.task.predictor.fit(state), state)
             value, judge = (
                 qLogExpectedImprovement(
                     model, model.train_targets.max(), SobolQMCNormalSampler(torch.Size([n]), seed=n)

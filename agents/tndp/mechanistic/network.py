@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from bed_agents.acquisition.scales import Scales
+from bed_agents.baselines.scales import Scales
 from bed_agents.tndp.mechanistic.mixture import Mixture, head_size
 from bed_agents.tndp.model.encoder import HIDDEN, Encoder
 from bed_agents.tndp.model.network import mlp

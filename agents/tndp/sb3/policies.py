@@ -12,8 +12,8 @@ from stable_baselines3.dqn.policies import DQNPolicy
 from torch import Tensor
 from torch.distributions import Categorical
 
-from bed_agents.acquisition.ascent import ascend
 from bed_agents.core.agent import Agent, Unsupported
+from bed_agents.planning.ascent import ascend
 from bed_agents.tndp.model.planner import make_network
 from bed_agents.tndp.options import Settings
 from bed_envs.adapters.observations import ObservationSpace, to_state

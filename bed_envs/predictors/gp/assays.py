@@ -6,7 +6,7 @@ the correlation r and the scale sd is weighed by the evidence of the dear result
 """
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from itertools import product
 from typing import NamedTuple
 
@@ -14,8 +14,13 @@ import torch
 from torch import Tensor
 from torch.linalg import solve_triangular
 
-from bed_envs.core.protocols import Assays
+from bed_envs.core.futures import Menu, in_turn
+from bed_envs.core.protocols import Assays, Ranks
 from bed_envs.core.state import Belief, State, mean_and_deviation, take
+from bed_envs.core.utility import Utility
+from bed_envs.predictors.gp.futures import Found, best_results
+from bed_envs.predictors.gp.improvement import log_expected_improvement
+from bed_envs.support.memory import LastCall
 
 # The lengthscale over the pool's spread, and the variances of the trend, the smooth part and the scatter.
 _MIXTURES = (
@@ -39,15 +44,42 @@ class TwoAssayGP:
 
     def __call__(self, state: State, targets: Tensor) -> Belief:
         """The belief about the results of `targets (B, P, D)`, each of which stands for its nearest row of the pool."""
-        both = self.assays(state)
-        pool = Belief(*(torch.cat([part, vars(both.cheap)[name]], 1) for name, part in vars(both.dear).items()))
+        pool = _by_row(self.assays(state))
         if targets is state.candidates:
             return pool
         rows = torch.cdist(targets, state.candidates).argmin(2)
         return pool.map(lambda part: part.gather(1, rows))
 
+    def foresee(self, utility: Utility, state: State, menu: Menu) -> Found | None:
+        """Each candidate's two results as a correlated pair, apart from the other candidates'. Only dear ones count."""
+        if utility.needs_belief or not isinstance(utility, Ranks):
+            return None
+        both = self.assays(state)
+        count, own = both.reach.shape[1], _by_row(both).map(lambda part: part.gather(1, menu.rows).double())
+        candidate = menu.rows % count
+        shared = (both.reach * both.cheap.var.sqrt()).gather(1, candidate)
+        cov = (candidate[:, :, None] == candidate[:, None]) * shared[..., None].double()
+        best = best_results(dear_only(state), utility.k)
+        return Found.of(menu, own.mean, cov.diagonal_scatter(own.var, dim1=1, dim2=2), best, menu.rows < count)
+
+    def shortlist(self, utility: Utility, state: State, count: int) -> Tensor:
+        """In turn: dear rows by expected improvement, and both rows of the candidates with the highest upper bound."""
+        dear = self.assays(state).dear
+        to_beat = dear_only(state).kth_best(utility.k if isinstance(utility, Ranks) else 1)
+        gain, bound = log_expected_improvement(dear.mean - to_beat, dear.var.sqrt()), dear.mean + 2 * dear.var.sqrt()
+        none = torch.full_like(gain, -torch.inf)
+        orders = (torch.cat(pair, 1) for pair in ((gain, none), (none, bound), (bound, none)))
+        return in_turn([order.masked_fill(~state.action_mask, -torch.inf) for order in orders], count)
+
     def assays(self, state: State) -> Assays:
         """The belief about every candidate's two results. One that is measured is known."""
+        return self._last(state)
+
+    @cached_property
+    def _last(self) -> LastCall[Assays]:
+        return LastCall(self._fit)
+
+    def _fit(self, state: State) -> Assays:
         (confirmed, screened), (dear, cheap) = (part.chunk(2, 1) for part in state.observed())
         x = state.candidates[:, : dear.shape[1], :-1]
         x = x - x.mean(1, keepdim=True)
@@ -58,6 +90,15 @@ class TwoAssayGP:
         dear_belief = second.in_own_units(mean, var, confirmed, dear)
         reach = (second.scale * slope * c.var.sqrt()).minimum(dear_belief.var.sqrt())
         return Assays(dear_belief, first.in_own_units(c.mean, c.var, screened, cheap), reach, r)
+
+
+def dear_only(state: State) -> State:
+    """The state without its cheap results."""
+    return state.but(history_mask=state.history_mask & (state.history_row < state.action_mask.shape[1] // 2))
+
+
+def _by_row(both: Assays) -> Belief:
+    return Belief(*(torch.cat([part, vars(both.cheap)[name]], 1) for name, part in vars(both.dear).items()))
 
 
 class _Results(NamedTuple):

@@ -8,9 +8,12 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from bed_envs.core.protocols import Predictor
+from bed_envs.core.futures import Futures, Menu
+from bed_envs.core.protocols import Predictor, Ranks
 from bed_envs.core.state import Belief, State
+from bed_envs.core.utility import Utility
 from bed_envs.predictors.gp.following import Follower
+from bed_envs.predictors.gp.futures import best_rows, gaussian_futures, gaussian_merits
 from bed_envs.predictors.gp.posterior import CHUNK, Factor, Hyperparameters, Posterior, split_arms
 from bed_envs.support.errors import check_choice, check_int
 from bed_envs.support.seeding import sobol
@@ -31,6 +34,16 @@ class Surrogate(ABC):
     def __call__(self, state: State, targets: Tensor) -> Belief:
         """The belief about `targets (B, M, D)`."""
         return self.fit(state).marginals(targets)
+
+    def foresee(self, utility: Utility, state: State, menu: Menu) -> Futures | None:
+        """The joint posterior of the menu's results and the utility's targets."""
+        return gaussian_futures(self.fit(state), utility, state, menu)
+
+    def shortlist(self, utility: Utility, state: State, count: int) -> Tensor:
+        """The rows with the best expected improvement, or that tell most about a target."""
+        if not (utility.needs_belief or isinstance(utility, Ranks)):
+            return best_rows(self(state, state.candidates).mean.double(), state, count)
+        return best_rows(gaussian_merits(self.fit(state), utility, state), state, count)
 
     def plain(self) -> "GP | None":
         """The stock GP with the same answers, if there is one: a card can store it, and "ard" starts from it."""

@@ -7,13 +7,16 @@ from typing import Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
+from bed_envs.core.futures import Menu
 from bed_envs.core.protocols import Predictor
 from bed_envs.core.state import Belief, State
+from bed_envs.core.utility import Utility
+from bed_envs.predictors.gp.futures import Targeted
 from bed_envs.predictors.gp.model import GP
 from bed_envs.predictors.gp.posterior import Posterior
 from bed_envs.support.seeding import sobol
 
-MEAN_NODES, VARIANCE_NODES = 2048, 128
+MEAN_NODES, VARIANCE_NODES, PLANNING_NODES = 2048, 128, 256
 _LARGEST_LOG_VARIANCE = 8.0  # keeps the moments finite while the GP knows almost nothing
 
 
@@ -22,6 +25,13 @@ def warped_moments(mean: Tensor, cov: Tensor) -> tuple[Tensor, Tensor]:
     shrink = (_LARGEST_LOG_VARIANCE / cov.diagonal(dim1=-2, dim2=-1).clamp_min(_LARGEST_LOG_VARIANCE)).sqrt()
     cov = cov * shrink[..., None] * shrink[..., None, :]
     return mean + cov.diagonal(dim1=-2, dim2=-1) / 2, cov.expm1()
+
+
+def log_determinant(posterior: Posterior, batches: Tensor) -> Tensor:
+    """log det K `(B, R)` of `batches (B, R, q, D)`, where K is the covariance of the integrand."""
+    log_mean, relative = warped_moments(*posterior.joint(batches))
+    jitter = 1e-11 * torch.eye(batches.shape[2], dtype=relative.dtype, device=relative.device)
+    return 2 * log_mean.sum(2) + torch.linalg.slogdet(relative + jitter).logabsdet
 
 
 @runtime_checkable
@@ -56,6 +66,20 @@ class WarpedGP:
         f = log_mean.exp()
         var = (f[..., None] * relative * f[..., None, :]).mean((2, 3)).clamp_min(1e-300)
         return Belief(self.volume * mean, self.volume**2 * var, torch.zeros_like(var))
+
+    def foresee(self, utility: Utility, state: State, menu: Menu) -> Targeted:
+        """The normal with the moments of the menu's values and of the integral."""
+        nodes = _nodes(state.history_x.shape[2], menu.rows.device)[:PLANNING_NODES].expand(len(state), -1, -1)
+        points, count = torch.cat([menu.designs.double(), nodes], 1), menu.rows.shape[1]
+        log_mean, relative = (part[:, 0] for part in warped_moments(*self.fit(state).joint(points[:, None])))
+        f = log_mean.exp()
+        cov = f[..., None] * relative * f[:, None]
+        cross = self.volume * cov[..., count:].mean(2, keepdim=True)
+        var = (self.volume * cross[:, count:].mean(1)).clamp_min(1e-300)
+        integral = Belief(self.volume * f[:, count:].mean(1, keepdim=True), var, torch.zeros_like(var))
+        noise = 1e-6 * f[:, :count].square()
+        futures = Targeted.of(menu, f[:, :count], cov[:, :count, :count], noise, integral, cross[:, :count])
+        return replace(futures, worth=lambda belief: utility.best(belief)[1])
 
 
 @cache

@@ -1,0 +1,162 @@
+"""`lookahead`: try a few first designs in imagined futures, and run the one whose future is best."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from bed_agents.baselines.edug import EDUG
+from bed_agents.planning.foresight import Offers
+from bed_agents.planning.paths import Paths, narrowed, results_listed
+from bed_agents.planning.rollout import base_picks, optimal_worths, rollout
+from bed_agents.planning.stopping import total_earned
+from bed_envs.core.futures import Futures, in_turn
+from bed_envs.core.state import State
+from bed_envs.core.task import Brief
+from bed_envs.support.errors import check_int
+
+WORK = 6e7  # numbers that are touched for one design, unless the options ask for more
+_NODES = 20_000  # in the last level of a tree that is searched whole
+_RESERVES = (0.35, 0.6, 0.8, 1.0)  # shares of the budget that a plan may keep for myopic steps
+
+
+class Effort(NamedTuple):
+    """The size of a search."""
+
+    worlds: int = 256
+    width: int = 4
+    depth: int = 24
+    designs: int = 32
+
+
+_CUTS = {"worlds": 64}, {"designs": 16}, {"depth": 10}, {"worlds": 32}, {"designs": 8}, {"depth": 5}, {"depth": 3}
+
+
+class Lookahead(EDUG):
+    """Follows base rules in sampled worlds, and leaves the myopic design only for a clear gain.
+
+    A few last steps with short lists of results are searched exactly instead. By default the search is as large as a
+    fixed amount of work allows.
+
+    Args:
+        worlds: sampled from the posterior, and shared by all the plans; 32 to 256 by default.
+        width: first designs that are tried, beside each base rule's own.
+        depth: steps that are imagined; 3 to 24 by default.
+    """
+
+    how_to_shrink = "Lower worlds, width or depth."
+
+    def __init__(
+        self,
+        task: Brief,
+        worlds: int | None = None,
+        width: int | None = None,
+        depth: int | None = None,
+        surrogate: str | None = None,
+        particles: int | None = None,
+        candidates: int | None = None,
+        rounds: int | None = None,
+    ) -> None:
+        super().__init__(task, surrogate, particles, candidates, rounds)
+        limits = {"worlds": (worlds, 2, 1_000_000), "width": (width, 1, 128), "depth": (depth, 1, 1000)}
+        self.asked = {name: check_int(name, *limit) for name, limit in limits.items() if limit[0] is not None}
+        self.splits_budget = task.layout.has_costs and task.layout.budget is not None
+
+    def effort(self, state: State, probe: Futures) -> Effort:
+        """The options that were given, and for the rest the largest that keep within `WORK`."""
+        effort, rules = Effort(), 2 + len(_RESERVES) * self.splits_budget
+        for cut in ({}, *_CUTS):
+            effort = effort._replace(**cut | self.asked)
+            designs = min(max(effort.designs, effort.width), state.action_mask.shape[1] or 128)
+            effort = Effort(effort.worlds, min(effort.width, designs), min(effort.depth, self.layout.horizon), designs)
+            if (effort.width + rules) * effort.worlds * effort.depth * designs * probe.work <= WORK:
+                break
+        return effort
+
+    def footprint(self, state: State, probe: Futures) -> float:
+        """The paths' part, with the record of their steps."""
+        worlds, width, depth, designs = self.effort(state, probe)
+        return super().footprint(state, probe) + (width + 2) * worlds * (designs * probe.work / 2 + 8 * depth)
+
+    def kind(self, state: State, probe: Futures) -> Tensor:
+        """The steps that are left, if they are few enough to search exactly, and else 0."""
+        effort = self.effort(state, probe)
+        steps = self._steps(state).clamp(1, effort.depth)
+        return steps * (steps <= _reach(probe, effort.designs))
+
+    def choose(self, state: State) -> tuple[Offers, Tensor]:
+        """The first design of the best plan, and that plan's worth."""
+        assert self._probe is not None
+        effort = self.effort(state, self._probe)
+        steps = min(int(self._steps(state).max()), effort.depth)
+        if steps <= 1:
+            return super().choose(state)
+        tried, finalists = self.foresight.survey(state, self.merit, steps)
+        myopic, myopic_worth = self.myopic(state, finalists)
+        paths = narrowed(self.foresight, state, tried, myopic, effort.designs)
+        if steps <= _reach(paths.futures, paths.runs.shape[2]):
+            worths = optimal_worths(paths, steps)[:, 0]
+            place = paths.offers.ranked(worths)[:, :1]
+            worth = worths.gather(1, place)[:, 0]
+        else:
+            place, worth = self._by_rollouts(paths, effort)
+        place = place.where((worth > 0)[:, None] | (myopic_worth <= 0)[:, None], 0)
+        return paths.offers.only(place), worth.maximum(myopic_worth)
+
+    def _steps(self, state: State) -> Tensor:
+        """The most steps `(B,)` that each problem can still take."""
+        if self.layout.budget is None or self.layout.has_costs:
+            return state.steps_left
+        return state.steps_left.minimum((state.budget_left[:, 0] * (1 + 1e-6)).long())
+
+    def _by_rollouts(self, paths: Paths, effort: Effort) -> tuple[Tensor, Tensor]:
+        """The best plan's first design `(B, 1)` and worth `(B,)`. A plan is a first design and a base rule."""
+        firsts, reserves = self._plans(paths, effort)
+        plans, worlds = firsts.shape[1], effort.worlds
+        first, reserve = (part.repeat_interleave(worlds, 1) for part in (firsts, reserves))
+
+        def rule(paths: Paths, gains: Tensor, promise: Tensor) -> Tensor:
+            return base_picks(paths, gains, promise, reserve, effort.depth) if paths.taken else first
+
+        steps = rollout(paths.worlds(worlds, plans), rule, effort.depth, worlds)
+        totals = total_earned(steps, self.layout.can_stop).view(-1, plans, worlds)
+        if not paths.futures.steady:  # the first step's gain is known exactly
+            totals = totals + (paths.offers.net.gather(1, firsts) - steps[0].earned[:, ::worlds])[..., None]
+        lead = totals - totals[:, :1]
+        clear_lead = lead.mean(2) - lead.std(2) / worlds**0.5
+        plan = clear_lead.nan_to_num(-torch.inf).argmax(1, keepdim=True)
+        return firsts.gather(1, plan), totals.mean(2).gather(1, plan)[:, 0]
+
+    def _plans(self, paths: Paths, effort: Effort) -> tuple[Tensor, Tensor]:
+        """Each plan's first design and its rule's reserve, `(B, plans)`. The first plan is the one to beat."""
+        offers = paths.offers
+        reserves = offers.costs.new_tensor([[torch.inf, 1.0]]).expand(len(offers), -1)
+        if self.layout.can_stop:
+            reserves = reserves.flip(1)
+        if self.splits_budget:
+            myopic_steps = (paths.budget_left * (1 + 1e-6) / offers.costs[:, :1].clamp_min(1e-30)).floor()
+            reserves = torch.cat([reserves, (myopic_steps * reserves.new_tensor(_RESERVES)).ceil()], 1)
+        copies = paths.only(torch.zeros_like(reserves, dtype=torch.long))
+        own = base_picks(copies, offers.gains[:, None], offers.promise[:, None], reserves, effort.depth)
+        orders = [offers.promise, offers.net]
+        if offers.rows.shape[1] > effort.width and results_listed(paths.futures) <= 4:
+            orders.insert(0, offers.promise + _promise_after(paths))
+        others = in_turn([order.masked_fill(~offers.open, -torch.inf) for order in orders], effort.width)
+        others = others.where(offers.open.gather(1, others), own[:, :1])
+        return torch.cat([own, others], 1), torch.cat([reserves, reserves[:, :1].expand_as(others)], 1)
+
+
+def _promise_after(paths: Paths) -> Tensor:
+    """The best promise `(B, P)` that can follow each design. A test that only says which test to run has some."""
+    after, chances = paths.after_each()
+    best = after.futures.promise().masked_fill(~after.open, 0.0).amax(2)
+    return (chances * best.view_as(chances)).sum(3)[:, 0]
+
+
+def _reach(futures: Futures, designs: int) -> int:
+    """How many steps can be searched exactly."""
+    results, steps = results_listed(futures), 1
+    nodes = min(_NODES, WORK / 4 / (designs * futures.work), WORK / 2 / futures.size)
+    while results <= 8 and max(designs * results, 2) ** steps <= nodes:
+        steps += 1
+    return steps

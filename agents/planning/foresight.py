@@ -1,0 +1,189 @@
+"""The one-step value of designs, on any task: find the posterior, list designs worth valuing, and value them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from bed_agents.planning.boxes import allowed_points, around, maximise, raw_points
+from bed_envs.core.costs import affordable, price_of
+from bed_envs.core.futures import Foresees, Futures, Menu, Shortlists
+from bed_envs.core.model import Mechanistic
+from bed_envs.core.state import Batch, State, take
+from bed_envs.core.task import Brief
+from bed_envs.predictors.gp.improvement import log_improvement_at
+from bed_envs.predictors.gp.model import Surrogate
+from bed_envs.predictors.refitted import Refitted
+from bed_envs.support.seeding import sobol, stream
+from bed_envs.utilities.ranking import BestPoint
+from bed_envs.utilities.reweighting import Detail, reweighted
+
+QUICK, PLANNING, FULL = Detail(256, 16), Detail(4096, 12), Detail(16_384, 32)
+ELEMENTS = 1 << 22  # numbers that are held at once, on a CPU
+_SHORTLIST = 128  # designs that are valued together
+_PARENTS = 4  # the best points so far, around which a round of the search looks
+_FINALISTS = 12  # rows of a pool that are valued again on all the draws
+
+
+@dataclass(frozen=True)
+class Offers(Batch):
+    """P designs and their one-step values, `(B, P)` each."""
+
+    designs: Tensor  # (B, P, D)
+    rows: Tensor
+    open: Tensor  # it can be run now
+    gains: Tensor
+    error: Tensor  # the gain's standard error, where the posterior is a sample and the agent may stop
+    promise: Tensor
+    costs: Tensor
+    harm: Tensor
+    charges: Tensor  # price x cost, plus the harm
+
+    @property
+    def menu(self) -> Menu:
+        """The designs alone."""
+        return Menu(self.designs, self.rows)
+
+    @property
+    def net(self) -> Tensor:
+        """The gain less the charges."""
+        return self.gains - self.charges
+
+    def only(self, picks: Tensor) -> Self:
+        """The offers at the places `picks (B, Q)`."""
+        return self.map(lambda part: take(part, picks))
+
+    def joined(self, *others: Self) -> Self:
+        """These offers, and then the `others`."""
+        return type(self)(**{name: torch.cat([vars(each)[name] for each in (self, *others)], 1) for name in vars(self)})
+
+    def ranked(self, merits: Tensor) -> Tensor:
+        """The places `(B, P)` by falling `merits`, the open ones first. A tie goes to the first, not to rounding."""
+        scale = merits.where(self.open, 0.0).abs().amax(1, keepdim=True).clamp_min(1e-300)
+        rounded = (merits.double() / scale).round(decimals=11).masked_fill(~self.open, -torch.inf)
+        return rounded.argsort(dim=1, descending=True, stable=True)
+
+
+@dataclass(frozen=True)
+class Foresight:
+    """Values designs under a task's predictor.
+
+    Attributes:
+        quick: how finely a model's draws are valued while designs are searched for.
+        candidates: the points of a box that are proposed, and tried again in each of the `rounds` around the best.
+    """
+
+    task: Brief
+    quick: Detail = QUICK
+    candidates: int | None = None
+    rounds: int | None = None
+
+    def futures(self, state: State, menu: Menu, detail: Detail = PLANNING) -> Futures:
+        """The posterior: a model's draws, or the predictor's own, or else the predictor called on imagined states."""
+        task: Any = self.task
+        if isinstance(self.task, Mechanistic):
+            weighted, points = reweighted(task.utility, task.utility.believe(state, task.predictor), menu, detail)
+            return replace(weighted, harms=task.harms(points, menu.designs).mT) if task.layout.has_harm else weighted
+        decides_otherwise = task.layout.continuous and task.layout.ranks and not names_best_point(task)
+        foresees = isinstance(task.predictor, Foresees) and not decides_otherwise
+        own = task.predictor.foresee(task.utility, state, menu) if foresees else None
+        return own or Refitted.of(task.utility, task.predictor, state, menu, task.layout.repeats)
+
+    def offers(self, state: State, menu: Menu, detail: Detail, size: float = 1000) -> Offers:
+        """Value the menu, in parts that fit in memory if a design holds `size` numbers."""
+        if isinstance(self.task, Mechanistic):
+            size = max(size, min(detail.draws, 4 * getattr(self.task.predictor, "n_particles", 1000)) * detail.results)
+        step = int(min(max(4 * ELEMENTS // (size * len(state)), 1), _SHORTLIST))
+        parts = [Menu(*part) for part in zip(menu.designs.split(step, 1), menu.rows.split(step, 1), strict=True)]
+        return Offers.joined(*(self._offers(state, part, detail) for part in parts))
+
+    def survey(self, state: State, merit: Callable[[Offers], Tensor], steps: int = 1) -> tuple[Offers, Offers]:
+        """All the designs that were tried for a plan of so many `steps`, and the finalists by `merit`, best first."""
+        layout, menu = self.task.layout, self.menu(state, steps)
+        sampled, finalists = isinstance(self.task, Mechanistic), _PARENTS if layout.continuous else _FINALISTS
+        searches = sampled and menu.rows.shape[1] > finalists
+        offers, rng = self.offers(state, menu, self.quick if searches else FULL), stream(0, "search")
+        for _ in range(((layout.design_dim + 1) // 2 if self.rounds is None else self.rounds) * layout.continuous):
+            parents = take(offers.designs, offers.ranked(merit(offers))[:, :_PARENTS])
+            nearby = around(parents, max(self._count // (3 * _PARENTS), 1), rng)
+            offers = offers.joined(self.offers(state, Menu.of_points(nearby), self.quick))
+        best = offers.only(offers.ranked(merit(offers))[:, :finalists])
+        if searches:
+            best = self.offers(state, best.menu, FULL)
+            best = best.only(best.ranked(merit(best)))
+        return offers, best
+
+    def menu(self, state: State, steps: int = 1, count: int = _SHORTLIST) -> Menu:
+        """The designs that are worth valuing: a pool's rows, or the predictor's shortlist of them, or some points."""
+        task, layout = self.task, self.task.layout
+        if layout.continuous:
+            return Menu.of_points(self._points(state))
+        if layout.context_is_design and isinstance(task.predictor, Surrogate) and not layout.has_costs:
+            count = min(count, max(layout.n_arms, 1) * min(steps, 4))  # a result bears on one target alone
+        if isinstance(task.predictor, Shortlists) and state.action_mask.shape[1] > count:
+            return Menu.of_rows(state, task.predictor.shortlist(task.utility, state, count))
+        rows = torch.arange(state.action_mask.shape[1], device=state.context.device)
+        return Menu(state.candidates, rows.expand(len(state), -1))
+
+    def probe(self, state: State) -> Futures:
+        """The posterior of one problem and a few designs, by which to size the work. A model's is its prior."""
+        first = state[:1]
+        if isinstance(self.task, Mechanistic):
+            first = first.but(history_mask=torch.zeros_like(first.history_mask))
+        if self.task.layout.continuous:
+            points = 2 * sobol(16, self.task.layout.design_dim) - 1
+            return self.futures(first, Menu.of_points(points[None].to(first.history_x)))
+        rows = torch.arange(min(first.action_mask.shape[1], 16), device=first.context.device)
+        return self.futures(first, Menu.of_rows(first, rows[None]))
+
+    @property
+    def _count(self) -> int:
+        return self.candidates or 24 * self.task.layout.design_dim
+
+    def _points(self, state: State) -> Tensor:
+        task: Any = self.task
+        if isinstance(self.task, Mechanistic):
+            draws = task.utility.believe(state, task.predictor)
+            parts = [task.propose(draws.thinned(self._count, 0.75), stream(0, "proposals"))]
+            parts += [task.cheapest_design.to(parts[0]).expand(len(state), 1, -1)] * task.layout.has_costs
+        else:
+            parts = [raw_points(state).float()]
+        if names_best_point(task):
+            parts.insert(0, maximise(partial(log_improvement_at, task.predictor.fit(state), state), state)[:, None])
+        if task.layout.restricted:
+            parts.append(allowed_points(task, state)[0][:, : self._count])
+        return torch.cat(parts, 1)
+
+    def _offers(self, state: State, menu: Menu, detail: Detail) -> Offers:
+        task, layout, futures = self.task, self.task.layout, self.futures(state, menu, detail)
+        gains = futures.gains()[:, 0].double()
+        costs, harm = torch.ones_like(gains), torch.zeros_like(gains)
+        if layout.costed:
+            costs = (task.cost_of(menu.designs) if layout.continuous else state.costs.gather(1, menu.rows)).double()
+        if layout.has_harm:
+            followed, belief = futures.harm(), task.utility.believe(state, task.predictor)
+            harm = (task.expected_harm(state, belief, menu.designs) if followed is None else followed[:, 0]).double()
+        if not layout.continuous:
+            is_open = state.action_mask.gather(1, menu.rows)
+        else:
+            is_open = task.allowed(state, menu.designs) if layout.restricted else costs >= 0
+            is_open = is_open & affordable(costs, state.budget_left, 0 * costs) if layout.costed else is_open
+        error = futures.error() if layout.can_stop and detail is FULL else None
+        return Offers(
+            *menu,
+            open=is_open,
+            gains=gains,
+            error=0 * gains if error is None else error[:, 0].double(),
+            promise=futures.promise()[:, 0].double(),
+            costs=costs,
+            harm=harm,
+            charges=price_of(layout, state) * costs + harm,
+        )
+
+
+def names_best_point(task: Brief) -> bool:
+    """Whether a GP's expected improvement is the gain: in a box, with the best point found as the decision."""
+    return isinstance(task.predictor, Surrogate) and type(task.utility).decide is BestPoint.decide

@@ -1,0 +1,153 @@
+"""Imagined paths under a task's terms: what each has run and spent, and so what is still open to it."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from bed_agents.planning.foresight import Foresight, Offers
+from bed_envs.core.costs import affordable, price_of
+from bed_envs.core.futures import Futures, at, in_turn
+from bed_envs.core.state import State, take
+from bed_envs.core.task import Brief
+
+
+@dataclass(frozen=True)
+class Paths:
+    """W paths of each problem, all `taken` steps on from the real `state`, over the P designs of `offers`."""
+
+    task: Brief
+    state: State
+    offers: Offers
+    futures: Futures
+    runs: Tensor  # (B, W, P), how often the path has run each design
+    spent: Tensor  # (B, W)
+    history: State | None  # (B W,), kept only for a task's `allowed`
+    taken: int = 0
+
+    @classmethod
+    def of(cls, task: Brief, state: State, offers: Offers, futures: Futures) -> Self:
+        """The one path of no further results."""
+        history = None
+        if task.layout.restricted:  # a large pool is not copied for each path
+            history = state if state.candidates[0].numel() <= 256 else state.but(candidates=state.candidates[:, :0])
+        runs = torch.zeros_like(offers.rows[:, None])
+        return cls(task, state, offers, futures, runs, torch.zeros_like(offers.costs[:, :1]), history)
+
+    @property
+    def steps_left(self) -> Tensor:
+        """`(B, 1)`."""
+        return self.state.steps_left.clamp_min(1)[:, None] - self.taken
+
+    @cached_property
+    def budget_left(self) -> Tensor:
+        """`(B, W)`, and infinite where there is no budget."""
+        return self.spent + torch.inf if self.task.layout.budget is None else self.state.budget_left - self.spent
+
+    @cached_property
+    def costs(self) -> Tensor:
+        """Of each design, `(B, W or 1, P)`."""
+        if not (self.task.layout.shares_costs and self.taken):
+            return self.offers.costs[:, None]
+        rows, before = self.offers.rows[:, None].expand_as(self.runs), self.state.runs()[:, None]
+        done = before.expand(-1, rows.shape[1], -1).scatter_add(2, rows, self.runs) > 0
+        return self.task.costs_after(done).gather(2, rows).double()
+
+    @cached_property
+    def charges(self) -> Tensor:
+        """Price x cost, plus the expected harm, `(B, W or 1, P)`."""
+        followed = self.futures.harm() if self.task.layout.has_harm else None
+        harm = self.offers.harm[:, None] if followed is None else followed
+        return price_of(self.task.layout, self.state)[..., None] * self.costs + harm
+
+    @cached_property
+    def open(self) -> Tensor:
+        """Which designs each path may run, `(B, W, P)`."""
+        layout, is_open = self.task.layout, self.offers.open[:, None].expand_as(self.runs)
+        if not self.taken:
+            return is_open
+        if self.history is not None:
+            designs = self.offers.designs.repeat_interleave(self.runs.shape[1], 0)
+            is_open = self.task.allowed(self.history, designs).view_as(self.runs)
+            if not (layout.repeats or layout.continuous):
+                is_open = is_open & (self.state.runs().gather(1, self.offers.rows) == 0)[:, None]
+        if not (layout.repeats or layout.continuous):
+            is_open = is_open & (self.runs == 0)
+        if layout.budget is not None:
+            is_open = is_open & affordable(self.costs, self.state.budget_left[..., None], self.spent[..., None])
+        return is_open & (self.steps_left > 0)[..., None]
+
+    def of_picks(self, values: Tensor, picks: Tensor) -> Tensor:
+        """The entry `picks (B, W)` of `values (B, W or 1, P)`."""
+        return at(values.expand_as(self.runs), picks)
+
+    def only(self, index: Tensor) -> Self:
+        """The paths `index (B, V)`, which may repeat."""
+        first = torch.arange(len(index), device=index.device)[:, None] * self.runs.shape[1]
+        history = None if self.history is None else self.history[(first + index).flatten()]
+        runs, spent = take(self.runs, index), self.spent.gather(1, index)
+        return replace(self, futures=self.futures.paths(index), runs=runs, spent=spent, history=history)
+
+    def worlds(self, count: int, copies: int) -> Self:
+        """The one path as `count` sampled worlds, and those again until there are so many `copies`."""
+        index = torch.arange(count, device=self.runs.device).repeat(len(self.runs), copies)
+        return replace(self.only(0 * index), futures=self.futures.worlds(count).paths(index))
+
+    def after(self, picks: Tensor, outcomes: Tensor) -> Self:
+        """One step on, once `picks (B, W)` gave `outcomes (B, W)`."""
+        history = self.history
+        if history is not None:
+            parts = take(self.offers.designs, picks), outcomes.to(history.history_y), self.offers.rows.gather(1, picks)
+            x, y, rows = (part.flatten(0, 1)[:, None] for part in parts)
+            history = history.with_results(x, y, rows=rows).but(steps_left=history.steps_left - 1)
+        return replace(
+            self,
+            futures=self.futures.told(picks, outcomes),
+            runs=self.runs.scatter_add(2, picks[..., None], torch.ones_like(picks[..., None])),
+            spent=self.spent + self.of_picks(self.costs, picks),
+            history=history,
+            taken=self.taken + 1,
+        )
+
+    def branched(self, picks: Tensor) -> tuple[Self, Tensor]:
+        """One step on, with a path for each of the Z results of `picks (B, W)`, and their chances `(B, W, Z)`."""
+        outcomes, chances = self.futures.results(picks)
+        index = torch.arange(picks.shape[1], device=picks.device).repeat_interleave(chances.shape[2])
+        index = index.expand(len(picks), -1)
+        return self.only(index).after(picks.gather(1, index), outcomes.flatten(1, 2)), chances.double()
+
+    def after_each(self) -> tuple[Self, Tensor]:
+        """One step on, with a path for each design and result, and their chances `(B, W, P, Z)`."""
+        size, paths, designs = self.runs.shape
+        pairs = torch.arange(paths * designs, device=self.runs.device).expand(size, -1)
+        after, chances = self.only(pairs // designs).branched(pairs % designs)
+        return after, chances.unflatten(1, (paths, designs))
+
+
+def narrowed(foresight: Foresight, state: State, tried: Offers, first: Offers, count: int) -> Paths:
+    """The path of no further results, over `count` designs: the `first`, and a varied best of the `tried`."""
+    layout = foresight.task.layout
+    offers = first.joined(tried)
+    is_first = torch.arange(offers.rows.shape[1], device=offers.rows.device).expand_as(offers.rows) == 0
+    may_open = offers.open | layout.restricted
+    usable = (
+        may_open & (offers.designs != first.designs).any(2)
+        if layout.continuous
+        else may_open & (offers.rows != first.rows)
+    )
+    luck = (torch.arange(offers.rows.shape[1], device=usable.device) * 0.618034 + 0.5) % 1
+    orders = [offers.promise, offers.promise / offers.costs.clamp_min(1e-30), offers.promise * luck**4]
+    orders = [
+        offers.net.where(offers.open & usable, -torch.inf),
+        *(order.where(usable, -torch.inf) for order in orders),
+    ]
+    places = in_turn([order.masked_fill(is_first, torch.inf) for order in orders], min(count, tried.rows.shape[1]))
+    offers = offers.but(open=offers.open & (usable | is_first)).only(places)
+    return Paths.of(foresight.task, state, offers, foresight.futures(state, offers.menu))
+
+
+def results_listed(futures: Futures) -> int:
+    """Z, the results that a posterior on one path lists for a design."""
+    return futures.results(torch.zeros_like(futures.menu.rows[:, :1])).weights.shape[2]

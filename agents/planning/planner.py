@@ -1,0 +1,143 @@
+"""What the rules that value designs share: their options, and planning a batch of problems in parts."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from copy import copy
+
+import torch
+from torch import Tensor
+
+from bed_agents.core.agent import Agent
+from bed_agents.core.needs import IMAGINES, Need
+from bed_agents.planning.foresight import ELEMENTS, QUICK, Foresight, Offers
+from bed_agents.planning.stopping import design_or_stop
+from bed_envs.core.futures import Futures
+from bed_envs.core.model import Mechanistic
+from bed_envs.core.state import State
+from bed_envs.core.task import Brief
+from bed_envs.predictors.gp.chosen import chosen_gp
+from bed_envs.predictors.gp.model import Surrogate
+from bed_envs.support.errors import BadOption, BedError, check_int
+
+MAX_ELEMENTS = 1 << 27  # numbers that the search for one problem may hold
+
+
+class Planner(Agent):
+    """An agent that gives each problem a design and the net worth of its plan, from the state alone.
+
+    Args:
+        surrogate: on a task with a GP, "default" or "ard".
+        particles: on a model, the draws on which designs are searched for.
+        candidates: in a model's box, the points that are proposed; 24 for each column by default.
+        rounds: in a box, how often to look around the best points; half the columns by default.
+    """
+
+    needs: tuple[Need, ...] = (IMAGINES,)
+    _probe: Futures | None = None
+
+    def __init__(
+        self,
+        task: Brief,
+        surrogate: str | None = None,
+        particles: int | None = None,
+        candidates: int | None = None,
+        rounds: int | None = None,
+    ) -> None:
+        is_model, in_a_box, has_gp = (
+            isinstance(task, Mechanistic),
+            task.layout.continuous,
+            isinstance(task.predictor, Surrogate),
+        )
+        for name, value, applies, needed in (
+            ("surrogate", surrogate, has_gp, "a GP"),
+            ("particles", particles, is_model, "a mechanistic model"),
+            ("candidates", candidates, is_model and in_a_box, "a mechanistic model with a box of designs"),
+            ("rounds", rounds, in_a_box, "a box of designs"),
+        ):
+            if value is not None and not applies:
+                raise BadOption(f"{name}= has no effect on {task.env_id}: it is for a task with {needed}.")
+        self.task, self.layout = copy(task), task.layout
+        if has_gp:
+            self.task.predictor = chosen_gp(task, surrogate)
+        self.predictor = None if is_model else self.task.predictor
+        self.foresight = Foresight(
+            self.task,
+            QUICK if particles is None else QUICK._replace(draws=check_int("particles", particles, 16, 100_000)),
+            None if candidates is None else check_int("candidates", candidates, 4, 100_000),
+            None if rounds is None else check_int("rounds", rounds, 0, 100),
+        )
+
+    @abstractmethod
+    def choose(self, state: State) -> tuple[Offers, Tensor]:
+        """One design for each of a few problems of the same `kind`, and the net worth `(B,)` of going on with it."""
+
+    def kind(self, state: State, probe: Futures) -> Tensor:
+        """A number `(B,)` that problems must share to be planned together."""
+        return torch.zeros_like(state.steps_left)
+
+    def footprint(self, state: State, probe: Futures) -> float:
+        """About how many numbers are held to plan one problem."""
+        return max(probe.size, 1000) * min(state.action_mask.shape[1] or 32, 128)
+
+    def act(self, state: State, deterministic: bool = True) -> Tensor:
+        """Rows `(B,)` or points `(B, D)`; with a price, stop where no plan is worth more than deciding now."""
+        return design_or_stop(self.layout, state, *self.plan(state))
+
+    def worth(self, state: State) -> Tensor:
+        """How much more `(B,)` going on is expected to earn than deciding now, net of the price and the harm."""
+        return self.plan(state)[1]
+
+    @torch.no_grad()
+    def plan(self, state: State) -> tuple[Tensor, Tensor]:
+        """The next rows `(B,)` or points `(B, D)`, and their worth `(B,)`."""
+        if isinstance(self.task, Mechanistic):
+            self.task.utility.believe(state, self.task.predictor)  # so that the particles of every part are kept
+        if self._probe is None or self._probe.menu.rows.device != state.context.device:
+            self._probe = self.foresight.probe(state)
+        footprint = self.footprint(state, self._probe)
+        if footprint > MAX_ELEMENTS:
+            raise BedError(f"This search would hold {footprint:.1g} numbers for one problem. {self.how_to_shrink}")
+        distinct, which = self._distinct(state)
+        step = int(max(ELEMENTS * (1 if state.context.is_cpu else 32) // footprint, 1))
+        design, worth = in_parts(self._choose, distinct, self.kind(distinct, self._probe), step)
+        return design[which], worth[which]
+
+    how_to_shrink = "Use fewer decisions or draws."
+
+    def _choose(self, state: State) -> tuple[Tensor, Tensor]:
+        chosen, worth = self.choose(state)
+        design = chosen.designs if self.layout.continuous else chosen.rows
+        return design[:, 0], worth.where(chosen.open[:, 0], -torch.inf)
+
+    def _distinct(self, state: State) -> tuple[State, Tensor]:
+        """The states that differ, and which of them each is `(B,)`. An exact posterior ignores the order of results."""
+        everyone = torch.arange(len(state), device=state.context.device)
+        if len(state) == 1 or self.layout.restricted or not getattr(self.task.predictor, "exact", False):
+            return state, everyone
+        results = torch.cat([state.history_x, torch.atleast_3d(state.history_y)], 2)
+        history = (_code(results.flatten(0, 1)).view_as(state.history_mask).cos() * state.history_mask).sum(1)
+        rest = [
+            _code(part.reshape(len(state), part[0].numel()))
+            for name, part in vars(state).items()
+            if not name.startswith("history")
+        ]
+        keys, which = _code(torch.stack([history, *rest], 1)).round(decimals=9).unique(return_inverse=True)
+        return state[everyone.new_zeros(len(keys)).scatter_reduce(0, which, everyone, "amax")], which
+
+
+def in_parts(
+    function: Callable[[State], tuple[Tensor, Tensor]], state: State, kinds: Tensor, step: int
+) -> tuple[Tensor, Tensor]:
+    """Both answers of `function`, which gets at most `step` problems at a time, and all of one of `kinds (B,)`."""
+    parts = [rows for kind in kinds.unique() for rows in (kinds == kind).nonzero()[:, 0].split(step)]
+    if len(parts) == 1:
+        return function(state)
+    place = torch.cat(parts).argsort()
+    first, second = zip(*(function(state[rows]) for rows in parts), strict=True)
+    return torch.cat(first)[place], torch.cat(second)[place]
+
+
+def _code(numbers: Tensor) -> Tensor:
+    """One number `(B,)` that tells different rows of `numbers (B, F)` apart."""
+    mix = (1e3 * torch.arange(1, numbers.shape[1] + 1, dtype=torch.float64, device=numbers.device).sqrt()).sin()
+    return numbers.double() @ (2 + mix)
