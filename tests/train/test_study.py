@@ -1,8 +1,11 @@
 """A study gives the same numbers however it is run, and loses no cell to another's failure."""
 
+import runpy
 import subprocess
 import sys
 import time
+from concurrent.futures import Executor, Future
+from contextlib import nullcontext
 from pathlib import Path
 
 import gymnasium as gym
@@ -11,11 +14,14 @@ import psutil
 import pytest
 from distributed import LocalCluster
 
-from bed_agents import TNDP
+from bed_agents import TNDP, make_agent
 from bed_envs import BedError
 from bed_eval import compare
 from bed_train import run_study
+from bed_train.study.cells import on_a_free_gpu
 from bed_train.study.cli import main
+from bed_train.study.identity import Inputs
+from bed_train.study.report import latex
 
 STUDY = """
 envs = ["tiny"]
@@ -131,6 +137,73 @@ def test_only_what_changed_runs_again():
     for path in Path("out").rglob("result-*"):
         path.write_bytes(path.read_bytes()[:-9])
     assert cells_run() == 2
+
+
+def test_a_cell_is_trained_again_when_its_model_behaves_otherwise():
+    Path("noisy.py").write_text(
+        "import pathlib\nfrom torch.distributions import Normal\nfrom bed_envs import ModelTask, register_task\n"
+        "def make():\n    noise = float(pathlib.Path('noise').read_text())\n"
+        "    return ModelTask(Normal(0.0, 1.0), lambda t, x: Normal(t * x[..., 0], noise), bounds=[(0, 1)],"
+        " estimate=lambda t: t, horizon=1, n_particles=32)\nregister_task('Noisy-v0', make)\n"
+    )
+    study = grid(envs=["noisy:Noisy-v0"], agents=["mine", "random"])
+    study["train"] = {"mine": {"function": lambda env, seed: make_agent("random", env)}}
+    finished = []
+    for noise in ("0.1", "0.1000001", "0.2", "0.1"):
+        Path("noise").write_text(noise)
+        run_study(study, "out", workers=0, progress=(lines := []).append)
+        finished.append(lines[0][0])
+    assert finished == ["0", "2", "0", "2"]
+    del gym.registry["Noisy-v0"], sys.modules["noisy"]
+
+
+def test_a_script_counts_by_the_code_that_its_function_uses():
+    def digest(source):
+        Path(name := f"script{len(list(Path().iterdir()))}.py").write_text(source)
+        function = runpy.run_path(name, run_name="__main__")["train"]
+        return Inputs.of(function, options={}).digest()
+
+    script = (
+        "RATE = 1\nclass Net:\n    def rate(self):\n        return RATE\ndef train(env):\n    return Net()\nshown = 1\n"
+    )
+    assert digest(script) == digest("\n" + script.replace("shown = 1", "shown = 2"))
+    assert digest(script) != digest(script.replace("RATE = 1", "RATE = 2")) != digest(script.replace("n RATE", "n 2"))
+
+
+def test_cancelled_cells_and_a_closed_executor_leave_a_report():
+    class Closing(Executor):
+        calls = 0
+
+        def submit(self, work, *arguments):
+            future, self.calls = Future(), self.calls + 1
+            if self.calls == 1:
+                future.set_result(work(*arguments))
+            elif self.calls == 2:
+                future.cancel(), future.set_running_or_notify_cancel()
+            else:
+                raise RuntimeError("closed")
+            return future
+
+    results = run_study(grid(agents=["random", "edug", "eig"]), "out", executor=Closing())
+    assert list(results.scores.agent) == ["random"] and len(pd.read_csv("out/failures.csv")) == 2
+
+
+def test_workers_take_the_gpus_in_turn(monkeypatch):
+    taken = []
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    monkeypatch.setattr("torch.cuda.device", lambda index: nullcontext(taken.append(index)))
+    with on_a_free_gpu(Path("seats")):
+        with on_a_free_gpu(Path("seats")), on_a_free_gpu(Path("seats")):
+            pass
+        with on_a_free_gpu(Path("seats")):
+            pass
+    assert taken == [0, 1, 0, 1]
+
+
+def test_names_stay_text_in_latex():
+    text = latex([pd.DataFrame({"a<b": ["[pilot] 5%", "*x_1 --y|\\"]})])
+    assert r"a\textless{}b" in text and "\n{}[pilot] 5\\%" in text
+    assert "\n" + r"{}*x\_1 -{}-y\textbar{}\textbackslash{}" in text
 
 
 def test_a_stock_algorithm_a_price_and_stored_weights():

@@ -31,11 +31,34 @@ def write_figures(
         "learning": _learning(learning, looks) if len(learning) else None,
     }
     for name, figure in figures.items():
-        for path in (folder / f"{name}.png", folder / f"{name}.pdf"):
-            if figure is None:
-                path.unlink(missing_ok=True)  # an earlier version of the study drew it
-            else:
-                save_figure(figure, path)
+        write_figure(folder, name, figure)
+
+
+def write_figure(folder: Path, name: str, figure: Figure | None) -> None:
+    """Save a figure as PNG and PDF. With none, remove what an earlier version of the study drew."""
+    for path in (folder / f"{name}.png", folder / f"{name}.pdf"):
+        if figure is None:
+            path.unlink(missing_ok=True)
+        else:
+            save_figure(figure, path)
+
+
+def profile_figure(standings: pd.DataFrame, profile: pd.DataFrame) -> Figure:
+    """Each agent's interquartile mean over a suite, beside its performance profile."""
+    figure = Figure((10, 4), layout="constrained")
+    ranking, shares = figure.subplots(1, 2, width_ratios=[2, 3])
+    for height, row in enumerate(standings.itertuples()):
+        look, curve = style(height), profile[profile["agent"] == row.agent]
+        ranking.plot([row.iqm_low, row.iqm_high], [height] * 2, color=look["color"], linewidth=7, alpha=0.35)
+        ranking.plot(row.iqm, height, **look)
+        shares.step(curve["threshold"], curve["share"], markevery=(height, 25), markersize=5, **look)
+    ranking.set_yticks(range(len(standings)), map(literal, standings["agent"]))
+    ranking.set(xlabel="interquartile mean, with its 95% interval", ylim=(len(standings) - 0.5, -0.5))
+    shares.set(xlabel="scaled score", ylabel="share of runs that reach it", ylim=(-0.03, 1.03))
+    for axes in (ranking, shares):
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.2)
+    return figure
 
 
 def _scores(summary: pd.DataFrame, scores: pd.DataFrame, looks: Mapping[str, Any]) -> Figure:

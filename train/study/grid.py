@@ -8,8 +8,9 @@ from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 
-from bed_envs.support.errors import BedError
+from bed_envs.support.errors import BedError, check_choice
 from bed_envs.support.files import PathLike, read_bytes, validated
+from bed_train.study.suites import PROBLEM_SEED, SEEDS, Suite, suite_named
 
 MAX_CELLS = 100_000
 _STRICT = ConfigDict(extra="forbid", strict=True)
@@ -49,7 +50,9 @@ class Grid(BaseModel):
 
     model_config = _STRICT
 
-    envs: Annotated[list[str], Field(min_length=1)]
+    envs: list[str] = []
+    suite: str | None = None
+    tasks: Annotated[list[str], Field(min_length=1)] | None = None
     agents: Annotated[list[str], Field(min_length=1)]
     seeds: Annotated[list[Annotated[int, Field(ge=0, lt=2**32)]], Field(min_length=1)] = [0]
     episodes: PositiveInt | None = None
@@ -64,6 +67,12 @@ class Grid(BaseModel):
 
     @model_validator(mode="after")
     def _is_a_grid(self) -> Self:
+        if self.suite is not None:
+            self._follow(suite_named(self.suite))
+        elif self.tasks is not None:
+            raise ValueError("tasks picks among a suite's tasks, and there is no suite")
+        if not self.envs:
+            raise ValueError("it needs envs, or a suite")
         for key in ("envs", "agents", "seeds"):
             if len(set(values := getattr(self, key))) < len(values):
                 raise ValueError(f"{key} names one of them twice")
@@ -82,10 +91,33 @@ class Grid(BaseModel):
             raise ValueError(f"its {count:,} cells are above the limit of {MAX_CELLS:,}")
         return self
 
+    def _follow(self, suite: Suite) -> None:
+        """Take what a suite fixes, and refuse any other value for it."""
+        fixed = self.model_fields_set & {"envs", "episodes", "problem_seed", "predictor"}
+        fixed |= {f"env.{name}.{key}" for name, table in self.env.items() for key in table.model_fields_set - {"train"}}
+        if fixed:
+            raise ValueError(f"a suite fixes its tasks and their test problems, so leave out {min(fixed)}")
+        for name in self.tasks or []:
+            check_choice("task", name, suite.tasks)
+        self.suite, self.envs = suite.name, self.tasks or list(suite.tasks)
+        self.problem_seed, self.predictor = PROBLEM_SEED, "env"
+        if "seeds" not in self.model_fields_set:
+            self.seeds = list(SEEDS)
+
     def table(self, env: str) -> EnvTable:
         """The table of a task, with the defaults filled in."""
         table = self.env.get(env, EnvTable())
-        return table.model_copy(update={"id": table.id or env, "episodes": table.episodes or self.episodes})
+        if self.suite is None:
+            return table.model_copy(update={"id": table.id or env, "episodes": table.episodes or self.episodes})
+        task = suite_named(self.suite).tasks[env]
+        return EnvTable(id=task.id, env_kwargs=task.env_kwargs | task.shift, episodes=task.episodes, train=table.train)
+
+    def evaluation(self, env: str) -> dict[str, Any]:
+        """The keywords of `compare`. A GPU would draw other problems, so a suite is scored on the CPU."""
+        options = {"episodes": self.table(env).episodes, "seed": self.problem_seed, "predictor": self.predictor}
+        if self.suite is None:
+            return options | {"device": self.device}
+        return options | {"device": "cpu", "batch": suite_named(self.suite).tasks[env].batch}
 
     def recipes(self) -> dict[str, dict[str, Any] | None]:
         """The training options of each agent, or None for a ready one. A list of values makes an agent of each."""

@@ -2,17 +2,23 @@
 
 import inspect
 import io
-from collections.abc import Callable
+import pickle
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from gymnasium.spaces import Box
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.utils import set_random_seed
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from bed_agents.tndp.recipes import make_settings
 from bed_agents.tndp.sb3.algorithm import TNDP
-from bed_envs.adapters.registry import make_env, make_task
+from bed_envs.adapters.episodes import METER
+from bed_envs.adapters.observations import observation_space
+from bed_envs.adapters.registry import make_env, make_task, task_of
 from bed_envs.adapters.sb3 import make_vec_env
 from bed_envs.support.errors import BedError, check_int, check_options
 from bed_envs.support.files import write_atomically
@@ -24,6 +30,7 @@ from bed_train.run import train
 from bed_train.supervisor import validate
 
 _OWN_POLICIES = ("TNDPPolicy", "TNDPQPolicy", "MaskableTNDPPolicy")
+_LAST_ROLLOUT = 1.05  # an algorithm ends the rollout in which its budget runs out
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,7 @@ class Training:
     validation_episodes: int
     device: str
     threads: int
+    budget: int | None = None  # a suite's, in steps
 
     @classmethod
     def of(cls, env_id: str, env_kwargs: dict[str, Any], table: dict[str, Any], **rest: Any) -> "Training":
@@ -47,9 +55,20 @@ class Training:
         rest |= {name: options.pop(name) for name in ("device", "threads") if name in options}
         if "seed" in options:
             raise BedError("An agent's table takes no seed. List the seeds at the top of the study.")
+        if (budget := rest.get("budget")) is not None:
+            if "minutes" in options:
+                raise BedError(f"A suite's budget is {budget:,} steps, so leave out minutes.")
+            check_int("steps, in this suite,", options.get("steps", budget), 1, budget)
+            if "function" not in options:
+                options.setdefault("steps", budget)
         if "function" in options:
             function = options["function"] = _imported(options["function"], "__main__")
-            offered = {"seed", *inspect.signature(function).parameters.keys() & {"folder", "report"}}
+            if not callable(function):
+                raise BedError(f"function must be a function or its module:name, not {function!r}.")
+            accepted = inspect.signature(function).parameters.keys()
+            if budget is not None and "steps" in accepted:
+                options.setdefault("steps", budget)
+            offered = {"seed", *accepted & {"folder", "report"}}
             check_options("The function", function, options.keys() - {"function"} | offered, skip=1)
         elif "algorithm" in options:
             algorithm = options["algorithm"] = _imported(options["algorithm"], "stable_baselines3")
@@ -57,31 +76,35 @@ class Training:
             if policy in _OWN_POLICIES or ":" in str(policy):
                 options["policy"] = _imported(policy, "bed_agents")
             check_int("steps", options.get("steps"), 1)
-            check_options(algorithm.__name__, algorithm, options.keys() - {"algorithm", "steps", "n_envs"} | {"env"})
+            check_options(
+                algorithm.__name__, algorithm, options.keys() - {"algorithm", "steps", "n_envs", "normalize"} | {"env"}
+            )
         return cls(env_id, env_kwargs, options, **rest)
 
     def check(self, task: Any) -> None:
         """Raise what `bed-train` would about its options, without waiting for a worker."""
         if not self.options.keys() & {"function", "algorithm"}:
-            plan = self._plan()
+            plan = self.plan()
             make_settings(task, plan.preset or "default", **plan.settings)
 
     def run(self, folder: Path) -> tuple[Any, list[tuple[int, float]]]:
         """Train in `folder`, or take what it holds. Returns the agent, and its validation score by steps."""
         set_random_seed(self.seed)
-        if "function" in self.options:
-            agent = self._by_function(folder)
-        else:
-            agent = self._by_algorithm(folder) if "algorithm" in self.options else self._by_bed_train(folder)
+        with nullcontext() if self.budget is None else _within(self.budget):
+            if "function" in self.options:
+                agent = self._by_function(folder)
+            else:
+                agent = self._by_algorithm(folder) if "algorithm" in self.options else self._by_bed_train(folder)
         return agent, LearningCurve(folder).points()
 
-    def _plan(self) -> Plan:
+    def plan(self) -> Plan:
+        """The options, as `bed-train` takes them."""
         settings = {name: value for name, value in self.options.items() if name != "set"} | self.options.get("set", {})
         flags = {name: settings.pop(name, None) for name in ("steps", "minutes", "preset")}
         return Plan(self.env_id, self.env_kwargs, settings=settings, seed=self.seed, threads=self.threads, **flags)
 
     def _by_bed_train(self, folder: Path) -> TNDP:
-        plan = self._plan()
+        plan = self.plan()
         agent = train(plan, folder, resume=True, device=self.device, validation_episodes=self.validation_episodes)
         env, preset = agent.get_env(), plan.preset or "default"
         untrained = TNDP("TNDPPolicy", env, preset, seed=self.seed, device=self.device, **plan.settings)
@@ -91,8 +114,9 @@ class Training:
     def _by_algorithm(self, folder: Path) -> BaseAlgorithm:
         options, saved, report = dict(self.options), folder / "agent.zip", self._reporter(folder)
         algorithm, steps, n_envs = options.pop("algorithm"), options.pop("steps"), options.pop("n_envs", 1)
+        batch, normalizes = make_vec_env(self.env_id, n_envs, **self.env_kwargs), options.pop("normalize", False)
         if not saved.exists():
-            env = make_vec_env(self.env_id, n_envs, **self.env_kwargs)
+            env = _normalized(batch, options.get("gamma", 0.99)) if normalizes else batch
             agent = algorithm(env=env, seed=self.seed, device=self.device, **options)
             due = [steps * stage / VALIDATIONS for stage in range(1, VALIDATIONS)]
 
@@ -105,9 +129,12 @@ class Training:
             report(0, agent)
             agent.learn(steps, on_step)
             report(agent.num_timesteps, agent)
+            if normalizes:
+                write_atomically(folder / "normalize.pkl", pickle.dumps(env))
             agent.save(buffer := io.BytesIO())
             write_atomically(saved, buffer.getvalue())
-        return algorithm.load(saved, device=self.device)
+        scaling = VecNormalize.load(str(folder / "normalize.pkl"), batch) if normalizes else None
+        return algorithm.load(saved, scaling, device=self.device)
 
     def _by_function(self, folder: Path) -> Any:
         options = dict(self.options)
@@ -129,6 +156,33 @@ class Training:
             )
 
         return report
+
+
+def _normalized(env: VecEnv, gamma: float) -> VecNormalize:
+    """The env with its rewards and numbers standardised, and its masks left alone."""
+    parts = observation_space(task_of(env).layout)
+    return VecNormalize(env, gamma=gamma, norm_obs_keys=[name for name, part in parts.items() if isinstance(part, Box)])
+
+
+@contextmanager
+def _within(budget: int) -> Iterator[None]:
+    """Count the steps of every env that is stepped inside, and fail when they pass the budget."""
+    taken = 0
+
+    def count(steps: int) -> None:
+        nonlocal taken
+        taken += steps
+        if taken > _LAST_ROLLOUT * budget:
+            raise BedError(
+                f"Training went past the suite's budget of {budget:,} steps. A function that has a parameter `steps` "
+                "is given the budget."
+            )
+
+    token = METER.set(count)
+    try:
+        yield
+    finally:
+        METER.reset(token)
 
 
 def _imported(name: Any, home: str) -> Any:

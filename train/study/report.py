@@ -1,7 +1,7 @@
 """A study's tables as Markdown and LaTeX."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import pandas as pd
 
@@ -17,26 +17,29 @@ _HEADINGS = {
     "difference": "Difference",
     "improvement": "Probability of improvement",
 }
-_NOTE = (
-    "A score is the mean final net utility. Brackets hold 95% intervals over seeds and problems; "
-    "for one run on a task, they cover the problems alone."
-)
+_LATEX = {sign: rf"\{sign}" for sign in "&%$#_{}"} | {'"': r'\texttt{"}'}
+_LATEX |= {
+    sign: rf"\text{name}{{}}"
+    for sign, name in zip(
+        "\\~^<>|`", ["backslash", "asciitilde", "asciicircum", "less", "greater", "bar", "asciigrave"], strict=True
+    )
+}
 
 
-def markdown(summary: pd.DataFrame, pairs: pd.DataFrame, failures: Mapping[str, str]) -> str:
-    """The report. Users' names stay text."""
+def markdown(note: str, tables: Sequence[pd.DataFrame], failures: Mapping[str, str]) -> str:
+    """A report of tables of text. Users' names stay text."""
     failed = [f"- FAILED {_literal(cell)}: {_literal(reason)}" for cell, reason in failures.items()]
-    tables = [_markdown_table(_readable(table)) for table in (summary, pairs) if len(table)]
-    return "\n\n".join(filter(None, [_NOTE, *tables, "\n".join(failed)])) + "\n"
+    shown = [_markdown_table(table) for table in tables if len(table)]
+    return "\n\n".join(filter(None, [note, *shown, "\n".join(failed)])) + "\n"
 
 
-def latex(summary: pd.DataFrame, pairs: pd.DataFrame) -> str:
+def latex(tables: Sequence[pd.DataFrame]) -> str:
     """The same tables, for the booktabs package."""
-    tables = [_readable(table) for table in (summary, pairs) if len(table)]
-    return "\n".join(table.to_latex(index=False, escape=True) for table in tables)
+    escaped = [table.map(_latex_text).rename(columns=_latex_text) for table in tables if len(table)]
+    return "\n".join(table.to_latex(index=False) for table in escaped)
 
 
-def _readable(table: pd.DataFrame) -> pd.DataFrame:
+def readable(table: pd.DataFrame) -> pd.DataFrame:
     """A table of text, in which an estimate and its interval share a column."""
     columns = {}
     for name in (name for name in table if name in _HEADINGS):
@@ -60,3 +63,9 @@ def _markdown_table(table: pd.DataFrame) -> str:
 
 def _literal(text: str) -> str:
     return re.sub(r"[\\`*|<>&$~]|\b_|_\b|(?<=\])[(\[]", r"\\\g<0>", " ".join(text.split()))
+
+
+def _latex_text(text: str) -> str:
+    """A [ or * that starts a row would be read as part of the line before, and two hyphens as a dash."""
+    escaped = "".join(_LATEX.get(sign, sign) for sign in " ".join(text.split()))
+    return re.sub(r"^(?=[\[*])|(?<=([-',]))(?=\1)", "{}", escaped)

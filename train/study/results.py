@@ -1,11 +1,11 @@
 """The results of a study, as DataFrames and as files."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -37,6 +37,7 @@ class StudyResults:
     grid: Grid
     outcomes: dict[Place, Outcome]
     failures: dict[Place, str]
+    _TABLES: ClassVar[tuple[str, ...]] = "scores", "summary", "pairs", "learning"
 
     @cached_property
     def scores(self) -> pd.DataFrame:
@@ -56,24 +57,22 @@ class StudyResults:
                 env,
                 agent,
                 sum(len(each.values) for each in runs),
-                *_ends(seeds.mean(runs)),
-                *_ends(seeds.interquartile_mean(runs)),
+                *ends(seeds.mean(runs)),
+                *ends(seeds.interquartile_mean(runs)),
             )
             for env, agents in self._strata()
             for agent, runs in agents.items()
         ]
-        return pd.DataFrame(rows, columns=["env", "agent", "runs", *_columns("mean"), *_columns("iqm")])
+        return pd.DataFrame(rows, columns=["env", "agent", "runs", *with_ends("mean"), *with_ends("iqm")])
 
     @cached_property
     def pairs(self) -> pd.DataFrame:
         """Each agent against each one before it: the difference of their means, and the probability of improvement."""
-        rows = []
-        for env, agents in self._strata():
-            for other, agent in combinations(agents, 2):
-                both = agents[agent], agents[other]
-                gap, chance = seeds.difference(*both), seeds.probability_of_improvement(*both)
-                rows.append((env, agent, other, *_ends(gap), *_ends(chance)))
-        return pd.DataFrame(rows, columns=["env", "agent", "other", *_columns("difference"), *_columns("improvement")])
+        return paired(
+            (env, agent, other, agents[agent], agents[other])
+            for env, agents in self._strata()
+            for other, agent in combinations(agents, 2)
+        )
 
     @cached_property
     def learning(self) -> pd.DataFrame:
@@ -101,17 +100,17 @@ class StudyResults:
 
     def markdown(self) -> str:
         """The summary, the pairs and any failures."""
-        return report.markdown(self.summary, self.pairs, {str(place): why for place, why in self.failures.items()})
+        return report.markdown(self._note(), self._shown(), {str(place): why for place, why in self.failures.items()})
 
     def latex(self) -> str:
         """The summary and the pairs, as two booktabs tables."""
-        return report.latex(self.summary, self.pairs)
+        return report.latex(self._shown())
 
     def save(self, folder: PathLike) -> None:
         """Write the tables as CSV, Markdown and LaTeX, and the figures as PNG and PDF."""
         folder = Path(folder).expanduser()
         failures = [(*place, why) for place, why in self.failures.items()]
-        tables = {name: getattr(self, name) for name in ("scores", "summary", "pairs", "learning")}
+        tables = {name: getattr(self, name) for name in self._TABLES}
         tables["failures"] = pd.DataFrame(failures, columns=["env", "agent", "seed", "error"], dtype=object)
         for name, table in tables.items():
             guarded = table.map(lambda cell: guard_text(cell) if isinstance(cell, str) else cell)
@@ -124,24 +123,57 @@ class StudyResults:
     def __str__(self) -> str:
         return self.markdown()
 
+    def _note(self) -> str:
+        return (
+            "A score is the mean final net utility. Brackets hold 95% intervals over seeds and problems; "
+            "for one run on a task, they cover the problems alone."
+        )
+
+    def _shown(self) -> list[pd.DataFrame]:
+        return [report.readable(self.summary), report.readable(self.pairs)]
+
     def _strata(self) -> Iterator[tuple[str, dict[str, list[Runs]]]]:
         """Each task's agents with their runs; and then those that ran on all, with their scaled runs on each."""
-        data_sets = {place.env: each.comparison.data_sets for place, each in self.outcomes.items()}
+        for env, agents in self._finals.items():
+            yield env, {agent: [runs] for agent, runs in agents.items()}
+        yield POOLED, self._pooled()
+
+    @cached_property
+    def _finals(self) -> dict[str, dict[str, Runs]]:
+        finals: dict[str, dict[str, Runs]] = {}
+        for (env, agent), each in {place[:2]: each for place, each in self.outcomes.items()}.items():
+            finals.setdefault(env, {})[agent] = Runs(self.values(env, agent)[:, :, -1], each.comparison.data_sets)
+        return finals
+
+    def _pooled(self) -> dict[str, list[Runs]]:
         pooled: dict[str, list[Runs]] = {}
-        for env, groups in data_sets.items():
-            agents = dict.fromkeys(place.agent for place in self.outcomes if place.env == env)
-            finals = {agent: self.values(env, agent)[:, :, -1] for agent in agents}
-            yield env, {agent: [Runs(final, groups)] for agent, final in finals.items()}
+        for env, agents in self._finals.items():
             low, high = self.grid.table(env).scale
-            for agent, final in finals.items():
-                pooled.setdefault(agent, []).append(Runs((final - low) / (high - low), groups))
-        if len(self.grid.envs) > 1:
-            yield POOLED, {agent: runs for agent, runs in pooled.items() if len(runs) == len(self.grid.envs)}
+            for agent, runs in agents.items():
+                pooled.setdefault(agent, []).append(Runs((runs.values - low) / (high - low), runs.groups))
+        return {agent: runs for agent, runs in pooled.items() if len(runs) == len(self.grid.envs) > 1}
 
 
-def _ends(estimate: Estimate) -> tuple[Any, ...]:
+def paired(pairs: Iterable[tuple[str, str, str, list[Runs], list[Runs]]]) -> pd.DataFrame:
+    """The difference and the probability of improvement for each task, agent, other agent, and the runs of the two."""
+    rows = [
+        (
+            env,
+            agent,
+            other,
+            *ends(seeds.difference(ours, theirs)),
+            *ends(seeds.probability_of_improvement(ours, theirs)),
+        )
+        for env, agent, other, ours, theirs in pairs
+    ]
+    return pd.DataFrame(rows, columns=["env", "agent", "other", *with_ends("difference"), *with_ends("improvement")])
+
+
+def ends(estimate: Estimate) -> tuple[Any, ...]:
+    """An estimate and its interval, as cells of a row."""
     return float(estimate.mean), float(estimate.low), float(estimate.high)
 
 
-def _columns(name: str) -> list[str]:
+def with_ends(name: str) -> list[str]:
+    """The columns of those cells."""
     return [name, f"{name}_low", f"{name}_high"]

@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import BrokenExecutor, Executor, as_completed
+from concurrent.futures import BrokenExecutor, Executor, Future, as_completed
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,14 +15,19 @@ import loky
 
 from bed_envs.support.commands import keep_heap
 from bed_envs.support.errors import BedError, check_int, require
-from bed_envs.support.files import LOCK, PathLike, claim, read_bytes, to_json, write_atomically
+from bed_envs.support.files import PathLike, claim, holds_files, read_bytes, to_json, write_atomically
 from bed_envs.support.importing import import_object
 from bed_eval.comparing import explain
-from bed_train.study.cells import Cell, Outcome, plan_cells
+from bed_train.study.cells import Cell, Outcome
+from bed_train.study.folders import KIND, RECORD, VERSION
 from bed_train.study.grid import Place, read_grid
+from bed_train.study.planning import plan_cells
 from bed_train.study.results import StudyResults
+from bed_train.study.standings import SuiteResults
+from bed_train.study.stored import check_anchors
+from bed_train.study.suites import suite_named
 
-KIND, VERSION, RECORD = "bed-envs study", 1, "study.json"
+_CANCELLED = "It was cancelled, as when a cluster closes. Run the study again to go on."
 Answers = Iterator[tuple[Cell, bytes | str]]
 
 
@@ -57,6 +62,8 @@ def run_study(
     sys.path += [each for each in home if each not in sys.path]
     for module in grid.imports:
         import_object(module)
+    if grid.suite is not None:
+        check_anchors(suite_named(grid.suite), grid.envs)
     cells, failures = plan_cells(grid, folder, home, stored or {})
     if not cells:
         raise BedError(" ".join(dict.fromkeys(failures.values())))
@@ -64,8 +71,11 @@ def run_study(
         progress(f"FAILED {place}: {reason}")
     with claim(folder):
         is_ours = (folder / RECORD).is_file() and KIND.encode() in read_bytes(folder / RECORD)
-        if not is_ours and any(path.name != LOCK for path in folder.iterdir()):
+        if not is_ours and holds_files(folder):
             raise BedError(f"{out} is not empty, and holds no study. Choose a new folder.")
+        for cell in cells:  # one that 0.2.0 made is known only by the record, which is replaced next
+            if cell.result.parent.exists():
+                cell.origin.mark(cell.result.parent)
         write_atomically(folder / RECORD, to_json(KIND, VERSION, {"study": grid.model_dump(exclude_unset=True)}))
         outcomes: dict[Place, Outcome | None] = {cell.place: Outcome.read(cell.result) for cell in cells}
         waiting = [cell for cell in cells if outcomes[cell.place] is None]
@@ -80,7 +90,8 @@ def run_study(
                 write_atomically(cell.result, answer)
                 outcomes[cell.place] = Outcome.read(cell.result)
                 progress(f"[{count}/{len(cells)}] {cell.place}")
-        results = StudyResults(grid, {place: each for place, each in outcomes.items() if each}, failures)
+        finished = {place: each for place, each in outcomes.items() if each}
+        results = (StudyResults if grid.suite is None else SuiteResults)(grid, finished, failures)
         results.save(folder)
     return results
 
@@ -101,9 +112,12 @@ def _answers(cells: list[Cell], workers: int, dask: str | None, executor: Execut
 
 def _on(executor: Executor, cells: list[Cell], lost: list[Cell] | None = None) -> Answers:
     """The cells' answers as they come. Those that a broken executor never gave go to `lost`, if there is one."""
-    futures = {executor.submit(_work, cell.home, cloudpickle.dumps(cell)): cell for cell in cells}
+    futures = {_submitted(executor, cell): cell for cell in cells}
     try:
         for future in as_completed(futures):
+            if future.cancelled():
+                yield futures[future], _CANCELLED
+                continue
             error = future.exception()
             if isinstance(error, BrokenExecutor) and lost is not None:
                 lost.append(futures[future])
@@ -112,6 +126,16 @@ def _on(executor: Executor, cells: list[Cell], lost: list[Cell] | None = None) -
     finally:
         for future in futures:
             future.cancel()
+
+
+def _submitted(executor: Executor, cell: Cell) -> Future[bytes | str]:
+    """The cell's future, which holds the error if the executor has closed or the cell can't be sent."""
+    try:
+        return executor.submit(_work, cell.home, cloudpickle.dumps(cell))
+    except Exception as error:
+        refused: Future[bytes | str] = Future()
+        refused.set_exception(error)
+        return refused
 
 
 def _on_processes(cells: list[Cell], workers: int) -> Answers:

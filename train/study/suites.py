@@ -5,7 +5,8 @@ from typing import Any
 
 from bed_envs.support.errors import check_choice
 
-SEEDS = (0, 1, 2)
+SEEDS = 0, 1, 2
+PROBLEM_SEED = 7177  # not the default of `compare`, so that nobody tunes on the test problems by chance
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +50,7 @@ PLANNING = Suite(
         "diagnosis": SuiteTask(id="Diagnosis-v0", episodes=4000, batch=250, best="bellman", is_optimum=True),
         "panels": SuiteTask(id="Panels-v0", episodes=10_000, batch=250, best="bellman", is_optimum=True),
         "workup": SuiteTask(id="Workup-v0", episodes=4000, batch=250, best="bellman", is_optimum=True),
-        "trial": SuiteTask(id="Trial-v0", episodes=4000, batch=2000, best="bellman", is_optimum=True),
+        "exam": SuiteTask(id="Exam-v0", episodes=10_000, batch=5000, best="lookahead"),
         "trial-prices": SuiteTask(
             id="Trial-v0",
             env_kwargs={"price": (0.0005, 0.01)},

@@ -1,0 +1,131 @@
+"""From a grid to its cells: each one's agent, its task, and where its result belongs."""
+
+import json
+from collections.abc import Mapping
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+from bed_agents.core.registry import make_agent
+from bed_envs.adapters.registry import make_env, task_factory, task_of
+from bed_envs.core.fingerprint import Fingerprint, changed, fingerprint
+from bed_envs.support.commands import parse_options
+from bed_envs.support.errors import BedError
+from bed_envs.support.files import PathLike
+from bed_eval.comparing import explain
+from bed_eval.identity import own_source
+from bed_train.study.cells import Cell
+from bed_train.study.folders import Folders, Origin
+from bed_train.study.grid import Grid, Place
+from bed_train.study.identity import Inputs
+from bed_train.study.learners import Training
+from bed_train.study.migration import EarlierStudy
+from bed_train.study.suites import suite_named
+
+
+def plan_cells(
+    grid: Grid, out: Path, home: list[str], stored: Mapping[Any, PathLike]
+) -> tuple[list[Cell], dict[Place, str]]:
+    """The cells of a grid, and why each of the others can't run. A task that can't be made is an error."""
+    planner, cells, failures = _Planner(grid, out, home), [], {}
+    for place, recipe in grid.places():
+        try:
+            if recipe is None or place in stored:
+                cells.append(
+                    planner.ready(place, str(stored.get(place, place.agent.replace("{seed}", str(place.seed)))))
+                )
+            else:
+                cells.append(planner.trained(place, recipe))
+        except Exception as error:
+            failures[place] = explain(error)
+    return cells, failures
+
+
+class _Known:
+    """An env, with its task's fingerprint and the answers to whether others are the same."""
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
+        self._differs = cache(lambda text: changed(json.loads(text), task_of(env)))
+
+    @cached_property
+    def fingerprint(self) -> Fingerprint:
+        return fingerprint(task_of(self.env))
+
+    def is_same(self, other: Fingerprint) -> bool:
+        return other == self.fingerprint or self._differs(json.dumps(other)) is None
+
+
+class _Planner:
+    def __init__(self, grid: Grid, out: Path, home: list[str]) -> None:
+        self.grid, self.home = grid, home
+        self.folders, self.earlier, self._digest = Folders(out), EarlierStudy(out, grid), cache(Inputs.digest)
+        tables = {name: grid.table(name) for name in grid.envs}
+        self._tested = {
+            name: _Known(make_env(str(each.id), default_split="test", **each.env_kwargs))
+            for name, each in tables.items()
+        }
+        self._trained_on: dict[tuple[str, str], _Known] = {}
+
+    def ready(self, place: Place, name: str) -> Cell:
+        """The cell of an agent that has a name."""
+        task = self._tested[place.env]
+        origin = Origin(made_by="", task=task.fingerprint)
+        folder = self.folders.matching(place, origin.made_by, task.is_same) or self.folders.new(place, origin)
+        return self._cell(place, name, origin, folder, self._player(name, task.env))
+
+    def trained(self, place: Place, recipe: dict[str, Any]) -> Cell:
+        """The cell of an agent to train."""
+        training = self._training(place, recipe)
+        if place[:2] not in self._trained_on:
+            self._trained_on[place[:2]] = _Known(make_env(training.env_id, **training.env_kwargs))
+        task = self._trained_on[place[:2]]
+        training.check(task_of(task.env))
+        inputs = Inputs.of(vars(training), task_factory(training.env_id), options=training.env_kwargs)
+        origin = Origin(made_by=self._digest(inputs), task=task.fingerprint)
+        folder = (
+            self.folders.matching(place, origin.made_by, task.is_same)
+            or self.earlier.folder_of(place, training, inputs, self.folders.unmarked(place))
+            or self.folders.new(place, origin)
+        )
+        return self._cell(place, training, origin, folder, None)
+
+    def _training(self, place: Place, recipe: dict[str, Any]) -> Training:
+        grid, table = self.grid, self.grid.table(place.env)
+        shared = {name: getattr(grid, name) for name in ("validation_episodes", "device", "threads")}
+        if grid.suite is None:
+            return Training.of(str(table.id), table.env_kwargs, recipe, seed=place.seed, **shared)
+        suite = suite_named(grid.suite)
+        task = suite.tasks[place.env]
+        training = Training.of(task.id, task.env_kwargs, recipe, seed=place.seed, budget=suite.steps, **shared)
+        if seen := training.env_kwargs.keys() & task.shift.keys():
+            raise BedError(f"Only the test problems of {place.env} have {min(seen)}, so leave it out of training.")
+        return training
+
+    def _player(self, name: str, env: Any) -> str:
+        """A digest of a named agent: what it holds, the code that builds it, and the files that its options name."""
+        module, _, listed = name.partition(":")
+        options = parse_options(filter(None, listed.split(","))) if "=" in listed else {}
+        builders = [*self.grid.imports, module] if listed and not options else self.grid.imports
+        return self._digest(Inputs.of(name, make_agent(name, env), options=options, modules=builders))
+
+    def _cell(self, place: Place, agent: str | Training, origin: Origin, folder: Path, player: str | None) -> Cell:
+        grid, table, evaluation = self.grid, self.grid.table(place.env), self.grid.evaluation(place.env)
+        env, factory = self._tested[place.env].env, task_factory(str(table.id))
+        common = None if grid.predictor in (None, "env") else self._player(str(grid.predictor), env)
+        judged_by = Inputs.of(table.id, factory, evaluation, player, common, own_source(), options=table.env_kwargs)
+        device = agent.device if isinstance(agent, Training) else grid.device
+        return Cell(
+            place=place,
+            agent=agent,
+            env_id=str(table.id),
+            env_kwargs=table.env_kwargs,
+            factory=factory,
+            evaluation=evaluation,
+            threads=grid.threads,
+            imports=grid.imports,
+            home=self.home,
+            origin=origin,
+            result=folder / f"result-{self._digest(judged_by)[:10]}.npz",
+            seats=self.folders.root / ".gpus" if {device, grid.device} & {"cuda", "auto"} else None,
+        )

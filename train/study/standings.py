@@ -1,0 +1,150 @@
+"""The results of a suite: scaled scores, one number for each agent, and where it stands among the stored baselines."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from bed_envs.support.files import PathLike
+from bed_eval import seeds
+from bed_eval.seeds import Runs
+from bed_eval.tables import number
+from bed_train.study import report
+from bed_train.study.figures import profile_figure, write_figure
+from bed_train.study.results import POOLED, StudyResults, ends, paired, with_ends
+from bed_train.study.stored import Baseline, stored_baselines
+from bed_train.study.suites import SEEDS, Suite, suite_named
+
+STORED = " (stored)"
+_THRESHOLDS = np.arange(-50, 126) / 100
+_BLOCKS = 100  # the problems are resampled in this many blocks, which is faster and has the same variance
+ByTask = dict[str, Runs]
+
+
+def scaled(scores: np.ndarray, zero: np.ndarray, one: np.ndarray) -> np.ndarray:
+    """Scores `(seeds, problems)` whose mean is 0 for those of `zero (problems,)`, and 1 for those of `one`.
+
+    A run's scaled score is a ratio of two means over the same problems. Each value is the run's score plus that
+    problem's first-order effect on the ratio, so the luck that a run shares with the anchors widens no interval.
+    """
+    gains, room = scores.astype(np.float32).astype(float) - zero, one.astype(float) - zero
+    ratio = gains.mean(1, keepdims=True) / room.mean()
+    return ratio + (gains - ratio * room) / room.mean()
+
+
+class SuiteResults(StudyResults):
+    """What `run_study` returns for a suite. Its tables of all tasks are in scaled scores."""
+
+    _TABLES = (*StudyResults._TABLES, "standings", "baselines", "profile")
+
+    @cached_property
+    def suite(self) -> Suite:
+        """The tasks, the budget and the anchors."""
+        return suite_named(str(self.grid.suite))
+
+    @cached_property
+    def scores(self) -> pd.DataFrame:
+        """A row for each task, agent and seed, with its score before and after scaling."""
+        by_place = [
+            self._scaled(place.env, each.comparison.values(place.agent)[None, :, -1], 1).values.mean()
+            for place, each in self.outcomes.items()
+        ]
+        repeats = [len(self.grid.seeds) if place.seed is None else 1 for place in self.outcomes]
+        return super().scores.assign(scaled=np.repeat(by_place, repeats).round(12) if repeats else [])
+
+    @cached_property
+    def standings(self) -> pd.DataFrame:
+        """Each agent and baseline, best first: its interquartile mean with the 95% interval, and each task's mean."""
+        rows = []
+        for agent, runs in (self._ours | self._theirs).items():
+            whole = self._whole(runs)
+            overall = ends(seeds.interquartile_mean(whole)) if whole else [np.nan] * 3
+            rows.append(
+                [agent, *overall, *(runs[env].values.mean() if env in runs else np.nan for env in self.grid.envs)]
+            )
+        table = pd.DataFrame(rows, columns=["agent", *with_ends("iqm"), *self.grid.envs]).round(12)
+        return table.sort_values("iqm", ascending=False, kind="stable", ignore_index=True)
+
+    @cached_property
+    def baselines(self) -> pd.DataFrame:
+        """Each agent against each stored baseline on the same problems, in scaled scores: by task, and over all."""
+        return paired(self._against_baselines())
+
+    @cached_property
+    def profile(self) -> pd.DataFrame:
+        """The performance profile: for each agent and threshold, the share of its runs that score at least that."""
+        rows = []
+        for agent, runs in (self._ours | self._theirs).items():
+            if whole := self._whole(runs):
+                scores = np.concatenate([each.values.mean(1) for each in whole]).round(12)
+                rows += [(agent, threshold, np.mean(scores >= threshold)) for threshold in _THRESHOLDS]
+        return pd.DataFrame(rows, columns=["agent", "threshold", "share"])
+
+    def save(self, folder: PathLike) -> None:
+        """Write what any study does, and the standings, the differences from the baselines and the profile."""
+        super().save(folder)
+        ranked = self.standings.dropna(subset="iqm")
+        write_figure(
+            Path(folder).expanduser(), "profile", profile_figure(ranked, self.profile) if len(ranked) else None
+        )
+
+    def _note(self) -> str:
+        note = (
+            f"Suite {self.suite.name}, with {self.suite.steps:,} steps of training. A task's score is 0 for "
+            f"{self.suite.zero}, and 1 for the optimum or the best known. "
+            "Brackets hold 95% intervals over seeds and problems."
+        )
+        is_whole = len(self.grid.envs) == len(self.suite.tasks) and sorted(self.grid.seeds) == list(SEEDS)
+        return note if is_whole else f"{note} This is not the suite's score, which takes every task and seeds 0 to 2."
+
+    def _shown(self) -> list[pd.DataFrame]:
+        by_task = self.standings[self.grid.envs].map(number)
+        differences = [table[table["env"] == POOLED].drop(columns="env") for table in (self.pairs, self.baselines)]
+        return [report.readable(self.standings).join(by_task), *map(report.readable, differences)]
+
+    def _pooled(self) -> dict[str, list[Runs]]:
+        return {agent: whole for agent, runs in self._ours.items() if (whole := self._whole(runs))}
+
+    def _against_baselines(self) -> Iterator[tuple[str, str, str, list[Runs], list[Runs]]]:
+        for agent, ours in self._ours.items():
+            for other in self.standings["agent"][self.standings["agent"].isin(self._theirs)]:
+                theirs = self._theirs[other]
+                yield from ((env, agent, other, [ours[env]], [theirs[env]]) for env in ours if env in theirs)
+                if self._whole(ours) and self._whole(theirs):
+                    yield POOLED, agent, other, self._whole(ours), self._whole(theirs)
+
+    def _whole(self, runs: ByTask) -> list[Runs]:
+        """The runs on every task, or none if a task lacks them."""
+        return [runs[env] for env in self.grid.envs] if len(runs) == len(self.grid.envs) else []
+
+    @cached_property
+    def _ours(self) -> dict[str, ByTask]:
+        """The study's agents. A task on which a seed failed is left out, since the seeds that are left may flatter."""
+        agents: dict[str, ByTask] = {}
+        failed = {place[:2] for place in self.failures}
+        for env, finals in self._finals.items():
+            for agent, runs in finals.items():
+                if (env, agent) not in failed:
+                    agents.setdefault(agent, {})[env] = self._scaled(env, runs.values, len(self.grid.seeds))
+        return agents
+
+    @cached_property
+    def _theirs(self) -> dict[str, ByTask]:
+        return {
+            name + STORED: {
+                env: self._scaled(env, each.scores[env], len(SEEDS)) for env in self.grid.envs if env in each.scores
+            }
+            for name, each in self._stored.items()
+        }
+
+    @cached_property
+    def _stored(self) -> dict[str, Baseline]:
+        return stored_baselines(self.suite)
+
+    def _scaled(self, env: str, scores: np.ndarray, runs: int) -> Runs:
+        """An agent that played once counts as all of the `runs`, so that an interquartile mean trims alike for all."""
+        zero, one = (self._stored[name].scores[env].mean(0) for name in (self.suite.zero, self.suite.tasks[env].best))
+        values = np.repeat(scaled(scores, zero, one), runs // len(scores), 0)
+        return Runs(values, [str(problem % _BLOCKS) for problem in range(values.shape[1])])
