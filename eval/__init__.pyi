@@ -1,3 +1,4 @@
 from .comparing import compare as compare
 from .comparison import Comparison as Comparison
 from .exact import exact_value as exact_value
+from .scenarios import Scenarios as Scenarios

@@ -1,13 +1,18 @@
 """The `bed-eval` command."""
 
 import argparse
+import json
 import sys
-from collections.abc import Sequence
+import tomllib
+from collections.abc import Mapping, Sequence
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from bed_envs.support.commands import add_env_arguments, parse_options, run_command
 from bed_envs.support.errors import BedError
+from bed_envs.support.files import read_bytes
+from bed_envs.support.importing import import_object
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,6 +28,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         help="names (binoculars:q=4), run folders or module:factory",
     )
     add("--episodes", type=int, metavar="N", help="default: the task's test set, or 1,000 (20 with continuous actions)")
+    add(
+        "--scenarios",
+        nargs="+",
+        action="extend",
+        metavar="TRUTHS",
+        help="operating characteristics under each truth: NAME=JSON, or truths by name in FILE.toml, FILE.json or "
+        "module:DICT; NAME=None is the prior",
+    )
     add("--predictor", metavar="NAME", help='let one predictor decide for all: "env", an agent or a run folder')
     add(
         "--out", type=Path, metavar="DIR", help="for results.json, episodes.csv and figures; default: a new runs/eval-N"
@@ -43,11 +56,14 @@ def _evaluate(arguments: argparse.Namespace) -> int:
 
     if arguments.resume and arguments.out is None:
         raise BedError("--resume needs --out, the folder of the comparison to go on with.")
+    if arguments.exact and arguments.scenarios:
+        raise BedError("--exact gives the value under the task's own prior, so it can't go with --scenarios.")
     set_threads(arguments.threads)
     out = arguments.out or next(path for n in count(1) if not (path := Path(f"runs/eval-{n}")).exists())
     env = make_env(arguments.env_id, default_split="test", **parse_options(arguments.env_kwargs))
     names = "predictor", "resume", "overwrite", "batch", "device", "contrastive"
     options = {name: getattr(arguments, name) for name in names}
+    options |= {"scenarios": _scenarios(arguments.scenarios)} if arguments.scenarios else {}
     comparison = compare(
         env, arguments.agents, arguments.episodes, arguments.seed, out=out, progress=sys.stderr.isatty(), **options
     )
@@ -60,3 +76,27 @@ def _evaluate(arguments: argparse.Namespace) -> int:
             print(f"  {exact_value(env, name):.4f}  {name}")
     print(f"\nResults and figures are in {out}")
     return 1 if comparison.failures else 0
+
+
+def _scenarios(words: Sequence[str]) -> dict[str, Any]:
+    """The truths that the words of --scenarios name."""
+    scenarios: dict[str, Any] = {}
+    for word in words:
+        named = _truths(word)
+        if not isinstance(named, Mapping):
+            raise BedError(f'{word} must hold truths by name, such as {{"null": ...}}, not {named!r:.200}.')
+        if twice := scenarios.keys() & named.keys():
+            raise BedError(f"The scenario {min(twice)!r} is given twice.")
+        scenarios |= named
+    return scenarios
+
+
+def _truths(word: str) -> Any:
+    parse = {".toml": tomllib.loads, ".json": json.loads}.get(Path(word).suffix.lower())
+    if parse is None:
+        return import_object(word) if ":" in word and "=" not in word else parse_options([word])
+    content = read_bytes(word)
+    try:
+        return parse(content.decode("utf-8-sig"))
+    except ValueError as error:
+        raise BedError(f"{word} can't be read ({error}).") from error

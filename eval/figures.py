@@ -45,7 +45,7 @@ def draw_curves(
         xlabel="mean cost so far (marker: the end)" if costs else "experiments",
         ylabel=comparison.settings["utility"] if metric == "utility" else metric.replace("_", " "),
     )
-    if metric == "utility" and (price := comparison.settings.get("price")):
+    if metric == "utility" and isinstance(price := comparison.settings.get("price"), int | float) and price:
         _draw_price(axes, comparison, price)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
     axes.spines[["top", "right"]].set_visible(False)

@@ -23,6 +23,7 @@ from bed_envs.core.task import Task
 Curves = dict[str, np.ndarray]  # (episodes, T + 1) each
 AtEnd = Callable[[State, Truth], dict[str, torch.Tensor]]  # further scores (B,) of episodes that have ended
 _TIMED_STEPS = 5
+_TRUTH = "truth."
 _OF_ONE_STEP = ("repeated", "cost")  # these are 0 after the end
 
 
@@ -31,8 +32,22 @@ class Record(NamedTuple):
 
     rows: np.ndarray  # (episodes, T), the designs' rows in the pool; -1 in a box
     designs: np.ndarray  # (episodes, T, D), as the observations show them
-    outcomes: np.ndarray  # (episodes, T)
+    outcomes: np.ndarray  # (episodes, T), or (episodes, T, R)
     decisions: np.ndarray  # (episodes, ...), the last, as `info["decision"]` shows it
+    truth: dict[str, np.ndarray]  # (episodes, ...), each true parameter by name; empty if the task has none
+
+    @classmethod
+    def taken_from(cls, arrays: dict[str, np.ndarray]) -> "Record":
+        """The inverse of `arrays`. It removes its own entries, and leaves any others."""
+        names = [name for name in arrays if name.startswith(_TRUTH)]
+        truth = {name.removeprefix(_TRUTH): arrays.pop(name) for name in names}
+        return cls(arrays.pop("rows"), arrays.pop("designs"), arrays.pop("outcomes"), arrays.pop("decisions"), truth)
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """The fields by name, with each true parameter as "truth.NAME"."""
+        fields = self._asdict()
+        truth = {_TRUTH + name: values for name, values in fields.pop("truth").items()}
+        return fields | truth
 
 
 def batch_size(layout: Layout) -> int:
@@ -54,7 +69,7 @@ def play(
 ) -> Curves:
     """Every score at every step, with `predictor` making the decisions. An episode that ends keeps its last scores.
 
-    With `record`, also the fields of a `Record`.
+    With `record`, also the `arrays` of a `Record`.
     """
     state, truth = problem
     if isinstance(agent, Outsider) and not agent.batched and len(state) > 1:
@@ -92,9 +107,14 @@ def _record(kept: Curves, simulator: Simulator, playing: np.ndarray) -> None:
     state, decision = simulator.state, simulator.task.report(simulator.decision).cpu().numpy()
     if simulator.steps_taken == 0:
         shape = len(state), simulator.task.layout.horizon
-        kept["rows"], kept["outcomes"] = np.full(shape, -1), np.full(shape, np.nan, np.float32)
-        kept["designs"] = np.full((*shape, state.history_x.shape[2]), np.nan, np.float32)
-        kept["decisions"] = decision.copy()
+        first = Record(
+            rows=np.full(shape, -1),
+            designs=np.full(shape + state.history_x.shape[2:], np.nan, np.float32),
+            outcomes=np.full(shape + state.history_y.shape[2:], np.nan, np.float32),
+            decisions=decision.copy(),
+            truth={name: true.cpu().numpy() for name, true in simulator.task.parameters(simulator.truth).items()},
+        )
+        kept |= first.arrays()
         return
     ran, kept["decisions"][playing] = state.history_mask[:, -1].cpu().numpy(), decision
     for name, history in (("rows", state.history_row), ("designs", state.history_x), ("outcomes", state.history_y)):

@@ -15,6 +15,13 @@ class Estimate(NamedTuple):
     high: np.ndarray
 
 
+def share(happened: np.ndarray) -> Estimate:
+    """How often something `happened (episodes,)`. The interval is Wilson's, so it has a width at 0 and at 1 too."""
+    p, z2 = happened.mean(), 1.96**2 / len(happened)
+    centre, half = (p + z2 / 2) / (1 + z2), np.sqrt(z2 * p * (1 - p) + z2**2 / 4) / (1 + z2)
+    return Estimate(p, np.sqrt(p * (1 - p) / len(happened)), np.clip(centre - half, 0, p), np.clip(centre + half, p, 1))
+
+
 def estimate(values: np.ndarray, groups: np.ndarray | None = None) -> Estimate:
     """The mean of `values (episodes, ...)` over the episodes.
 
@@ -26,7 +33,7 @@ def estimate(values: np.ndarray, groups: np.ndarray | None = None) -> Estimate:
         cluster = np.unique(groups, return_inverse=True)[1]
     count, mean = cluster.max() + 1, values.mean(0)
     totals = np.zeros((count, *values.shape[1:]))
-    np.add.at(totals, cluster, values - mean)
+    np.add.at(totals, cluster, (values - mean) * (values != values[0]).any(0))  # rounding gives a constant no error
     se = np.sqrt((totals**2).sum(0) * (count / (count - 1) if count > 1 else np.nan)) / len(values)
     half = stdtrit(count - 1, 0.975) * se
     return Estimate(mean, se, mean - half, mean + half)

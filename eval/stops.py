@@ -40,6 +40,8 @@ def stop_map(comparison: Comparison, agents: list[str] | None = None) -> Figure:
 
 
 def _optimal(comparison: Comparison) -> dict[str, Curves]:
+    if comparison.settings.get("truth") is not None:  # it would be played on other problems than the agents were
+        return {}
     with suppress(BedError):  # the trial is too large to solve, or its task is not registered here
         task = make_task(comparison.settings["env_id"], **comparison.settings["env_kwargs"])
         problems = task.sample(_OPTIMAL_EPISODES, stream(0, "stop map"))

@@ -1,6 +1,7 @@
 """A comparison's files: which of them are ours to replace, and reading them back with checks."""
 
 import io
+from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -81,7 +82,8 @@ def read_results(folder: Path) -> tuple[Summary, list[str], dict[str, dict[str, 
     """The summary, each episode's data set, and each agent's scores `(episodes, T + 1)`. Rows may be in any order."""
     import pandas as pd
 
-    summary = read_document(folder / SUMMARY, KIND, VERSION, Summary, "Give the folder of a comparison.")
+    advice = "Give the folder of a comparison. One with scenarios opens with Scenarios.load."
+    summary = read_document(folder / SUMMARY, KIND, VERSION, Summary, advice)
     content, data_sets, curves = read_bytes(folder / EPISODES), [], {}
     try:
         table = pd.read_csv(io.BytesIO(content), dtype=str, keep_default_na=False)
@@ -103,7 +105,7 @@ def packed_records(records: list[Record | None]) -> bytes:
     """The content of designs.npz: arrays such as "0.designs", numbered in the order of the agents."""
     arrays: dict[str, Any] = {KIND: VERSION}
     for index, record in enumerate(records):
-        arrays |= {f"{index}.{name}": array for name, array in record._asdict().items()} if record else {}
+        arrays |= {f"{index}.{name}": array for name, array in record.arrays().items()} if record else {}
     np.savez_compressed(buffer := io.BytesIO(), **arrays)
     return buffer.getvalue()
 
@@ -117,8 +119,12 @@ def read_records(folder: Path, summary: Summary) -> dict[str, Record]:
             f"{folder / DESIGNS} is damaged, or is another comparison's. Remove it to load the scores alone."
         )
     with np.load(io.BytesIO(content)) as arrays:
-        stored = {name: index for index, name in enumerate(summary.agents) if f"{index}.rows" in arrays}
-        return {name: Record(*(arrays[f"{i}.{field}"] for field in Record._fields)) for name, i in stored.items()}
+        by_agent: dict[str, dict[str, np.ndarray]] = defaultdict(dict)
+        for key in arrays:
+            index, _, field = key.partition(".")
+            by_agent[index][field] = arrays[key]
+    numbered = {name: by_agent[str(index)] for index, name in enumerate(summary.agents)}
+    return {name: Record.taken_from(fields) for name, fields in numbered.items() if fields}
 
 
 def _scores(agent: str, rows: Any, means: dict[str, np.ndarray], episodes: int) -> dict[str, np.ndarray]:

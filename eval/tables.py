@@ -1,11 +1,12 @@
 """A comparison as text."""
 
 import io
+from collections.abc import Sequence
 
 import numpy as np
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from bed_eval.bounds import BOUNDS
@@ -46,68 +47,81 @@ def has_costs(comparison: Comparison) -> bool:
     return any("spent" in result.curves for result in comparison.agents.values())
 
 
-def _with_costs(comparison: Comparison) -> tuple[list[str], list[list[str]]]:
-    """The header and the rows of the final scores, ranked by net utility."""
-    metrics = ["net_utility", "utility", "spent", *task_metrics(comparison)]
-    ranked = sorted(comparison.agents.items(), key=lambda item: -item[1].curves["net_utility"][:, -1].mean())
-    rows = [
-        [name, result.predictor, *(with_error(comparison.estimate(result.curves[each][:, -1])) for each in metrics)]
-        for name, result in ranked
-    ]
-    return ["agent", "decides with", *(metric.replace("_", " ") for metric in metrics)], rows
-
-
 def as_text(comparison: Comparison) -> str:
-    """Three tables: utility, paired differences from the first agent, and speed and calibration."""
-    settings, console = comparison.settings, Console(file=(text := io.StringIO()), width=200)
-
-    def show(title: str, header: list[str], rows: list[list[str]]) -> None:
-        table = Table(*header, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-        for row in rows:
-            table.add_row(*map(Text, row))
-        console.print(Text(f"\n{title}"), table)
-
-    sets = len(set(comparison.data_sets))
+    """The scores, the paired differences from the first agent, any bounds, and speed and calibration."""
+    settings, sets = comparison.settings, len(set(comparison.data_sets))
     clusters = f" on {sets} data sets, by which errors are clustered" if sets > 1 else ""
-    console.print(
-        Text(f"{settings['env_id']}: {settings['episodes']:,} paired episodes{clusters}; seed {settings['seed']}.")
-    )
+    parts = [f"{settings['env_id']}: {settings['episodes']:,} paired episodes{clusters}; seed {settings['seed']}."]
     if comparison.agents:
-        (first, *others), metrics = comparison.agents, task_metrics(comparison)
-        horizon = comparison.values(first).shape[1] - 1
-        steps = sorted({0, 10 if horizon > 20 else round(0.4 * horizon), horizon})
-        utility, cost = [], []
-        for name, result in comparison.agents.items():
-            curves, values = result.curves, result.curves["utility"]
-            columns = [*values[:, steps].T, values[:, 1:].mean(1), *(curves[metric][:, -1] for metric in metrics)]
-            utility.append([name, result.predictor, *(with_error(comparison.estimate(each)) for each in columns)])
-            final = [
-                number(curves[metric][:, -1].mean()) for metric in ("expected_utility", "utility", "log_likelihood")
-            ]
-            cost.append(
-                [name, f"{1000 * result.design_seconds:.2f}", f"{curves['repeated'][:, 1:].mean():.1%}", *final]
-            )
-        header = ["agent", "decides with", *(f"step {step}" for step in steps), "all steps", *metrics]
-        if has_costs(comparison):
-            show(f"At the end, best first ({settings['utility']}), mean ± standard error", *_with_costs(comparison))
-        else:
-            show(f"Realised utility ({settings['utility']}), mean ± standard error", header, utility)
-        if others:
-            kinds = {f"step {horizon}": (-1, "utility"), "all steps": (None, "utility")}
-            kinds = {"net utility": (-1, "net_utility"), "spent": (-1, "spent")} if has_costs(comparison) else kinds
-            gaps = [
-                [name, *(with_interval(comparison.difference(name, first, *kind)) for kind in kinds.values())]
-                for name in others
-            ]
-            show(f"Paired difference from {first}, with its 95% interval", ["agent", *kinds], gaps)
-        if "contrastive" in settings:
-            last = {name: [comparison.values(name, bound)[:, -1] for bound in BOUNDS] for name in comparison.agents}
-            rows = [[name, *(with_error(comparison.estimate(each)) for each in last[name])] for name in last]
-            cap = f"L = {settings['contrastive']:,} caps sPCE at {np.log1p(settings['contrastive']):.2f}"
-            header = ["agent", "sPCE (lower)", "sNMC (upper)", "adaptive lower", "adaptive upper"]
-            show(f"Bounds on the information gained, in nats; {cap}", header, rows)
-        header = ["agent", "ms a design", "repeated", "expected", "realised", "log-likelihood"]
-        show("Speed, and calibration at the end", header, cost)
-    for name, reason in comparison.failures.items():
-        console.print(Text(f"\nFAILED {name}: {reason}"), soft_wrap=True)
+        parts.append(_at_the_end(comparison) if comparison.metric == "net_utility" else _by_step(comparison))
+        parts += [_differences(comparison)] if len(comparison.agents) > 1 else []
+        parts += [_bounds(comparison)] if "contrastive" in settings else []
+        parts.append(_speed(comparison))
+    parts += [f"FAILED {name}: {reason}" for name, reason in comparison.failures.items()]
+    return "\n\n".join(parts)
+
+
+def table(title: str, header: list[str], rows: list[list[str]]) -> str:
+    """Aligned columns under a title. No cell is read as markup."""
+    grid = Table(*(Column(Text(name)) for name in header), box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for row in rows:
+        grid.add_row(*map(Text, row))
+    Console(file=(text := io.StringIO()), width=200).print(Text(title), grid)
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+
+def _at_the_end(comparison: Comparison) -> str:
+    metrics = ["net_utility", "utility", *["spent"] * has_costs(comparison), *task_metrics(comparison)]
+    ranked = sorted(comparison.agents, key=lambda name: -comparison.values(name)[:, -1].mean())
+    rows = [[name, comparison.agents[name].predictor, *_final(comparison, name, metrics)] for name in ranked]
+    header = ["agent", "decides with", *(metric.replace("_", " ") for metric in metrics)]
+    return table(f"At the end, best first ({comparison.settings['utility']}), mean ± standard error", header, rows)
+
+
+def _by_step(comparison: Comparison) -> str:
+    horizon, metrics, rows = _horizon(comparison), task_metrics(comparison), []
+    steps = sorted({0, 10 if horizon > 20 else round(0.4 * horizon), horizon})
+    for name, result in comparison.agents.items():
+        values = result.curves["utility"]
+        by_step = [with_error(comparison.estimate(each)) for each in (*values[:, steps].T, values[:, 1:].mean(1))]
+        rows.append([name, result.predictor, *by_step, *_final(comparison, name, metrics)])
+    header = ["agent", "decides with", *(f"step {step}" for step in steps), "all steps", *metrics]
+    return table(f"Realised utility ({comparison.settings['utility']}), mean ± standard error", header, rows)
+
+
+def _differences(comparison: Comparison) -> str:
+    first, *others = comparison.agents
+    kinds = {f"step {_horizon(comparison)}": (-1, "utility"), "all steps": (None, "utility")}
+    if comparison.metric == "net_utility":
+        charges = [name for name in ("net_utility", "spent", "harm") if name in comparison.agents[first].curves]
+        kinds = {name.replace("_", " "): (-1, name) for name in charges}
+    rows = [
+        [name, *(with_interval(comparison.difference(name, first, *kind)) for kind in kinds.values())]
+        for name in others
+    ]
+    return table(f"Paired difference from {first}, with its 95% interval", ["agent", *kinds], rows)
+
+
+def _bounds(comparison: Comparison) -> str:
+    draws = comparison.settings["contrastive"]
+    title = f"Bounds on the information gained, in nats; L = {draws:,} caps sPCE at {np.log1p(draws):.2f}"
+    header = ["agent", "sPCE (lower)", "sNMC (upper)", "adaptive lower", "adaptive upper"]
+    return table(title, header, [[name, *_final(comparison, name, BOUNDS)] for name in comparison.agents])
+
+
+def _speed(comparison: Comparison) -> str:
+    rows = []
+    for name, result in comparison.agents.items():
+        final = [result.curves[metric][:, -1].mean() for metric in ("expected_utility", "utility", "log_likelihood")]
+        repeated = result.curves["repeated"][:, 1:].mean()
+        rows.append([name, f"{1000 * result.design_seconds:.2f}", f"{repeated:.1%}", *map(number, final)])
+    header = ["agent", "ms a design", "repeated", "expected", "realised", "log-likelihood"]
+    return table("Speed, and calibration at the end", header, rows)
+
+
+def _final(comparison: Comparison, agent: str, metrics: Sequence[str]) -> list[str]:
+    return [with_error(comparison.estimate(comparison.values(agent, metric)[:, -1])) for metric in metrics]
+
+
+def _horizon(comparison: Comparison) -> int:
+    return comparison.values(next(iter(comparison.agents))).shape[1] - 1

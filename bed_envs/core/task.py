@@ -105,6 +105,10 @@ class Task(Brief, ABC):
         """The same problems with another truth: `parameters` in the prior's own form, or a distribution of them."""
         raise BedError(f"{self.env_id} has no parameters to fix. A ModelTask, Trial-v0 and Diagnosis-v0 have.")
 
+    def parameters(self, truth: Truth) -> dict[str, Tensor]:
+        """What `with_parameters` fixes, `(B, ...)` by name, for a comparison's records."""
+        return {}
+
     def metrics(self, decision: Tensor, state: State, truth: Truth) -> dict[str, Tensor]:
         """Further scores `(B,)` for `info` and comparisons."""
         return {}

@@ -79,10 +79,15 @@ class Diagnosis(Task):
             hidden = torch.full((size,), number, device=rng.device)
         return Problem(problem.state, self._truth(hidden, rng))
 
+    def parameters(self, truth: Truth) -> dict[str, Tensor]:
+        """The hidden state's number `(B,)`."""
+        return {"state": truth.parameters[:, 0].long()}
+
     def _truth(self, hidden: Tensor, rng: torch.Generator) -> Truth:
         panel = self.panel.to(rng.device)
         outcomes = uniform(rng, len(hidden), self.layout.n_candidates) < panel.p_positive.index_select(1, hidden).T
-        return Truth.of(outcomes.float(), panel.utility.index_select(0, hidden).float())
+        payoffs = panel.utility.index_select(0, hidden).float()
+        return Truth.of(outcomes.float(), payoffs, parameters=hidden.unsqueeze(1).float())
 
     def vocabulary(self) -> Vocabulary:
         """Tests by their numbers, positive results as 1, and the chance of each hidden state."""

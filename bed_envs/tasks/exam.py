@@ -71,6 +71,10 @@ class Exam(Task):
         ability = torch.full_like(problem.truth.parameters, check_number("the ability", parameters))
         return self._answering(problem.state, ability, rng)
 
+    def parameters(self, truth: Truth) -> dict[str, Tensor]:
+        """The ability `(B,)`."""
+        return {"ability": truth.parameters[:, 0]}
+
     def _answering(self, state: State, ability: Tensor, rng: torch.Generator) -> Problem:
         answers = uniform(rng, *state.action_mask.shape) < chance_right(state.candidates, ability)[..., 0]
         payoffs = torch.cat([ability < self.cut, ability >= self.cut], 1)

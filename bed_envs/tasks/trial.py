@@ -59,6 +59,10 @@ class Trial(Task):
             raise BedError(f"The parameters of this trial are {arms} success rates from 0 to 1, not {parameters!r}.")
         return Problem(problem.state, self._truth(rates.to(problem.truth.values), rng))
 
+    def parameters(self, truth: Truth) -> dict[str, Tensor]:
+        """The arms' success rates `(B, K)`."""
+        return {"rates": truth.values}
+
     def _truth(self, rates: Tensor, rng: torch.Generator) -> Truth:
         patients = (uniform(rng, *rates.shape, self.layout.horizon) < rates[..., None]).float()
         return Truth.of(patients[..., 0], rates, repeats=patients)

@@ -74,7 +74,7 @@ def test_a_failure_keeps_the_rest_and_resuming_finishes_it(tmp_path):
         compare(env, ["random"], out=tmp_path, **options)
     with pytest.raises(BedError, match="seed=0"):
         compare(env, ["random"], out=tmp_path, seed=1, resume=True, **options)
-    resumed = compare(env, {"mine": Fragile(10)}, out=tmp_path, resume=True, **options)  # too few calls to start again
+    resumed = compare(env, {"mine": Fragile(16)}, out=tmp_path, resume=True, **options)  # too few calls for all
     assert (
         resumed.values("mine", "expected_utility")
         == compare(env, {"mine": Fragile(99)}, **options).values("mine", "expected_utility")
@@ -101,7 +101,7 @@ def test_the_command(tmp_path, monkeypatch, capsys):
     )
     base = ["TopK-v0", "--episodes", "3", "--env-kwargs", "horizon=2", "--agents"]
     assert main([*base, "my_agents:build", "ucb:kappa=1"]) == 0 and main([*base, "random", "bellman"]) == 1
-    assert (tmp_path / "runs/eval-2/results.json").exists() and "needs a panel" in capsys.readouterr().out
+    assert (tmp_path / "runs/eval-2/results.json").exists() and "FAILED bellman" in capsys.readouterr().out
     for arguments, message in [
         (["Top-v0", "--agents", "ei"], "'TopK-v0'"),
         ([*base, "ie"], "Unknown agent"),

@@ -10,10 +10,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from torch.distributions import Normal
 
 from bed_agents import TNDP, make_agent
-from bed_envs import BedError
-from bed_eval import Comparison, compare, comparing
+from bed_envs import BedError, ModelTask
+from bed_eval import Comparison, compare, contest
 
 SOURCE = """
 OFFSET = {offset}
@@ -32,10 +33,15 @@ def env():
 @pytest.fixture
 def played(monkeypatch):
     """The batches that were played and not read. No figures are drawn."""
-    batches, play = [], comparing.play
-    monkeypatch.setattr(comparing, "play", lambda *given, **named: batches.append(1) or play(*given, **named))
+    batches, play = [], contest.play
+    monkeypatch.setattr(contest, "play", lambda *given, **named: batches.append(1) or play(*given, **named))
     monkeypatch.setattr("bed_eval.figures.write_figures", lambda *_: None)
     return batches
+
+
+class Dice:
+    def predict(self, obs):
+        return np.random.choice(obs["action_mask"].nonzero()[0]), None
 
 
 def mine(offset=0, shift=0, skip=0, comment=""):
@@ -46,8 +52,8 @@ def mine(offset=0, shift=0, skip=0, comment=""):
 @pytest.mark.parametrize(
     ("first", "second", "again"),
     [
-        (lambda env: "ucb:kappa=0", lambda env: "ucb:kappa=0", False),
-        (lambda env: "tndp", lambda env: TNDP.pretrained("TopK-v0"), False),
+        (lambda env: make_agent("ucb:kappa=0", env), lambda env: make_agent("ucb", env, kappa=0), False),
+        (lambda env: Dice(), lambda env: Dice(), False),
         (lambda env: mine(), lambda env: mine(comment="# a remark\n"), False),
         (lambda env: "ei", lambda env: "pi", True),
         (lambda env: make_agent("ucb", env, kappa=0), lambda env: make_agent("ucb", env, kappa=9), True),
@@ -56,11 +62,29 @@ def mine(offset=0, shift=0, skip=0, comment=""):
         (lambda env: mine(), lambda env: mine(offset=1), True),
     ],
 )
-def test_a_batch_is_reused_only_for_the_same_options_and_code(env, played, tmp_path, first, second, again):
-    compare(env, {"a": first(env)}, 3, out=tmp_path)
-    resumed = compare(env, {"a": second(env)}, 3, out=tmp_path, resume=True)
-    assert len(played) == 1 + again
-    assert (resumed.values("a") == compare(env, {"a": second(env)}, 3).values("a")).all()
+def test_batches_are_kept_only_if_the_first_is_played_alike(env, played, tmp_path, first, second, again):
+    compare(env, {"a": first(env)}, 12, batch=4, out=tmp_path)
+    resumed = compare(env, {"a": second(env)}, 12, batch=4, out=tmp_path, resume=True)
+    assert len(played) == 3 + (3 if again else 1)
+    fresh = compare(env, {"a": second(env)}, 12, batch=4)
+    assert (resumed.record("a").rows == fresh.record("a").rows).all()
+
+
+def test_an_edited_model_is_played_again(played, tmp_path):
+    def task(noise):
+        return ModelTask(
+            Normal(0.0, 1.0), lambda mean, x: Normal(mean, noise), candidates=[0, 1], estimate=lambda x: x, horizon=2
+        )
+
+    compare(task(1.0), ["random"], 8, batch=4, out=tmp_path)
+    resumed = compare(task(1.1), ["random"], 8, batch=4, out=tmp_path, resume=True)
+    assert (resumed.values("random") == compare(task(1.1), ["random"], 8, batch=4).values("random")).all()
+
+
+def test_the_global_generators_are_left_as_they_were(env):
+    np.random.seed(5)
+    compare(env, [Dice()], 2)
+    assert np.random.random() == np.random.RandomState(5).random()
 
 
 def test_a_failed_write_is_not_the_agent_s_failure(env, tmp_path, monkeypatch):
@@ -117,7 +141,7 @@ def test_compare_changes_no_agent(env):
 
 def test_networks_are_moved_as_copies():
     agent = make_agent("tndp-rs", "DecisionAL-v0")
-    moved = comparing._on_device(agent, torch.device("meta"))
+    moved = contest.on_device(agent, torch.device("meta"))
     assert moved.predictor.network.trust.is_meta and agent.predictor.network.trust.is_cpu
 
 

@@ -48,7 +48,7 @@ class Outcome(NamedTuple):
         }
         about |= {"predictor": result.predictor, "design_seconds": result.design_seconds, "learning": self.learning}
         text = np.frombuffer(to_json(KIND, VERSION, about).encode(), np.uint8)
-        arrays: dict[str, Any] = {"about": text, **result.curves, **result.record._asdict()}
+        arrays: dict[str, Any] = {"about": text, **result.curves, **result.record.arrays()}
         np.savez_compressed(buffer := io.BytesIO(), **arrays)
         return buffer.getvalue()
 
@@ -59,7 +59,7 @@ class Outcome(NamedTuple):
             with np.load(path) as saved:
                 arrays = dict(saved)
             about = from_json(arrays.pop("about").tobytes(), KIND, VERSION, path)
-            record = Record(*map(arrays.pop, Record._fields))
+            record = Record.taken_from(arrays)
             agents = {about["agent"]: AgentResult(arrays, about["predictor"], about["design_seconds"], record)}
             return cls(Comparison(about["settings"], about["data_sets"], agents), about["learning"])
         return None
