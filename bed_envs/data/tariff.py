@@ -53,6 +53,11 @@ class Tariff(Batch):
         unpaid = done.to(self.own.dtype) @ self.sharers.T == 0
         return self.own + (unpaid * self.fees) @ self.sharers
 
+    def total(self, tests: Tensor) -> Tensor:
+        """What each set of `tests (..., N)` costs, `(...)`."""
+        tests = tests.to(self.own.dtype)
+        return tests @ self.own + (tests @ self.sharers.T).sign() @ self.fees
+
     def free(self) -> list[int]:
         """The tests that cost nothing, even as the first."""
         return (self._as_first() == 0).nonzero()[:, 0].tolist()

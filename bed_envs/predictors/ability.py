@@ -22,6 +22,13 @@ def chance_right(items: Tensor, ability: Tensor) -> Tensor:
     return torch.addcmul(c, d - c, (a * (ability[:, None] - b)).sigmoid()).clamp(1e-6, 1 - 1e-6)
 
 
+def fisher_information(items: Tensor, ability: Tensor) -> Tensor:
+    """The squared slope of `chance_right`, over the answer's variance, `(B, P, S)`."""
+    a, b, c, d = items[..., :4, None].unbind(2)
+    rise, right = (a * (ability[:, None] - b)).sigmoid(), chance_right(items, ability)
+    return (a * (d - c) * rise * (1 - rise)).square() / (right * (1 - right))
+
+
 @dataclass(frozen=True, eq=False)
 class Ability:
     """Ability is N(0, 1). A design is an item's a, b, c and d, and then two zeros; a target may be fail or pass.
@@ -29,7 +36,7 @@ class Ability:
     The grid is Gauss-Legendre's on each side of the `cut`, so the chance of being above it has no error from rounding.
     """
 
-    label = "exact posterior"
+    label, exact = "exact posterior", True
     cut: float
 
     @cached_property

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from bed_envs.predictors.profiles import Tables
+from bed_envs.support.memory import LastCall
 from bed_envs.support.seeding import integers, normal, stream, uniform
 
 Cases = tuple[Tensor, Tensor]  # scores (n, N), NaN for a test that a case lacks, and diagnoses (n,)
@@ -18,12 +20,18 @@ _PROFILES_A_CLASS, _SMOOTHING = (1, 4, 12), (1.0, 5.0, 25.0, 125.0)
 _EM_STEPS, _SHARPENING_STEPS, _PATIENCE = 30, 400, 80
 
 
-def fit_tables(train: Cases, validation: Cases, labels: Sequence[np.ndarray | None], classes: int) -> Tables:
+def _contents(train: Cases, validation: Cases, labels: Sequence[np.ndarray | None]) -> list[Tensor]:
+    levels = torch.tensor([0 if each is None else len(each) for each in labels])
+    return [part.nan_to_num(1e9) for part in (*train, *validation, levels)]
+
+
+@partial(LastCall, key=_contents)  # a task is built again for each split, price and copy
+def fit_tables(train: Cases, validation: Cases, labels: Sequence[np.ndarray | None]) -> Tables:
     """The model, of several sizes and smoothings, that best diagnoses the `validation` cases from some of their tests.
 
     `labels` has the scores of each test's labels, or None for a test of numbers.
     """
-    scores, diagnoses = (part[:_MOST_CASES] for part in train)
+    (scores, diagnoses), classes = (part[:_MOST_CASES] for part in train), int(train[1].max()) + 1
     blank = _binned(scores.numpy(), diagnoses.numpy(), labels)
     bins, rng = blank.bins(scores), stream(0, "profiles")
     drawn = integers(rng, len(validation[0]), 4096)

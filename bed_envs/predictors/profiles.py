@@ -41,6 +41,7 @@ class Profiles:
 
     label = "latent class model"
     tables: Tables
+    exact: bool = False  # the tables are the prior itself, and not a fit
 
     @cached_property
     def on(self) -> LastCall[Tables]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Mapping
-from copy import copy
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -59,7 +58,8 @@ class Workup(Task):
         if data is None:
             if outcome is not None or held_out is not None or ignore or categorical:
                 raise BedError("outcome, held_out, ignore and categorical describe a table. Give it as data=.")
-            self.tests, self.classes, self.predictor = clinic.TESTS, clinic.DIAGNOSES, Profiles(clinic.tables())
+            self.tests, self.classes = clinic.TESTS, clinic.DIAGNOSES
+            self.predictor = Profiles(clinic.tables(), exact=True)
             costs, fees = clinic.COSTS | dict(costs or {}), clinic.FEES if fees is None else fees
         elif outcome is None:
             raise BedError("Name the column of diagnoses with outcome=.")
@@ -91,9 +91,7 @@ class Workup(Task):
             warnings.warn(note, stacklevel=2)
         self.splits = {name: tuple(map(torch.from_numpy, cases)) for name, cases in splits.items()}
         labels = [test.scores if test.column.levels else None for test in self.tests]
-        self.predictor = Profiles(
-            fit_tables(self.splits["train"], self.splits["validation"], labels, len(self.classes))
-        )
+        self.predictor = Profiles(fit_tables(self.splits["train"], self.splits["validation"], labels))
         self.n_cases = len(splits[self.split or "test"].scores)
 
     def sample(self, size: int, rng: torch.Generator) -> Problem:
@@ -118,10 +116,7 @@ class Workup(Task):
 
     def validation(self) -> Task:
         """The same task on the validation cases."""
-        twin = copy(self)
-        if self.splits:
-            twin.split, twin.n_cases = "validation", len(self.splits["validation"][0])
-        return twin
+        return self.remake(split="validation") if self.splits else self
 
     def costs_after(self, done: Tensor) -> Tensor:
         """Each test's own cost, and the fees that are not paid yet."""
