@@ -12,7 +12,7 @@ import torch
 
 from bed_agents.core.registry import make_agent
 from bed_envs.support.devices import resolve_device
-from bed_train.bench.timing import median_seconds
+from bed_train.bench.timing import clock, median_seconds
 
 DESIGNS = [("tndp", "DecisionAL-v0"), ("tndp", "TopK-v0"), ("ei", "TopK-v0")]
 
@@ -34,6 +34,23 @@ def env_steps(problems: int, device: str, seconds: float) -> dict[str, float]:
     looped = rate([gym.make("DecisionAL-v0") for _ in range(problems)], 1)
     batched = rate([gym.make_vec("DecisionAL-v0", problems, device=device)], problems, device)
     return {"single": single, "looped": looped, "batched": batched, "speedup": batched / looped}
+
+
+def random_steps(env_id: str, size: int, seconds: float, **options: Any) -> float:
+    """Steps a second under uniform actions, resets included: of one env if `size` is 1, and else of a batched one."""
+    env: Any = gym.make(env_id, **options) if size == 1 else gym.make_vec(env_id, size, **options)
+    layout = env.unwrapped.task.layout
+    env.action_space.seed(0)
+    actions = [env.action_space.sample() for _ in range(layout.horizon if size > 1 else max(layout.horizon, 200))]
+    env.reset(seed=0)
+    steps, start = 0, clock()
+    while not steps or clock() - start < seconds:  # whole episodes, since a later step may cost more
+        for action in actions:
+            ended = env.step(action)[2]
+            if size == 1 and ended:
+                env.reset()
+        steps += size * len(actions)
+    return steps / (clock() - start)
 
 
 def trial_steps(problems: int, device: str, seconds: float) -> dict[str, float]:
