@@ -85,7 +85,7 @@ def check_allowed(task: Brief, state: State) -> None:
     for problem in (must_go_on & ~reopened(task, state).action_mask.any(1)).nonzero()[:1, 0].tolist():
         count = int(results[problem])
         raise BedError(
-            f"The rule `allowed` of {task.env_id} allows no design for row {count + 1} of the study, after {count} "
+            f"The rule `allowed` of {task.env_id} allows no design for row {count} of the study, after {count} "
             "results. Let it allow one. To end a study early by a rule, give the task a price, which may be 0."
         )
 

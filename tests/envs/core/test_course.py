@@ -72,12 +72,12 @@ def test_the_reward_is_charged_the_expected_harm_and_the_score_the_true_one():
 
 
 def test_a_rule_that_allows_nothing_is_an_error_unless_the_study_can_stop():
-    with pytest.raises(BedError, match="no design for row 1"):
+    with pytest.raises(BedError, match="no design for row 0"):
         make(Ladder, price=0.0, closes_after=0).reset(seed=0)
     env = make(Ladder, closes_after=1)
     env.reset(seed=0)
     env.step(0)
-    with pytest.raises(BedError, match="no design for row 2"):
+    with pytest.raises(BedError, match="no design for row 1"):
         env.step(0)
     assert len(env.history()[1]) == 1
     env = make(Ladder, price=0.0, closes_after=1)
