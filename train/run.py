@@ -20,8 +20,10 @@ from bed_envs.support.files import PathLike, claim, holds_files
 from bed_train.plan import RECORD, Plan
 from bed_train.ranks import joined, wait_for_all
 from bed_train.supervisor import CHECKPOINT, Supervisor
+from bed_train.yardstick import ENTRY, against_edug, in_words
 
 DEFAULT_MINUTES = 3.0
+_COMPARING = 0.1  # of the time spent training, for more problems beside edug
 
 
 def train(
@@ -32,8 +34,11 @@ def train(
     device: str = "auto",
     checkpoint_seconds: float = 20.0,
     validation_episodes: int | None = None,
+    compare_with_edug: bool = True,
 ) -> TNDP:
     """Carry out `plan` in the folder `out`, and return the agent.
+
+    Unless validation is off, it ends by comparing the agent with `edug`, which it prints and stores in the card.
 
     After Ctrl-C it writes a checkpoint and raises KeyboardInterrupt. With `resume`, a run of `steps` ends with the
     weights of an unbroken run, given the same device, threads and ranks.
@@ -67,10 +72,17 @@ def train(
                 )
             wait_for_all()
             agent.card["command"] = plan.command()
+            agent.card.pop(ENTRY, None)  # it was of earlier weights
             agent.set_logger(Logger(None, [TensorBoardOutputFormat(str(folder / "tensorboard"))] if writer else []))
             shown = writer and sys.stderr.isatty()
             with closing(agent.logger), tqdm(total=1.0, disable=not shown, leave=False, bar_format=BAR) as bar:
-                _learn(agent, plan, Supervisor(folder if writer else None, task, episodes, checkpoint_seconds, bar))
+                supervisor = Supervisor(folder if writer else None, task, episodes, checkpoint_seconds, bar)
+                _learn(agent, plan, supervisor)
+            if writer and episodes and compare_with_edug:
+                seconds = _COMPARING * agent.seconds if validation_episodes is None else 0
+                agent.card[ENTRY] = against_edug(agent, task, episodes, seconds, agent.device)
+                supervisor.save()
+                print(in_words(agent.card[ENTRY]))
     return agent
 
 
