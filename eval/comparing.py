@@ -14,7 +14,6 @@ from bed_envs.support.files import PathLike, claim, holds_files
 from bed_eval.characteristics import Describer
 from bed_eval.comparison import Comparison
 from bed_eval.contest import Contest
-from bed_eval.contest import explain as explain
 from bed_eval.journal import Journal
 from bed_eval.scenarios import Scenarios, check_scenario_files, folders_for
 

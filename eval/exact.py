@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from bed_agents.core.agent import Agent, Unsupported
+from bed_agents.core.outsiders import Outsider, as_agent
 from bed_agents.core.registry import make_agent
 from bed_envs.adapters.registry import task_of
 from bed_envs.core.costs import split_stop
@@ -19,7 +20,6 @@ from bed_envs.core.state import State, Truth, take
 from bed_envs.core.task import Task
 from bed_envs.support.errors import check_int
 from bed_envs.support.seeding import stream
-from bed_eval.playing import Outsider, as_agent
 
 MAX_COUNTS = 200_000  # at one step
 

@@ -11,7 +11,6 @@ import torch
 
 from bed_agents.core.agent import Agent
 from bed_agents.core.outsiders import Outsider
-from bed_agents.core.outsiders import as_agent as as_agent
 from bed_envs.core.costs import check_costs
 from bed_envs.core.layout import Layout
 from bed_envs.core.model import Mechanistic

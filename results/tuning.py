@@ -12,10 +12,10 @@ from typing import Any
 
 import pandas as pd
 
+from bed_agents.core.outsiders import as_agent
 from bed_envs.adapters.registry import make_task
 from bed_envs.support.commands import keep_heap
 from bed_envs.support.files import write_atomically
-from bed_eval.playing import as_agent
 from bed_train.study.learners import Training
 from bed_train.study.suites import PLANNING
 from bed_train.supervisor import validate

@@ -19,8 +19,9 @@ from bed_envs.adapters.registry import env_ids, make_env, register_task
 from bed_envs.support.errors import BedError
 from bed_envs.support.files import claim, from_json, to_json
 from bed_envs.support.importing import import_object
-from bed_eval.comparing import compare, explain
+from bed_eval.comparing import compare
 from bed_eval.comparison import AgentResult, Comparison
+from bed_eval.contest import explain
 from bed_eval.playing import Record
 from bed_train.study.folders import Origin
 from bed_train.study.grid import Place

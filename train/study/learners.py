@@ -14,6 +14,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
+from bed_agents.core.outsiders import as_agent
 from bed_agents.tndp.recipes import make_settings
 from bed_agents.tndp.sb3.algorithm import TNDP
 from bed_envs.adapters.episodes import METER
@@ -23,7 +24,6 @@ from bed_envs.adapters.sb3 import make_vec_env
 from bed_envs.support.errors import BedError, check_int, check_options
 from bed_envs.support.files import write_atomically
 from bed_envs.support.importing import import_object
-from bed_eval.playing import as_agent
 from bed_train.curve import VALIDATIONS, LearningCurve
 from bed_train.plan import Plan
 from bed_train.run import train
@@ -105,7 +105,8 @@ class Training:
 
     def _by_bed_train(self, folder: Path) -> TNDP:
         plan = self.plan()
-        agent = train(plan, folder, resume=True, device=self.device, validation_episodes=self.validation_episodes)
+        options: dict[str, Any] = {"device": self.device, "validation_episodes": self.validation_episodes}
+        agent = train(plan, folder, resume=True, compare_with_edug=False, **options)
         env, preset = agent.get_env(), plan.preset or "default"
         untrained = TNDP("TNDPPolicy", env, preset, seed=self.seed, device=self.device, **plan.settings)
         self._reporter(folder)(0, untrained)

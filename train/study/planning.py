@@ -12,7 +12,7 @@ from bed_envs.core.fingerprint import Fingerprint, changed, fingerprint
 from bed_envs.support.commands import parse_options
 from bed_envs.support.errors import BedError
 from bed_envs.support.files import PathLike
-from bed_eval.comparing import explain
+from bed_eval.contest import explain
 from bed_eval.identity import own_source
 from bed_train.study.cells import Cell
 from bed_train.study.folders import Folders, Origin

@@ -17,7 +17,7 @@ from bed_envs.support.commands import keep_heap
 from bed_envs.support.errors import BedError, check_int, require
 from bed_envs.support.files import PathLike, claim, holds_files, read_bytes, to_json, write_atomically
 from bed_envs.support.importing import import_object
-from bed_eval.comparing import explain
+from bed_eval.contest import explain
 from bed_train.study.cells import Cell, Outcome
 from bed_train.study.folders import KIND, RECORD, VERSION
 from bed_train.study.grid import Place, read_grid
