@@ -68,6 +68,12 @@ def register_agent(name: str, build: Callable[..., Any]) -> None:
     _AGENTS[name] = [build]
 
 
+def is_built_in(name: PathLike) -> bool:
+    """Whether `make_agent` builds this name, or run folder, with no code of the user's."""
+    forms = _AGENTS.get(str(name).partition(":")[0])
+    return all(isinstance(form, str) for form in forms) if forms else Path(name).exists()
+
+
 def make_agent(name: PathLike, env: Any, seed: int = 0, device: str = "cpu", **options: Any) -> Any:
     """An agent for `env`, with Stable-Baselines3's `predict`.
 

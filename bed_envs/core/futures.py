@@ -137,8 +137,10 @@ class Shortlists(Protocol):
 
 def at(values: Tensor, picks: Tensor) -> Tensor:
     """The entry `picks (B, W)` of each path's `values (B, W, P, ...)`, as `(B, W, ...)`."""
-    index = picks.view(*picks.shape, *[1] * (values.dim() - 2))
-    return values.take_along_dim(index, 2)[:, :, 0]
+    if values.dim() == 3:
+        return values.expand(*picks.shape, -1).gather(2, picks.unsqueeze(2)).squeeze(2)
+    index = picks.view(*picks.shape, *[1] * (values.dim() - 2)).expand(-1, -1, 1, *values.shape[3:])
+    return values.expand(*picks.shape, *values.shape[2:]).gather(2, index).squeeze(2)
 
 
 def passed(chances: Tensor, levels: Tensor) -> Tensor:
