@@ -28,7 +28,9 @@ def myopic(task: Brief) -> TNDP:
 def untrained(task: Brief, path: str | None = None) -> TNDP:
     """The control for a TNDP: its network as it was before training, which with `gp_features` is the GP's own rule."""
     agent = trained(task, path)
+    units = dict(agent.policy.named_buffers())
     agent._setup_model()
+    agent.policy.load_state_dict(units, strict=False)
     return agent.adopt(task)
 
 

@@ -2,26 +2,40 @@
 
 from dataclasses import dataclass, fields
 
-from bed_agents.acquisition.outlook import KINDS
 from bed_envs.support.errors import BedError, check_choice, check_flag, check_int, check_number
+
+TOKENS, HEADS = ["paper", "summed", "landmarks"], ["outcomes", "payoffs", "estimates", "parameters"]
+OUTLOOKS = ["trial", "assays", "ranking", "treatments"]  # the tokens of stored weights whose head is "none"
+_SHARES = ("gamma", "gae_lambda", "label_lambda", "warmup", "myopic", "explore", "ramp")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sizes:
+    """What a network must know of its task beside the layout."""
+
+    labels: int = 0  # decisions with a payoff each, or quantities to estimate
+    parameters: int = 0  # of a mechanistic model
+    relabellings: int = 1  # orders of those that change nothing
+    described: int = 0  # columns in which the task's predictor describes a row
 
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """The network and its inputs."""
+    """The network and its inputs. A stock algorithm's stored policy relies on these defaults."""
 
+    head: str = "outcomes"  # what it predicts: designs' "outcomes", "payoffs", "estimates" or a model's "parameters"
+    tokens: str = "paper"  # how it reads: "paper", "summed" or "landmarks"
     width: int = 32
-    layers: int = 2
+    layers: int = 2  # of attention; summed tokens need none
     heads: int = 4
     feedforward: int = 64
     embedder_depth: int = 2
     norm_first: bool = True
     designs: bool = True  # the network sees the design columns; without them it fits any number of columns
-    relative: bool = True  # also x - x* and the log of its length, and a flag on target tokens
-    gp_features: bool = False  # also the task's GP posterior, which both heads then correct
-    outlook: str | None = (
-        None  # with costs: read only this kind of summary of the task's posterior (acquisition.outlook)
-    )
+    relative: bool = True  # paper tokens: also x - x* and the log of its length, and a flag on targets
+    gp_features: bool = False  # paper tokens: also the task's GP posterior, which both heads then correct
+    hints: bool = False  # summed tokens: also the planner's view of a shortlist of rows, which both heads correct
+    stop_logit: bool = True  # stopping is an action with a logit; otherwise it stops where its value is negative
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,15 +50,17 @@ class Objective:
     gamma: float = 0.99
     gae_lambda: float = 0.0
     baseline: bool = True  # subtract a learned value, and normalise the advantages
+    tries: int = 1  # designs that are run and valued in each state, of which the episode goes on with one
+    explore: float = 0.0  # the share of steps that go on with a random design, which falls to a tenth of this
     policy_coef: float = 0.3
     vf_coef: float = 0.5
-    ent_coef: float = 0.0
+    ent_coef: float = 0.0  # at the start; it falls to 0
     hindsight_coef: float = 0.0  # rankings: cross-entropy towards the rows that would have improved the top k
-    exact_labels: bool = False  # average the likelihood over an exact posterior, in place of one drawn label
+    exact_labels: bool = False  # learn to predict the task's exact posterior, in place of one drawn truth
+    label_lambda: float = 1.0  # below 1, a label leans on the network's own later predictions, which has less noise
     warmup: float = 0.15  # the share of training that fits the predictor (and any hindsight loss) on random designs
-    myopic: float = 0.5  # until this share of training, the policy learns from immediate rewards
-    patience: float = 3.0  # the stop logit is lowered by this at first, and by nothing from half time on
-    expected_rewards: bool = False  # with an outlook: learn from each step's expected DUG, which has less noise
+    myopic: float = 0.5  # until this share of training, the policy learns from immediate gains
+    teacher: bool = False  # those gains come from a model's particles, and not from the network's own prediction
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,9 +74,9 @@ class Optimiser:
     ramp: float = 0.02  # the share of training over which the rate rises; a cosine then brings it down
     weight_decay: float = 0.01
     max_grad_norm: float | None = 1.0
-    clip_range: float = 0.2  # this and the next two are for PPO
-    n_epochs: int = 2
-    n_minibatches: int = 2
+    clip_range: float = 0.2  # PPO's
+    n_epochs: int = 2  # passes over a batch, under PPO or a teacher
+    n_minibatches: int = 1  # steps of the optimiser in each pass
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,21 +93,23 @@ class Settings(Machine, Optimiser, Objective, Architecture):
 
     def __post_init__(self) -> None:
         check_choice("algo", self.algo, ["reinforce", "ppo"])
-        check_choice("outlook", self.outlook, [None, *KINDS])
+        if not (self.head == "none" and self.tokens in OUTLOOKS):
+            check_choice("head", self.head, HEADS)
+            check_choice("tokens", self.tokens, TOKENS)
         for field in fields(self):
             value = getattr(self, field.name)
             if field.type is bool:
                 check_flag(field.name, value)
             elif field.type is int or (field.type == int | None and value is not None):
-                check_int(field.name, value, 1, 100_000)
+                may_be_none = field.name == "layers" and self.tokens == "summed"
+                check_int(field.name, value, 0 if may_be_none else 1, 100_000)
             elif field.type is float or (field.type == float | None and value is not None):
-                share = field.name in ("gamma", "gae_lambda", "warmup", "myopic", "ramp")
-                check_number(field.name, value, 0, 1 if share else 1e30)
-        if self.width % self.heads:
+                check_number(field.name, value, 0, 1 if field.name in _SHARES else 1e30)
+        if self.layers and self.width % self.heads:
             raise BedError(f"width={self.width} must be a multiple of heads={self.heads}.")
-        if not (self.designs or self.gp_features):
-            raise BedError("designs=False leaves the network blind. Add gp_features=True.")
+        if not (self.designs or self.gp_features or self.hints):
+            raise BedError("designs=False leaves the network blind. Add gp_features=True or hints=True.")
 
-    def stop_penalty(self, progress: float) -> float:
-        """How far the stop logit is lowered. An agent that stops at once never learns what going on is worth."""
-        return self.patience * max(1 - 2 * progress, 0.0)
+    def taught(self, progress: float) -> bool:
+        """Whether the teacher chooses the designs at this share of training."""
+        return self.teacher and self.warmup <= progress < self.myopic

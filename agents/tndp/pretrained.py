@@ -38,10 +38,13 @@ def find_for(task: Brief, myopic: bool) -> Path:
     """The folder of the model made for a task, or else the general one if the task is a ranking."""
     cards = {folder: card for folder, card in shipped().items() if myopic in card.get("variant", {}).get("myopic", [])}
     layouts = {folder: Layout(**card["layout"]) for folder, card in cards.items()}
-    for folder in sorted(cards, key=lambda folder: (not layouts[folder].costed, folder.name == GENERAL)):
-        if layouts[folder].can_stop == task.layout.can_stop and mismatch(cards[folder], task) is None:
-            return folder
+    reasons = []
+    for folder in sorted(cards, key=lambda folder: (not layouts[folder].costed, bool(layouts[folder].price_range))):
+        if layouts[folder].can_stop == task.layout.can_stop:
+            if (reason := mismatch(cards[folder], task)) is None:
+                return folder
+            reasons += [f" `{folder.name}` doesn't fit: {reason}."] * (cards[folder]["env_id"] == task.env_id)
     raise Unsupported(
-        f"No {'myopic ' * myopic}TNDP is shipped for {task.env_id} with these options. "
+        f"No {'myopic ' * myopic}TNDP is shipped for {task.env_id} with these options.{''.join(reasons[:3])} "
         f"Train one with `bed-train {task.env_id} --out DIR{' --gamma 0' * myopic}`, and name DIR as the agent."
     )

@@ -1,78 +1,57 @@
 """From a task and a preset to TNDP's settings."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
-from bed_agents.acquisition.outlook import outlook_kind
-from bed_agents.tndp.options import Settings
+from bed_agents.tndp.options import Settings, Sizes
+from bed_agents.tndp.tokens.hinted import Describes
 from bed_envs.core.model import Mechanistic
-from bed_envs.core.protocols import ComparesArms, Enumerates
-from bed_envs.core.task import Brief
+from bed_envs.core.protocols import Labels
+from bed_envs.core.task import Brief, Task
 from bed_envs.predictors.table.model import storable_gp
 from bed_envs.support.errors import BadOption, BedError, check_choice, unknown
+from bed_envs.support.seeding import stream
 
 PRESETS: dict[str, dict[str, Any]] = {
     "default": {},
     "gpu": {"batch_size": 1024, "width": 64, "feedforward": 128, "layers": 4, "bf16": True, "compile": True},
     # Appendix B of the TNDP paper.
-    "paper": {
-        "layers": 6,
-        "heads": 8,
-        "feedforward": 128,
-        "embedder_depth": 4,
-        "norm_first": False,
-        "relative": False,
-        "gae_lambda": 1.0,
-        "baseline": False,
-        "policy_coef": 1.0,
-        "vf_coef": 0.0,
-        "warmup": 0.0,
-        "myopic": 0.0,
-        "batch_size": 16,
-        "pool": None,
-        "horizon": None,
-        "learning_rate": 5e-4,
-        "ramp": 0.0,
-        "weight_decay": 0.0,
-        "max_grad_norm": None,
-    },
+    "paper": {"layers": 6, "heads": 8, "feedforward": 128, "embedder_depth": 4, "norm_first": False, "relative": False}
+    | {"gae_lambda": 1.0, "baseline": False, "policy_coef": 1.0, "vf_coef": 0.0, "warmup": 0.0, "myopic": 0.0}
+    | {"batch_size": 16, "pool": None, "horizon": None}
+    | {"learning_rate": 5e-4, "ramp": 0.0, "weight_decay": 0.0, "max_grad_norm": None},
 }
 
-# Few, discrete results: a plan is found by exploring, with whole returns.
-_EXPLORING = {"gae_lambda": 1.0, "myopic": 0.0, "warmup": 0.65, "ent_coef": 1.5, "exact_labels": True}
-_IMITATING = {"warmup": 0.0, "myopic": 0.9, "pool": None, "horizon": None, "policy_coef": 1.0, "n_epochs": 3}
+_WHOLE = {"pool": None, "horizon": None, "warmup": 0.0}
+_SUMMED = _WHOLE | {"tokens": "summed", "layers": 0, "width": 64, "myopic": 0.0, "weight_decay": 0.0}
+_SUMMED |= {"batch_size": 128, "n_minibatches": 4, "learning_rate": 4e-3}
+# A few numbers decide. Many episodes cost little, so each state tries several designs.
+_OF_LABELS = _SUMMED | {"tries": 4, "explore": 0.5, "label_lambda": 0.8, "policy_coef": 0.1, "vf_coef": 0.2}
+_OF_LABELS |= {"ent_coef": 0.6}
+# The whole posterior decides, and takes long to learn. A teacher is ready at once.
+_OF_PARAMETERS = _WHOLE | {"teacher": True, "myopic": 0.9, "policy_coef": 1.0, "n_epochs": 3}
+# Outcomes decide. The network starts as the rule of the task's own posterior, and corrects it.
 _FROM_THE_GP = {"gp_features": True, "warmup": 0.0, "pool": 96, "learning_rate": 2e-3}
-# Greed is close to optimal here, and immediate rewards have the least noise.
-_NEAR_THE_TARGET = {"pool": 40, "batch_size": 20, "myopic": 0.85}
-_WITH_HINDSIGHT = {"hindsight_coef": 1.0, "policy_coef": 0.1, "batch_size": 16, "pool": 160, "warmup": 0.5}
-# With costs, each state is cheap and the rewards are small: large batches, reused in parts.
-_PLANNING = {"algo": "ppo", "n_epochs": 1, "n_minibatches": 8, "batch_size": 256, "learning_rate": 4e-3, "layers": 1}
-_PLANNING |= {"warmup": 0.0, "myopic": 0.0, "horizon": None, "ent_coef": 0.05, "policy_coef": 1.0, "gae_lambda": 0.3}
-_BY_OUTLOOK: dict[str, dict[str, Any]] = {
-    "trial": {"expected_rewards": True},
-    "treatments": {"expected_rewards": True, "gp_features": True, "pool": 128, "batch_size": 128, "n_epochs": 2},
-    "ranking": {"gp_features": True, "pool": 128, "batch_size": 128, "n_epochs": 2, "gae_lambda": 0.7},
-    "assays": {"pool": 200, "batch_size": 128, "n_epochs": 2, "n_minibatches": 4, "gae_lambda": 0.7}
-    | {"ent_coef": 0.01, "learning_rate": 2e-3},
-}
+_FROM_HINTS = _SUMMED | {"hints": True, "designs": False, "width": 32, "gae_lambda": 0.7, "ent_coef": 0.02}
 
 
-def recipe(task: Brief) -> dict[str, Any]:
-    """What trains best on each kind of task, where that differs from the defaults."""
-    layout = task.layout
-    if isinstance(task, Mechanistic):  # about 48 states in a minibatch
-        return _IMITATING | {"n_minibatches": max(2 * layout.horizon // 3, 1)}
-    if layout.costed and (kind := outlook_kind(task)):
-        return _PLANNING | _BY_OUTLOOK[kind] | {"outlook": kind}
-    if isinstance(task.predictor, Enumerates):
-        return dict(_EXPLORING)
-    target_in_many_dimensions = layout.context_is_design and layout.context_dim > 1
-    if storable_gp(task.predictor) and (layout.ranks or target_in_many_dimensions):
-        ranks_measured_data = layout.ranks and layout.unknown_scale
-        return _FROM_THE_GP | (_WITH_HINDSIGHT if ranks_measured_data else {})
-    if isinstance(task.utility, ComparesArms) and layout.context_is_design and not layout.costed:
-        return dict(_NEAR_THE_TARGET)
-    return {}
+def default_head(task: Brief, preset: str) -> str:
+    """What a TNDP predicts on a task. The paper's predicts outcomes wherever the decision can be made from them."""
+    if isinstance(task.utility, Labels) and (preset != "paper" or isinstance(task, Mechanistic)):
+        return "payoffs" if task.utility.picks else "estimates"
+    return "parameters" if isinstance(task, Mechanistic) else "outcomes"
+
+
+def recipe(task: Brief, head: str) -> dict[str, Any]:
+    """What trains a kind of head best, where that differs from the defaults."""
+    if head == "parameters":  # about 48 states in a minibatch
+        taught = _OF_PARAMETERS | {"n_minibatches": max(2 * task.layout.horizon // 3, 1)}
+        return taught if _has_likelihood(task) else taught | {"teacher": False, "myopic": 0.0}
+    if head != "outcomes":
+        return _OF_LABELS | {"exact_labels": _is_exact(task)}
+    if _has_gp(task):
+        return dict(_FROM_THE_GP)
+    return dict(_FROM_HINTS) if task.layout.ranks and not task.layout.continuous else {}
 
 
 def make_settings(task: Brief, preset: str = "default", **overrides: Any) -> Settings:
@@ -82,20 +61,91 @@ def make_settings(task: Brief, preset: str = "default", **overrides: Any) -> Set
     for name in overrides:
         if name not in names:
             raise BadOption(unknown("TNDP setting", name, names))
-    for_the_task = {} if preset == "paper" else recipe(task)
-    settings = Settings(**for_the_task | PRESETS[preset] | overrides)
-    layout = task.layout
-    if settings.gp_features and not (storable_gp(task.predictor) and (layout.ranks or layout.context_is_design)):
-        raise BedError(f"gp_features needs a ranking or a decision at x* with a GP; {task.env_id} has neither.")
-    if settings.exact_labels and not isinstance(task.predictor, Enumerates):
-        raise BedError(f"exact_labels needs an exact posterior, and {task.env_id} has none.")
-    if settings.hindsight_coef and not layout.ranks:
-        raise BedError(f"hindsight_coef is for rankings, and {task.env_id} is not one.")
-    if settings.outlook and not (layout.costed and settings.outlook == outlook_kind(task)):
-        raise BedError(
-            f"outlook={settings.outlook} needs a task of that kind with costs, and {task.env_id} is not one."
-        )
+    head = overrides.get("head", default_head(task, preset))
+    chosen = {"head": head, "stop_logit": False, "tokens": "landmarks" if isinstance(task, Mechanistic) else "paper"}
+    chosen |= {"n_minibatches": 2} if overrides.get("algo") == "ppo" else {}
+    chosen |= {} if preset == "paper" else recipe(task, head)
+    if overrides.get("tokens", chosen["tokens"]) != chosen["tokens"]:
+        chosen |= {"layers": 2, "gp_features": False, "hints": False, "designs": True}
+    ours = dict(PRESETS[preset])
+    if chosen.get("layers") == 0:  # a sum needs no attention, however large the machine
+        ours = {name: value for name, value in ours.items() if name not in ("layers", "bf16")}
+    if task.layout.can_stop:  # it stops by its value
+        ours.pop("vf_coef", None)
+    settings = Settings(**chosen | ours | overrides)
+    check_settings(
+        task, settings, {name: value for name, value in overrides.items() if (chosen | ours).get(name) != value}
+    )
+    return settings
+
+
+def check_settings(task: Brief, settings: Settings, changed: dict[str, Any]) -> None:
+    """Refuse settings that can't work on a task, and any of the `changed` ones that would have no effect."""
+    layout, is_model, head = task.layout, isinstance(task, Mechanistic), settings.head
+    summed, of_outcomes = settings.tokens == "summed", head == "outcomes"
+    needs = {
+        "head": (head in (default_head(task, "default"), "parameters" if is_model else "outcomes"), "another task"),
+        "tokens": (settings.tokens != ("landmarks" if of_outcomes else "paper"), "another head"),
+        "gp_features": (_has_gp(task) and settings.tokens == "paper", "paper tokens, and a GP for a ranking or for x*"),
+        "hints": (summed and not layout.continuous and not is_model, "summed tokens, and a pool that is no ModelTask"),
+        "exact_labels": (_is_exact(task) and not settings.hints, "an exact posterior, and no hints"),
+        "hindsight_coef": (layout.ranks, "a ranking"),
+        "teacher": (_has_likelihood(task) and not summed, "a model with a likelihood, and landmark tokens"),
+        "explore": (settings.tries > 1, "tries above 1"),
+        "bf16": (settings.layers, "layers of attention"),
+    }
+    effects = {
+        "heads feedforward norm_first": (settings.layers, "layers of attention"),
+        "relative": (settings.tokens == "paper", "paper tokens"),
+        "stop_logit": (False, "a stock algorithm"),
+        "clip_range": (settings.algo == "ppo", 'algo="ppo"'),
+        "n_epochs": (settings.algo == "ppo" or settings.teacher, 'algo="ppo" or a teacher'),
+        "label_lambda": (head in ("payoffs", "estimates") and not settings.exact_labels, "labels that are drawn"),
+        "myopic gae_lambda": (settings.gamma or settings.teacher, "gamma above 0"),
+        "teacher": (settings.myopic > settings.warmup or not settings.teacher, "myopic above warmup"),
+        "pool": (_cuts_pools(task), "a task that can draw smaller pools"),
+    }
+    defaults = Settings()
+    unmet = [(name, need) for name, (met, need) in needs.items() if getattr(settings, name) and not met]
+    for names, (met, need) in effects.items():
+        unmet += [(name, need) for name in names.split() if name in changed and not met]
+    for name, need in unmet:
+        if name in needs or changed[name] != getattr(defaults, name):
+            raise BedError(f"{name}={getattr(settings, name)} has no effect here, on {task.env_id}. It needs {need}.")
+    if of_outcomes and (layout.result_shape or (summed and not layout.ranks)):
+        raise BedError('head="outcomes" needs results of one number, and with summed tokens a ranking.')
+    if layout.can_stop and not settings.vf_coef:
+        raise BedError("With a price TNDP stops by its value, so vf_coef must be above 0.")
     steps = min(settings.horizon or layout.horizon, layout.horizon)
     if not layout.costed and not layout.repeats and steps > (settings.pool or layout.horizon):
         raise BedError(f"The training horizon is above pool={settings.pool}. Raise pool, or lower the horizon setting.")
-    return settings
+
+
+def sizes_of(task: Task, settings: Settings) -> Sizes:
+    """What the network must know of the task beside its layout."""
+    sizes = Sizes()
+    if settings.head in ("payoffs", "estimates") and isinstance(task.utility, Labels):
+        truth = task.sample_training(1, stream(0, "sizes"), None).truth
+        sizes = replace(sizes, labels=task.utility.true_labels(truth).shape[1])
+    if settings.hints and isinstance(task.predictor, Describes):
+        state = task.sample_training(1, stream(0, "sizes"), None).state
+        sizes = replace(sizes, described=task.predictor.describe(state, state.steps_left[:, None] * 0).shape[2])
+    if isinstance(task, Mechanistic):
+        sizes = replace(sizes, parameters=task.model.prior.dim, relabellings=len(task.model.prior.relabellings))
+    return sizes
+
+
+def _has_gp(task: Brief) -> bool:
+    return storable_gp(task.predictor) is not None and (task.layout.ranks or task.layout.context_is_design)
+
+
+def _cuts_pools(task: Brief) -> bool:
+    return isinstance(task, Task) and not isinstance(task, Mechanistic) and type(task).sample_training is not Task.sample_training
+
+
+def _has_likelihood(task: Brief) -> bool:
+    return isinstance(task, Mechanistic) and task.model.likelihood is not None
+
+
+def _is_exact(task: Brief) -> bool:
+    return not isinstance(task, Mechanistic) and getattr(task.predictor, "exact", False)

@@ -1,159 +1,209 @@
-"""The TNDP network: embedders, a transformer, and heads for prediction, queries and value."""
+"""The TNDP network: tokens, then attention or a sum or both, then heads for prediction, policy and value."""
 
-from dataclasses import replace
-from itertools import pairwise
-from typing import NamedTuple
+import math
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad, softplus
 
 from bed_agents.tndp.model.encoder import HIDDEN, Encoder
-from bed_agents.tndp.model.inputs import Featuriser, Inputs
-from bed_agents.tndp.options import Settings
+from bed_agents.tndp.model.mixture import Mixture, head_size
+from bed_agents.tndp.model.rows import Rows
+from bed_agents.tndp.model.trunk import Trunk
+from bed_agents.tndp.options import Settings, Sizes
+from bed_agents.tndp.storage.outlook import OutlookReader
+from bed_agents.tndp.tokens.base import Inputs, Reader, Scales, Tokens, mlp
+from bed_agents.tndp.tokens.landmarks import LandmarkReader
+from bed_agents.tndp.tokens.paper import PaperReader
+from bed_agents.tndp.tokens.summed import SummedReader
 from bed_envs.core.layout import Layout
-from bed_envs.core.protocols import Predictor
-from bed_envs.core.state import Belief, State
+from bed_envs.core.state import Batch, Belief, State
 from bed_envs.predictors.gp.model import Surrogate
-from bed_envs.predictors.gp.posterior import Posterior
 from bed_envs.support.errors import BedError
 
 TOKENS = 6_000  # in one pass on a CPU: more would leave the cache
+BELIEF_COMPONENTS, FREE_COMPONENTS = 8, 4
+_READERS = {"paper": PaperReader, "summed": SummedReader, "landmarks": LandmarkReader}
 
 
-class Outputs(NamedTuple):
-    """The heads' outputs: `(B, Q)` each, and `value (B,)`."""
+@dataclass(frozen=True)
+class Outputs(Batch):
+    """The heads' outputs for B states."""
 
-    mean: Tensor
-    var: Tensor
-    logits: Tensor
-    value: Tensor
-
-    @property
-    def stop(self) -> Tensor | None:
-        """With a price, the log odds of stopping, `(B, 1)`."""
-        return None
-
-    def with_stop(self, stop: Tensor | None) -> "Outputs":
-        """The same four outputs, with `stop` beside them."""
-        if stop is None:
-            return self
-        outputs = _Stopping(*self)
-        outputs.stop = stop
-        return outputs
-
-    def belief(self, part: slice = slice(None)) -> Belief:
-        """The prediction for some of the queries."""
-        return Belief(self.mean[:, part], self.var[:, part], torch.zeros_like(self.var[:, part]))
-
-    def actions(self, available: Tensor, stop_penalty: float = 0.0) -> Tensor:
-        """Logits of the rows, and then of any stop. The odds of stopping don't depend on the size of the pool."""
-        rows = masked(self.logits, available)
-        if self.stop is None:
-            return rows
-        return torch.cat([rows, rows.logsumexp(1, keepdim=True) + self.stop - stop_penalty], 1)
-
-
-class _Stopping(Outputs):
-    stop: Tensor | None = None
-
-
-def masked(logits: Tensor, available: Tensor) -> Tensor:
-    """The pool's logits `(B, N)`, which are the last of `logits (B, Q)`, with used rows ruled out."""
-    return logits[:, -available.shape[1] :].masked_fill(~available, HIDDEN)
-
-
-def mlp(inputs: int, width: int, outputs: int, depth: int = 2) -> nn.Sequential:
-    """`depth` linear layers with ReLU between them."""
-    sizes = [inputs, *[width] * (depth - 1), outputs]
-    return nn.Sequential(*[part for pair in pairwise(sizes) for part in (nn.Linear(*pair), nn.ReLU())][:-1])
+    belief: Belief  # about the queries' outcomes `(B, Q)`, or the decision's payoffs or quantities `(B, M)`
+    summary: Tensor  # (B, W), from which `Network.posterior` gives the parameters
+    policy: Rows | Mixture
+    value: Tensor  # (B,), what going on is worth, in the network's `unit`
+    error: Tensor  # (B,), the size of an error in that value that matters here
+    stop: Tensor  # (B,), the log odds of stopping
 
 
 class Network(nn.Module):
-    """Section 4.1 of the TNDP paper. One token serves a pool row as both prediction and query."""
+    """One network for every task. `settings.tokens` says how it reads, and `settings.head` what it predicts."""
 
-    def __init__(self, layout: Layout, settings: Settings, gp: Surrogate | None = None) -> None:
+    relabellings: Tensor
+
+    def __init__(self, layout: Layout, settings: Settings, sizes: Sizes, gp: Surrogate | None = None) -> None:
         super().__init__()
-        self.featuriser = features = Featuriser(layout, settings, gp)
+        width, summed = settings.width, settings.tokens == "summed"
+        self.reader: Reader = _READERS.get(settings.tokens, OutlookReader)(layout, settings, gp, sizes.described)
         self.dense = False  # run the reference encoder
-        width, depth = settings.width, settings.embedder_depth
-        own_context = layout.context_dim and settings.designs and not layout.context_is_design
-        self.embed_design = mlp(features.width, width, width, depth)
-        self.embed_arm = nn.Linear(features.arms, width, bias=False) if features.arms else None
-        self.embed_outcome = mlp(1, width, width, depth)
-        self.embed_context = mlp(layout.context_dim, width, width, depth) if own_context else None
-        self.embed_step = nn.Embedding(min(layout.horizon, settings.horizon or layout.horizon) + 1, width)
-        nn.init.normal_(self.embed_step.weight, std=0.1)
-        self.encoder = Encoder(width, settings.layers, settings.heads, settings.feedforward, settings.norm_first)
-        self.prediction_head, self.query_head, self.value_head = (mlp(width, width, n) for n in (2, 1, 1))
-        self.stop_head = mlp(width, width, 1) if layout.can_stop else None
-        self.trust = nn.Parameter(torch.zeros(()))  # the log weight of the anchor's logit
-        if gp is not None:  # start as the GP itself
-            for head in (self.prediction_head, self.query_head):
+        layers = (width, settings.layers, settings.heads, settings.feedforward, settings.norm_first)
+        self.encoder = Encoder(*layers) if settings.layers else None
+        self.trunk = Trunk(width, layout.capacity, 2 * sizes.labels + self.reader.clock_size) if summed else None
+        overall, each = (width + direct for direct in self.reader.direct)
+
+        self.prediction_head = mlp(width, width, 2) if settings.head == "outcomes" else None
+        self.label_head = nn.Linear(width, 2 * sizes.labels) if sizes.labels else None
+        self.labels = Scales(sizes.labels) if sizes.labels else None
+        self.parameter_head = self.prior = None
+        if sizes.parameters:
+            self.parameter_head = mlp(overall, 4 * width, BELIEF_COMPONENTS * head_size(sizes.parameters))
+            self.prior = Scales(sizes.parameters)
+            self.register_buffer("relabellings", torch.zeros(sizes.relabellings, sizes.parameters, dtype=torch.long))
+
+        anchored, component = settings.tokens == "landmarks", head_size(layout.design_dim)
+        draws_points = anchored or (layout.continuous and settings.head != "outcomes")
+        self.free_head = mlp(overall, 4 * width, FREE_COMPONENTS * component) if draws_points else None
+        self.anchored_head = mlp(each, width, component) if anchored else None
+        self.query_head = self.trust = None
+        if not draws_points:
+            self.query_head = mlp(width, width, width + 1, 1) if summed else mlp(width, width, 1)
+            self.trust = nn.Parameter(torch.zeros(()))  # the log weight of the anchor's logit
+        self.value_head = mlp(overall, width, 1, 1 if summed else 2)
+        self.stop_head = mlp(overall, width, 1) if layout.can_stop and settings.stop_logit else None
+        if gp is not None or settings.hints or settings.head == "none":  # start as the task's own rule
+            for head in filter(None, (self.prediction_head, self.query_head)):
                 for parameter in head[-1].parameters():
                     nn.init.zeros_(parameter)
 
-    def forward(self, inputs: Inputs) -> Outputs:
-        """One pass over all tokens."""
-        features, memory = self.featuriser, inputs.mask.shape[1]
-        step = self.embed_step(inputs.steps_left.clamp(0, self.embed_step.num_embeddings - 1))
-        if features.layout.context_is_design:
-            step = step + self._embed(inputs.context)
-        elif self.embed_context is not None:
-            step = step + self.embed_context(inputs.context)
-        history = self._embed(inputs.history) + self.embed_outcome(inputs.outcomes[..., None])
-        tokens = torch.cat([step[:, None], history, self._embed(inputs.queries)], 1)
+    @property
+    def settings(self) -> Settings:
+        """What shapes the network and its training."""
+        return self.reader.settings
+
+    @property
+    def unit(self) -> Tensor | float:
+        """The utility that a value of 1 stands for."""
+        if self.labels is None:
+            return 1.0
+        variance = self.labels.spread.square().mean()
+        return variance.sqrt() if self.settings.head == "payoffs" else variance
+
+    def forward(self, inputs: Inputs, tokens: Tokens | None = None) -> Outputs:
+        """One pass. Give the `tokens` of `inputs` if they are at hand."""
+        tokens = self._attend(tokens or self.reader(inputs), inputs)
+        summary = plan = tokens.first if self.trunk is None else self.trunk.believe(tokens, inputs)
+        belief = self._predict(summary, tokens, inputs)
+        if self.trunk is not None:
+            plan = self.trunk.plan(summary, self._digest(belief), tokens, inputs)
+        value = self.value_head(plan)[:, 0]
+        error = torch.ones_like(value)
+        if self.settings.head == "estimates":  # the head gives the log of the final loss, which may be tiny
+            final = value.clamp(-15, 5).exp()
+            value, error = belief.var.detach().mean(1) / self.unit - final, final.detach()
+        elif self.settings.head == "payoffs":  # stopping turns on the sign of a small value
+            value = 0.3 * value
+            error = 0.15 + value.detach().abs()
+        stop = -100 * value.detach() / error if self.stop_head is None else self.stop_head(plan)[:, 0]
+        return Outputs(belief, summary, self._propose(plan, tokens, inputs), value, error, stop)
+
+    def read(self, state: State, whole: bool = False) -> tuple[Inputs, Outputs]:
+        """The inputs and outputs for states. Unless `whole`, a shortlist may stand for the pool."""
+        columns, expected = state.history_x.shape[2], self.reader.layout.design_dim
+        if self.settings.designs and columns != expected:
+            raise BedError(f"These weights take designs of {expected} columns, not {columns}.")
+        inputs = self.reader.read(state, state.candidates[:, :0], whole)
+        return inputs, self.in_chunks(inputs)
+
+    def in_chunks(self, inputs: Inputs) -> Outputs:
+        """`forward`, with a transformer's many queries in parts that fit the cache."""
+        chunk = max(TOKENS * (1 if inputs.mask.is_cpu else 200) // len(inputs), 4 * inputs.mask.shape[1], 512)
+        if self.settings.tokens != "paper" or inputs.queries.shape[1] <= chunk:
+            return self(inputs)
+        pieces = zip(inputs.queries.split(chunk, 1), inputs.anchor.split(chunk, 1), strict=True)
+        parts = [self(replace(inputs, queries=q, anchor=a, available=a[..., 1].isfinite())) for q, a in pieces]
+        mean, var = (torch.cat([vars(part.belief)[name] for part in parts], 1) for name in ("mean", "var"))
+        policy = _masked(torch.cat([vars(part.policy)["logits"] for part in parts], 1), inputs.available)
+        return replace(parts[0], belief=Belief(mean, var, torch.zeros_like(var)), policy=policy)
+
+    def posterior(self, summary: Tensor) -> Mixture:
+        """The belief about a model's parameters, over the prior's points."""
+        assert self.parameter_head is not None and self.prior is not None
+        raw = self.parameter_head(summary).view(len(summary), BELIEF_COMPONENTS, -1)
+        origin = torch.zeros_like(self.prior.centre).expand(*raw.shape[:2], -1)
+        return Mixture.from_head(raw, origin).scaled(self.prior.centre, self.prior.spread)
+
+    def log_posterior(self, posterior: Mixture, points: Tensor) -> Tensor:
+        """Its log density `(B, S)` at `points (B, S, P)`, averaged over their relabellings."""
+        relabelled = points[..., self.relabellings]
+        each = posterior.log_prob(relabelled.flatten(1, 2)).unflatten(1, relabelled.shape[1:3])
+        return each.logsumexp(2) - math.log(len(self.relabellings))
+
+    def _attend(self, tokens: Tokens, inputs: Inputs) -> Tokens:
+        if self.encoder is None:
+            return tokens
+        sequence = torch.cat([tokens.first[:, None], tokens.results, tokens.queries], 1)
         encode = self.encoder.dense_pass if self.dense else self.encoder.linear_pass
-        with torch.autocast(tokens.device.type, torch.bfloat16, enabled=features.settings.bf16):
-            tokens = encode(tokens, pad(inputs.mask, (1, 0), value=True))
-        first, _, queries = tokens.float().split([1, memory, inputs.queries.shape[1]], 1)
-        queries = queries.contiguous()
-        (shift, spread), (mean, sd, logit) = self.prediction_head(queries).unbind(-1), inputs.anchor.unbind(-1)
-        return Outputs(
-            mean=mean + sd * shift,
-            var=(sd * (0.01 + softplus(spread + 0.525))).square(),  # the factor is 1 where the head gives 0
-            logits=self.query_head(queries)[..., 0] + self.trust.exp() * logit,
-            value=self.value_head(first)[:, 0, 0],
-        ).with_stop(None if self.stop_head is None else self.stop_head(first)[:, 0])
+        with torch.autocast(sequence.device.type, torch.bfloat16, enabled=self.settings.bf16):
+            sequence = encode(sequence, pad(inputs.mask, (1, 0), value=True))
+        first, results, queries = sequence.float().split([1, inputs.mask.shape[1], tokens.queries.shape[1]], 1)
+        if any(self.reader.direct):
+            return Tokens(torch.cat([first[:, 0], inputs.context], 1), torch.cat([results, inputs.history], 2), queries)
+        return Tokens(first[:, 0], results, results if self.settings.head == "none" else queries.contiguous())
 
-    def read(self, state: State, targets: Tensor, pool: Tensor, posterior: Posterior | None = None) -> Outputs:
-        """The outputs for `targets (B, M, D)` and `pool (B, P, D)`. Many queries go through in chunks."""
-        layout = self.featuriser.layout
-        if self.featuriser.settings.designs and pool.shape[2] != layout.design_dim:
-            raise BedError(f"These weights take designs of {layout.design_dim} columns, not {pool.shape[2]}.")
-        inputs = self.featuriser(state, targets, pool, posterior)
-        chunk = max(TOKENS * (1 if pool.is_cpu else 200) // len(state), 4 * inputs.mask.shape[1], 512)
-        parts = [
-            self(replace(inputs, queries=queries, anchor=anchor))
-            for queries, anchor in zip(inputs.queries.split(chunk, 1), inputs.anchor.split(chunk, 1), strict=True)
-        ]
-        mean, var, logits = (torch.cat([part[field] for part in parts], 1) for field in range(3))
-        return Outputs(mean, var, logits, parts[0].value).with_stop(parts[0].stop)
+    def _predict(self, summary: Tensor, tokens: Tokens, inputs: Inputs) -> Belief:
+        if self.label_head is not None and self.labels is not None:
+            shift, log_sd = self.label_head(summary).chunk(2, 1)
+            scale = self.labels.spread.square().mean().sqrt()
+            mean, sd = self.labels.centre + scale * shift, scale * (0.5 * log_sd).clamp(-8, 3).exp()
+        elif self.prediction_head is not None:
+            queries = tokens.queries if self.trunk is None else tokens.queries + summary[:, None]
+            shift, spread = self.prediction_head(queries).unbind(-1)
+            centre, scale, _ = inputs.anchor.unbind(-1)
+            mean, sd = centre + scale * shift, scale * (0.01 + softplus(spread + 0.525))  # the factor is 1 at 0
+        else:
+            mean = sd = summary[:, :0]
+        return Belief(mean, sd.square(), torch.zeros_like(sd))
 
-    def predictor(self) -> Predictor:
-        """What makes this network's decisions."""
-        return NeuralPredictor(self)
+    def _digest(self, belief: Belief) -> Tensor:
+        """Features `(B, 2 M)` of the prediction for the plan: how far each decision is behind, or the moments."""
+        if self.labels is None:
+            return belief.mean[:, :0]
+        mean, var = belief.mean.detach(), belief.var.detach()
+        if self.settings.head == "estimates":
+            return torch.cat([self.labels(mean), (var / self.unit).log() / 2], 1)
+        behind = (mean.amax(1, keepdim=True) - mean) / self.unit
+        return torch.cat([behind, (-4 * behind).clamp_min(-30).exp()], 1)
 
-    def _embed(self, features: Tensor) -> Tensor:
-        if self.embed_arm is None:
-            return self.embed_design(features)
-        columns, arm = features.split([self.featuriser.width, self.featuriser.arms], -1)
-        return self.embed_design(columns) + self.embed_arm(arm)
+    def _propose(self, plan: Tensor, tokens: Tokens, inputs: Inputs) -> Rows | Mixture:
+        if self.free_head is not None:
+            mixture = self._mixture(self.free_head(plan).view(len(plan), FREE_COMPONENTS, -1), tokens, inputs)
+            if not inputs.available.shape[1]:
+                return mixture
+            return _masked(mixture.log_prob(inputs.queries).clamp_min(-1e6), inputs.available)
+        assert self.query_head is not None and self.trust is not None
+        trust = self.trust.exp()
+        if self.trunk is None:
+            logits = self.query_head(tokens.queries)[..., 0]
+        else:  # a product with each row, so that a state costs little more with a large pool
+            wanted, doubt = self.query_head(plan).split([plan.shape[1], 1], 1)
+            each = wanted.unflatten(0, (len(tokens.queries), -1)) @ tokens.queries.mT
+            logits, trust = each.flatten(0, 1) / plan.shape[1] ** 0.5, trust - doubt
+        return _masked(logits + trust * inputs.anchor[..., 2], inputs.available)
+
+    def _mixture(self, raw: Tensor, tokens: Tokens, inputs: Inputs) -> Mixture:
+        """A few free components, and perhaps one more for each result, which is anchored at its design."""
+        units: Scales = self.reader.designs
+        anchors, hidden = torch.zeros_like(units.centre).expand(*raw.shape[:2], -1), 0.0
+        if self.anchored_head is not None:
+            raw = torch.cat([raw, self.anchored_head(tokens.results)], 1)
+            anchors = torch.cat([anchors, inputs.history[..., : len(units.centre)]], 1)
+            hidden = pad(~inputs.mask, (FREE_COMPONENTS, 0)) * HIDDEN
+        return Mixture.from_head(raw, anchors, hidden).scaled(units.centre, units.spread)
 
 
-class NeuralPredictor:
-    """A network's prediction head as a `Predictor`. It follows the network, so train only between episodes."""
-
-    label = "TNDP"
-
-    def __init__(self, network: Network) -> None:
-        self.network = network
-
-    @torch.no_grad()
-    def __call__(self, state: State, targets: Tensor) -> Belief:
-        """The belief about `targets (B, M, D)`, on their device."""
-        here = state.to(self.network.trust.device)
-        designs, none = targets.to(here.history_x.device), here.history_x[:, :0]
-        is_pool = self.network.featuriser.layout.ranks
-        outputs = self.network.read(here, none, designs) if is_pool else self.network.read(here, designs, none)
-        return outputs.belief().to(targets.device)
+def _masked(logits: Tensor, available: Tensor) -> Rows:
+    """The policy over the pool's rows, which are the last of `logits (B, Q)`."""
+    return Rows(logits[:, logits.shape[1] - available.shape[1] :].masked_fill(~available, HIDDEN))

@@ -16,23 +16,24 @@ from stable_baselines3.common.utils import get_system_info
 from torch import Tensor
 
 from bed_agents.core.agent import Agent, Unsupported
-from bed_agents.tndp import pretrained, storage
-from bed_agents.tndp.compatibility import mismatch, reads_tables
-from bed_agents.tndp.mechanistic.policy import ModelPolicy
+from bed_agents.tndp import pretrained
+from bed_agents.tndp.compatibility import known_by, mismatch
+from bed_agents.tndp.model.predictor import NeuralPredictor
 from bed_agents.tndp.options import Architecture, Settings
-from bed_agents.tndp.recipes import make_settings
+from bed_agents.tndp.recipes import check_settings, make_settings, sizes_of
 from bed_agents.tndp.sb3 import saving
 from bed_agents.tndp.sb3.learning import Learner
 from bed_agents.tndp.sb3.policies import TNDPPolicy
+from bed_agents.tndp.storage import files
+from bed_agents.tndp.training.labels import measure
 from bed_agents.tndp.training.memory import fitting_batch
 from bed_agents.tndp.training.trainer import make_optimizer
 from bed_envs.adapters.observations import action_space, observation_space
-from bed_envs.adapters.registry import task_of
+from bed_envs.adapters.registry import make_task, task_of
 from bed_envs.core.layout import Layout
-from bed_envs.core.model import Mechanistic
 from bed_envs.core.state import State
 from bed_envs.core.task import Brief
-from bed_envs.predictors.table.model import restored_gp, storable_gp, table_model
+from bed_envs.predictors.table.model import restored_gp, storable_gp
 from bed_envs.support.devices import resolve_device
 from bed_envs.support.errors import BedError, check_choice, check_int, check_number
 from bed_envs.support.files import PathLike
@@ -91,45 +92,37 @@ class TNDP(Agent, Learner):
         chosen = make_settings(task, preset, **settings)
         if preset == "gpu" and "batch_size" not in settings:
             chosen = replace(chosen, batch_size=fitting_batch(task.layout, chosen, self.device))
-        self.card: dict[str, Any] = {
+        self.card = {
             "env_id": task.env_id,
             "identity": dict(task.identity),
             "layout": asdict(task.layout),
             "settings": asdict(chosen),
             "gp": asdict(gp) if chosen.gp_features and (gp := storable_gp(task.predictor)) else None,
         }
-        if isinstance(task, Mechanistic):
-            if self.policy_class is not TNDPPolicy:
-                raise Unsupported(f'On {task.env_id}, TNDP has a network of its own. Pass "TNDPPolicy" as the policy.')
-            self.card["prior"] = {
-                "parameters": task.model.prior.dim,
-                "relabellings": len(task.model.prior.relabellings),
-            }
+        self.card |= {"sizes": asdict(sizes_of(task, chosen)), "horizon": task.layout.horizon} | known_by(task, chosen)
         self._setup_model()
-        if isinstance(self.policy, ModelPolicy):
-            self.policy.network.measure(task)
+        measure(self.policy.network, task)
+        self.policy.network.reader.serve(task)
         self.learning_rate = schedule or self.learning_rate
 
     def _setup_model(self) -> None:
         layout, gp = Layout(**self.card["layout"]), restored_gp(self.card["gp"])
         self.observation_space, self.action_space = observation_space(layout), action_space(layout)
-        prior = self.card.get("prior")  # a mechanistic task's network has heads of its own
-        build = ModelPolicy if prior else self.policy_class
-        keywords = {**(prior or {"gp": gp}), **self.card["settings"], **self.policy_kwargs}
+        keywords = {"gp": gp, "sizes": self.card["sizes"], **self.card["settings"], **self.policy_kwargs}
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self.seed or 0)
-            policy: Any = build(self.observation_space, self.action_space, **keywords)
+            policy: Any = self.policy_class(self.observation_space, self.action_space, **keywords)
         self.policy = policy.to(self.device)
-        chosen = self.policy_kwargs.get("optimizer_class")
+        chosen, reader = self.policy_kwargs.get("optimizer_class"), policy.network.reader
         self.policy.optimizer = make_optimizer(policy.network, policy.parameters(), chosen, policy.optimizer_kwargs)
-        self.predictor = self.policy.network.predictor()
+        self.predictor = reader.model if self.settings.head == "none" else NeuralPredictor(policy.network, self.card)
         self.learning_rate = self.settings.learning_rate
         self._seed_own_streams()
 
     @property
     def settings(self) -> Settings:
         """What shapes the network and its training."""
-        return self.policy.network.featuriser.settings
+        return self.policy.network.settings
 
     @settings.setter
     def settings(self, settings: Settings) -> None:
@@ -141,7 +134,7 @@ class TNDP(Agent, Learner):
             raise BedError("horizon sizes the network's table of steps, so it can't change now. Make a new TNDP.")
         if settings.learning_rate != self.settings.learning_rate:
             self.learning_rate = settings.learning_rate
-        self.policy.network.featuriser = replace(self.policy.network.featuriser, settings=settings)
+        self.policy.network.reader.settings = settings
         self.card["settings"] = asdict(settings)
 
     def __getattr__(self, name: str) -> Any:
@@ -155,7 +148,10 @@ class TNDP(Agent, Learner):
             self._setup_lr_schedule()
         elif name in _SETTINGS and "policy" in vars(self):
             if value != getattr(self.settings, name):
-                self.settings = replace(self.settings, **{name: value})
+                settings = replace(self.settings, **{name: value})
+                if self.env is not None and name not in _FIXED and settings.head != "none":
+                    check_settings(task_of(self.env), settings, {name: value})
+                self.settings = settings
         else:
             super().__setattr__(name, value)
 
@@ -195,20 +191,17 @@ class TNDP(Agent, Learner):
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         """Go on with another env of a task that these weights suit. Its pool and horizon may differ."""
         task = task_of(env)
-        self.adopt(task)
+        self.adopt(task, any_horizon=True)
         self.env = self._wrap_env(env, self.verbose)
         self.n_envs, self._last_obs = self.env.num_envs, None if force_reset else self._last_obs
         for owner in (self, self.policy):
             owner.observation_space, owner.action_space = observation_space(task.layout), action_space(task.layout)
 
-    def adopt(self, task: Brief) -> Self:
-        """Check that the weights suit `task`, and aim at its k and, if they read a table model, at its columns."""
-        if reason := mismatch(self.card, task):
+    def adopt(self, task: Brief, any_horizon: bool = False) -> Self:
+        """Check that the weights suit `task`, and aim at its k, its price and any table model's columns."""
+        if reason := mismatch(self.card, task, any_horizon):
             raise Unsupported(f"These weights don't fit: {reason}. Train a TNDP for this task with bed-train.")
-        network = self.policy.network
-        network.featuriser = replace(network.featuriser, layout=replace(network.featuriser.layout, k=task.layout.k))
-        if reads_tables(self.card):
-            network.featuriser = replace(network.featuriser, gp=table_model(task.predictor))
+        self.policy.network.reader.serve(task)
         return self
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
@@ -221,16 +214,16 @@ class TNDP(Agent, Learner):
         if isinstance(load_path_or_dict, dict):
             own_optimizer: Any = {"policy.optimizer": self.policy.optimizer.state_dict()}
             return super().set_parameters(own_optimizer | load_path_or_dict, exact_match, device)
-        card, weights, optimizer = storage.read(load_path_or_dict)
+        card, weights, optimizer = files.read(load_path_or_dict)
         different = [name for name in _FIXED if card["settings"].get(name) not in (None, getattr(self, name))]
         if different and exact_match:
             raise BedError(f"{load_path_or_dict} holds a network with another {different[0]}. Use TNDP.load.")
         self.policy.load_state_dict(saving.policy_state(weights), strict=exact_match)
         optimizer.pop("schedule", None)
-        storage.restore(self.policy.optimizer, {} if different else optimizer)
+        files.restore(self.policy.optimizer, {} if different else optimizer)
 
     def save(  # type: ignore[override]
-        self, path: storage.Place, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
+        self, path: files.Place, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
     ) -> None:
         """Write the weights, their card and the optimiser's state to `path` (.zip), atomically, or to an open file.
 
@@ -246,21 +239,21 @@ class TNDP(Agent, Learner):
                 attributes[name] = value
             else:
                 warnings.warn(f"TNDP saves JSON and no pickles, so it leaves out the attribute {name!r}.", stacklevel=2)
-        optimizer = storage.flatten(self.policy.optimizer)
+        optimizer = files.flatten(self.policy.optimizer)
         if getattr(self.lr_schedule, "__func__", None) is not Learner._cosine:
             optimizer["schedule"] = saving.tabulate(self.lr_schedule)
-        place: Any = path if hasattr(path, "write") else storage.archive_path(path)
+        place: Any = path if hasattr(path, "write") else files.archive_path(path)
         card = self._full_card() | {"attributes": attributes}
-        storage.write_archive(place, card, saving.weights_of(self.policy), optimizer)
+        files.write_archive(place, card, saving.weights_of(self.policy), optimizer)
 
     def export(self, folder: PathLike) -> None:
         """Write only the weights and their card, as model.safetensors and model.json."""
-        storage.write_folder(folder, self._full_card(), saving.weights_of(self.policy))
+        files.write_folder(folder, self._full_card(), saving.weights_of(self.policy))
 
     @classmethod
     def load(  # type: ignore[override]
         cls,
-        path: storage.Place,
+        path: files.Place,
         env: GymEnv | None = None,
         device: torch.device | str = "auto",
         custom_objects: dict[str, Any] | None = None,
@@ -275,7 +268,7 @@ class TNDP(Agent, Learner):
         if print_system_info:
             print("== CURRENT SYSTEM INFO ==")
             get_system_info()
-        card, weights, optimizer = storage.read(path)
+        card, weights, optimizer = files.read(path)
         attributes, described = card.pop("attributes", {}), card.pop("policy", {})
         known = [*_SETTINGS, *_SAVED, *attributes, "seed", "lr_schedule", "policy_class", "policy_kwargs"]
         for name in options:
@@ -293,10 +286,10 @@ class TNDP(Agent, Learner):
         try:
             agent._setup_model()
             agent.policy.load_state_dict(saving.policy_state(weights))
-            storage.restore(agent.policy.optimizer, optimizer)
+            files.restore(agent.policy.optimizer, optimizer)
         except (KeyError, TypeError, RuntimeError, ValueError) as error:
             raise BedError(
-                f"The {storage.CARD} and the weights in {path} don't agree ({error!s:.200}). Restore them."
+                f"The {files.CARD} and the weights in {path} don't agree ({error!s:.200}). Restore them."
             ) from error
         for name, value in (attributes | options).items():
             is_buffer = name in ("ep_info_buffer", "ep_success_buffer") and value is not None
@@ -308,12 +301,15 @@ class TNDP(Agent, Learner):
     @classmethod
     def pretrained(cls, env_id: str, device: torch.device | str = "auto", **variant: Any) -> Self:
         """A shipped model. Keywords pick a variant: `dim=5`, `space="rpart"` or `myopic=True`."""
-        return cls.load(pretrained.find_variant(env_id, **variant), device=device)
+        agent = cls.load(pretrained.find_variant(env_id, **variant), device=device)
+        options = {name: value for name, value in variant.items() if name != "myopic"}
+        needs_task = agent.settings.hints or (agent.policy.network.reader.prices and "price" in options)
+        return agent.adopt(make_task(env_id, **options)) if needs_task else agent
 
     def _full_card(self) -> dict[str, Any]:
         rate = self.learning_rate(1.0) if callable(self.learning_rate) else self.learning_rate
         card = self.card | {
-            "layout": self.card["layout"] | {"k": self.policy.network.featuriser.layout.k},
+            "layout": self.card["layout"] | {"k": self.policy.network.reader.layout.k},
             "settings": self.card["settings"] | {"learning_rate": float(rate)},
             "seed": self.seed,
             "trained": {"steps": self.num_timesteps, "updates": self._n_updates, "seconds": self.seconds},

@@ -13,13 +13,13 @@ from stable_baselines3.common.utils import FloatSchedule, safe_mean
 from tqdm.auto import tqdm
 
 from bed_agents.tndp.compatibility import check_trainable
-from bed_agents.tndp.mechanistic.trainer import ModelTrainer
 from bed_agents.tndp.options import Settings
 from bed_agents.tndp.sb3.policies import TNDPPolicy
 from bed_agents.tndp.sb3.reporting import Reporter
+from bed_agents.tndp.training.collector import Transition
+from bed_agents.tndp.training.ranks import agree
 from bed_agents.tndp.training.trainer import Trainer, cosine_rate
 from bed_envs.adapters.registry import task_of
-from bed_envs.core.model import Mechanistic
 from bed_envs.support.errors import BedError, check_int, check_number
 from bed_envs.support.seeding import stream
 
@@ -36,6 +36,7 @@ class Learner(BaseAlgorithm):
 
     policy: TNDPPolicy
     settings: Settings
+    card: dict[str, Any]
     seconds: float = 0.0
     completed: tuple[int, float] = (0, 0.0)
     _restart: float = 0.0  # the progress at which the rate's cosine starts
@@ -105,9 +106,9 @@ class Learner(BaseAlgorithm):
         trainer, reporter = self._prepare()
         started = time.monotonic() - self.seconds
 
-        def on_step() -> bool:
+        def on_step(step: Transition) -> bool:
             self.num_timesteps += reporter.size * ranks
-            reporter.add(trainer.collector.latest if acting else None)
+            reporter.add(step)
             if wants_locals:
                 hooks.update_locals(reporter.step_locals())
             return hooks.on_step()
@@ -124,22 +125,22 @@ class Learner(BaseAlgorithm):
             hooks.on_rollout_start()
             if trainer.settings is not self.settings:  # a callback changed one
                 trainer, reporter = self._prepare()
-            acting, rate = progress >= self.settings.warmup, float(self.lr_schedule(1 - progress))
+            rate = float(self.lr_schedule(1 - progress))
             reporter.start()
             # Each update has its own stream, so a resumed run needs no generator state and ranks never share a problem.
             rng = stream(self.seed or 0, "training", rank, self._n_updates, device=self.device)
             figures = trainer.update(rng, progress, on_step, rate)
             if figures is None:
                 return
-            self._record(figures, reporter.infos() if acting else [])
+            self._record(figures, reporter.infos())
             if every and self._n_updates % every == 0:
                 self.dump_logs()
             hooks.on_rollout_end()
 
     def _prepare(self) -> tuple[Trainer, Reporter]:
         task = task_of(self.env)
-        kind: Any = ModelTrainer if isinstance(task, Mechanistic) else Trainer
-        trainer = kind(task, self.policy.network, self.policy.optimizer)
+        self.card["horizon"] = task.layout.horizon
+        trainer = Trainer(task, self.policy.network, self.policy.optimizer)
         trainer.compile_now()
         return trainer, Reporter(task, self.settings.batch_size, self.device)
 
@@ -149,16 +150,9 @@ class Learner(BaseAlgorithm):
         self._update_info_buffer(infos, np.full(len(infos), True))
         for name, value in figures.items():
             self.logger.record_mean(name, value.item())
+        for name in infos[0].keys() & {"utility", "net_utility"}:
+            self.logger.record_mean(f"rollout/{name}", safe_mean([info[name] for info in infos]))
 
 
 def _share(part: float, whole: float) -> float:
     return part / whole if part < whole else 1.0
-
-
-def agree(value: float, device: torch.device) -> float:
-    """The largest of the ranks' values, so that all take the same branch. In one process, the value itself."""
-    if not dist.is_initialized():
-        return value
-    shared = torch.tensor(value, dtype=torch.float64, device=device)
-    dist.all_reduce(shared, dist.ReduceOp.MAX)
-    return shared.item()

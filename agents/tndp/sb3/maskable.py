@@ -12,4 +12,5 @@ from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy  # no
 class MaskableTNDPPolicy(TNDPPolicy, MaskableActorCriticPolicy):  # type: ignore[misc]
     """`TNDPPolicy` takes action masks already; MaskablePPO also insists on this base class."""
 
+    __module__ = "bed_agents"
     _distribution_class = MaskableCategoricalDistribution

@@ -13,19 +13,17 @@ from torch import Tensor
 from torch.distributions import Categorical
 
 from bed_agents.core.agent import Agent, Unsupported
-from bed_agents.planning.ascent import ascend
-from bed_agents.tndp.model.planner import make_network
-from bed_agents.tndp.options import Settings
+from bed_agents.tndp.model.acting import act
+from bed_agents.tndp.model.network import Network, Outputs
+from bed_agents.tndp.options import Settings, Sizes
+from bed_agents.tndp.storage import migrations
 from bed_envs.adapters.observations import ObservationSpace, to_state
 from bed_envs.adapters.observations import observation_space as space_of
-from bed_envs.core.costs import open_actions, or_stop
-from bed_envs.core.state import State, take
+from bed_envs.core.costs import open_actions
+from bed_envs.core.state import State
 from bed_envs.predictors.gp.model import Surrogate
 from bed_envs.support.devices import resolve_device
 from bed_envs.support.errors import BedError, check_options
-from bed_envs.support.seeding import categorical, sobol
-
-BOX_CANDIDATES, BOX_STARTS, BOX_STEPS = 512, 4, 15
 
 
 class TNDPPolicy(Agent, BasePolicy):
@@ -34,6 +32,7 @@ class TNDPPolicy(Agent, BasePolicy):
     `policy_kwargs` takes the network's fields of `Settings`, such as `width`, and `gp` for GP features.
     """
 
+    __module__ = "bed_agents"  # the public path, which a stock algorithm's zip pickles
     _distribution_class: Any = CategoricalDistribution
 
     def __init__(
@@ -45,6 +44,7 @@ class TNDPPolicy(Agent, BasePolicy):
         optimizer_class: type[torch.optim.Optimizer] = torch.optim.Adam,
         optimizer_kwargs: dict[str, Any] | None = None,
         gp: Surrogate | None = None,
+        sizes: dict[str, int] | None = None,
         **settings: Any,
     ) -> None:
         if not isinstance(observation_space, ObservationSpace):
@@ -52,8 +52,10 @@ class TNDPPolicy(Agent, BasePolicy):
         BasePolicy.__init__(
             self, observation_space, action_space, optimizer_class=optimizer_class, optimizer_kwargs=optimizer_kwargs
         )
+        settings, self.sizes = migrations.settings(settings), sizes or {}
         check_options(type(self).__name__, Settings, settings)
-        self.network = make_network(observation_space.layout, Settings(**settings), gp)
+        self.network = Network(observation_space.layout, Settings(**settings), Sizes(**self.sizes), gp)
+        self.network.register_load_state_dict_pre_hook(migrations.rename_in_place)
         self._rng: torch.Generator | None = None
         if lr_schedule is not None:
             self.optimizer = optimizer_class(self.parameters(), lr=lr_schedule(1), **self.optimizer_kwargs)  # type: ignore[call-arg]
@@ -72,7 +74,7 @@ class TNDPPolicy(Agent, BasePolicy):
         self.to(resolve_device(device))
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        features = self.network.featuriser
+        features = self.network.reader
         return asdict(features.settings) | {
             "observation_space": space_of(features.layout),
             "action_space": self.action_space,
@@ -80,28 +82,19 @@ class TNDPPolicy(Agent, BasePolicy):
             "optimizer_class": self.optimizer_class,
             "optimizer_kwargs": self.optimizer_kwargs,
             "gp": features.gp,
+            "sizes": self.sizes,
         }
 
     def act(self, state: State, deterministic: bool = True) -> Tensor:
-        """A row of the pool. In a box, the best of many candidates, refined by gradient ascent on its logit."""
-        here = state.to(self.device)
-        if here.candidates.shape[1] == 0:
-            point, none = self._search_box(here, deterministic), here.candidates
-            if self.network.stop_head is not None:
-                point = or_stop(point, self.network.read(here, none, point[:, None]).stop[:, 0] <= 0, here)  # type: ignore[index]
-            return point.to(state.context.device)
-        logits = self.logits_and_value(here)[0]
-        if deterministic and self.network.stop_head is not None:  # stop only if that is likelier than all rows together
-            rows, stop = logits[:, :-1], logits[:, -1]
-            return or_stop(rows.argmax(1), rows.logsumexp(1) >= stop, here).to(state.context.device)
-        return (logits.argmax(1) if deterministic else categorical(self.rng, logits.cpu())).to(state.context.device)
+        """The next rows `(B,)` or points `(B, D)`, or stop."""
+        return act(self.network, state.to(self.device), None if deterministic else self.rng).to(state.context.device)
 
-    def logits_and_value(self, state: State) -> tuple[Tensor, Tensor]:
-        """The masked logits `(B, N)`, with one more for any stop, and the value `(B, 1)`."""
+    def scores(self, state: State) -> tuple[Tensor, Outputs]:
+        """The pool's masked logits `(B, N)`, and all the outputs."""
         if state.candidates.shape[1] == 0:
             raise Unsupported('Stock algorithms use TNDPPolicy on pools. On a box, use "MultiInputPolicy" or TNDP.')
-        outputs = self.network.read(state, state.candidates[:, :0], state.candidates)
-        return outputs.actions(state.action_mask), outputs.value[:, None]
+        outputs = self.network.read(state, whole=True)[1]
+        return vars(outputs.policy)["logits"], outputs
 
     def forward(self, obs: Any, deterministic: bool = False, action_masks: Any = None) -> tuple[Tensor, Tensor, Tensor]:
         """Actions `(B,)`, values `(B, 1)` and log probabilities `(B,)`."""
@@ -127,21 +120,10 @@ class TNDPPolicy(Agent, BasePolicy):
         return self.act(to_state(observation, self.device), deterministic)
 
     def _distribution(self, obs: Any, action_masks: Any = None) -> tuple[Categorical, Tensor]:
-        logits, value = self.logits_and_value(to_state(obs, self.device, action_masks))
-        return Categorical(logits=logits), value
-
-    def _search_box(self, state: State, deterministic: bool) -> Tensor:
-        gp, none = self.network.featuriser.gp, state.candidates
-        posterior = None if gp is None else gp.fit(state)
-
-        def logits(x: Tensor) -> Tensor:
-            return self.network.read(state, none, x, posterior).logits
-
-        points = 2 * sobol(BOX_CANDIDATES, none.shape[2], seed=state.history_y.shape[1]) - 1
-        points = points.to(none).expand(len(state), -1, -1)
-        if not deterministic:
-            return take(points, categorical(self.rng, logits(points).cpu()).to(none.device)[:, None])[:, 0]
-        return ascend(logits, take(points, logits(points).topk(BOX_STARTS).indices), BOX_STEPS, 0.03)[0]
+        logits, outputs = self.scores(to_state(obs, self.device, action_masks))
+        if self.network.reader.layout.can_stop:  # the odds of stopping don't depend on the size of the pool
+            logits = torch.cat([logits, (logits.logsumexp(1) + outputs.stop)[:, None]], 1)
+        return Categorical(logits=logits), outputs.value[:, None]
 
 
 class _QNetwork(TNDPPolicy):
@@ -149,9 +131,8 @@ class _QNetwork(TNDPPolicy):
         return self.q_values(to_state(obs, self.device))
 
     def q_values(self, state: State) -> Tensor:
-        outputs = self.network.read(state, state.candidates[:, :0], state.candidates)
-        can_stop = outputs.stop is not None
-        values = outputs.value[:, None] + outputs.logits
+        (logits, outputs), can_stop = self.scores(state), self.network.reader.layout.can_stop
+        values = outputs.value[:, None] + logits.where(state.action_mask, 0.0)
         values = torch.nn.functional.pad(values, (0, int(can_stop)))  # stopping is worth exactly 0
         # A used row takes the worst value of all, so that it is never the greedy choice or the bootstrap.
         return torch.where(open_actions(state, can_stop), values, values.detach().amin(1, keepdim=True) - 1e-3)
@@ -159,6 +140,8 @@ class _QNetwork(TNDPPolicy):
 
 class TNDPQPolicy(Agent, DQNPolicy):
     """The same network for DQN: a row's logit plus the state's value is its Q-value."""
+
+    __module__ = "bed_agents"
 
     def __init__(
         self,

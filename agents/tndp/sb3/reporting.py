@@ -3,17 +3,21 @@
 import time
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from bed_agents.tndp.training.rollout import Transition
+from bed_agents.tndp.training.collector import Transition
 from bed_envs.adapters.observations import ObservationSpace, observation_space, to_observation
 from bed_envs.core.task import Task
 
 
 class Reporter:
-    """Keeps the return and length of each episode of a batch. Only `step_locals` and `infos` wait for the device."""
+    """Keeps each episode as it would end in play, where it stops once going on isn't worth it.
+
+    Only `step_locals` and `infos` wait for the device.
+    """
+
+    latest: Transition
 
     def __init__(self, task: Task, size: int, device: torch.device) -> None:
         self.task, self.size, self.device, self.started = task, size, device, time.monotonic()
@@ -22,33 +26,38 @@ class Reporter:
 
     def start(self) -> None:
         """Begin a batch."""
-        self.latest: Transition | None = None
-        self.returns, self.lengths = torch.zeros(2, self.size, device=self.device)
+        self.returns, self.lengths, self.charges, self.expected = torch.zeros(4, self.size, device=self.device)
         self.running = self.was_running = torch.ones(self.size, dtype=torch.bool, device=self.device)
+        self.decision: Tensor | None = None
 
-    def add(self, step: Transition | None) -> None:
-        """Count a step. A batch of the warm-up has none: each of its problems is one state, and no action."""
-        if step is not None:
-            self.latest, self.was_running = step, self.running
-            self.returns, self.lengths = self.returns + step.reward, self.lengths + self.running
-            self.running = step.simulator.state.steps_left > 0
+    def add(self, step: Transition) -> None:
+        """Count a step."""
+        self.latest, self.was_running, running = step, self.running, self.running
+        self.returns, self.charges = self.returns + step.reward * running, self.charges + step.charge * running
+        self.lengths, self.expected = self.lengths + running, step.expected_utility.where(running, self.expected)
+        earlier = step.decision if self.decision is None else self.decision
+        self.decision = step.decision.where(running.view(-1, *[1] * (earlier.dim() - 1)), earlier)
+        self.running = running & step.goes_on
 
     def step_locals(self) -> dict[str, Any]:
         """What a callback finds in `locals` after a step, with one row for each problem."""
-        if self.latest is None:
-            return {"dones": np.full(self.size, True), "rewards": np.zeros(self.size), "infos": self.infos()}
-        state, ended = self.latest.simulator.state, self.was_running & ~self.running
+        state, ended = self.latest.state, self.was_running & ~self.running
         actions = state.history_x[:, -1] if self.task.layout.continuous else self.latest.action
-        arrays = {"actions": actions, "rewards": self.latest.reward, "dones": ended}
+        arrays = {"actions": actions, "rewards": self.latest.reward * self.was_running, "dones": ended}
         told = {name: value.cpu().numpy() for name, value in arrays.items()}
         return told | {"new_obs": to_observation(state, self.space), "infos": self.infos(ended)}
 
     def infos(self, ended: Tensor | None = None) -> list[dict[str, Any]]:
         """Each episode's scores. Those that `ended (B,)` marks, or all, add `Monitor`'s summary and `is_success`."""
-        if self.latest is None:
-            return [{} for _ in range(self.size)]
-        scores = {name: value.tolist() for name, value in self.latest.simulator.scores().items()}
-        infos = [dict(zip(scores, row, strict=True)) for row in zip(*scores.values(), strict=True)]
+        assert self.decision is not None
+        utility = self.task.utility.realised(self.decision, self.latest.state, self.latest.truth)
+        scores = {"expected_utility": self.expected, "utility": utility}
+        if self.task.layout.charged:
+            scores["net_utility"] = utility - self.charges
+        infos = [
+            dict(zip(scores, row, strict=True))
+            for row in zip(*(part.tolist() for part in scores.values()), strict=True)
+        ]
         returns, lengths, seconds = self.returns.tolist(), self.lengths.tolist(), time.monotonic() - self.started
         for index in range(self.size) if ended is None else ended.nonzero()[:, 0].tolist():
             infos[index]["episode"] = {"r": returns[index], "l": int(lengths[index]), "t": round(seconds, 6)}

@@ -2,10 +2,15 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import softplus
 
-from bed_agents.tndp.model.network import Outputs
-from bed_agents.tndp.options import Settings
-from bed_agents.tndp.training.rollout import Labels
+from bed_agents.tndp.model.network import Network, Outputs
+from bed_agents.tndp.training.labels import Labels
+
+_DECIDING_MIXTURE, _SIDE_MIXTURE = (
+    0.3,
+    0.02,
+)  # the weight of the parameters' likelihood, as the decision needs it or not
 
 
 def clipped_objective(log_ratio: Tensor, advantage: Tensor, clip_range: float) -> Tensor:
@@ -14,28 +19,36 @@ def clipped_objective(log_ratio: Tensor, advantage: Tensor, clip_range: float) -
     return torch.minimum(ratio * advantage, ratio.clamp(1 - clip_range, 1 + clip_range) * advantage)
 
 
-def losses(outputs: Outputs, labels: Labels, settings: Settings, progress: float) -> dict[str, Tensor]:
+def losses(network: Network, outputs: Outputs, labels: Labels, progress: float) -> dict[str, Tensor]:
     """Each loss, summed over the states. `loss` is their weighted total."""
-    log_policy = outputs.actions(labels.available, settings.stop_penalty(progress)).log_softmax(1)
-    log_prob = log_policy.gather(1, labels.action[:, None])[:, 0]
-    if settings.algo == "ppo":
-        log_ratio = (log_prob - labels.log_prob) * labels.acted
+    settings, belief, acted = network.settings, outputs.belief, labels.share.sum(1)
+    log_prob = outputs.policy.log_prob(labels.tried).where(labels.share > 0, 0.0)
+    objective = log_prob * labels.advantage  # Eq. 10
+    if settings.algo == "ppo" and not settings.taught(progress):
+        log_ratio = (log_prob - labels.log_prob).clamp_max(5) * (labels.share > 0)
         objective = clipped_objective(log_ratio, labels.advantage, settings.clip_range)
-    else:
-        objective = log_prob * labels.advantage  # Eq. 10
-    log_likelihood = outputs.belief().log_density(labels.values) - labels.scatter / (2 * outputs.var)
+    each = (labels.scatter / (2 * belief.var) - belief.log_density(labels.values)) * labels.weight  # Eq. 7
     parts = {
-        "nll": -(log_likelihood * labels.weight).sum(),  # Eq. 7
-        "policy_loss": -(objective * labels.acted).sum(),
-        "value_loss": ((outputs.value - labels.value_target).square() * labels.acted).sum(),
-        "entropy": -((log_policy.exp() * log_policy).sum(1) * labels.acted).sum(),
-        "hindsight_loss": -(labels.gain * log_policy[:, : labels.gain.shape[1]]).sum(),
+        "nll": each.sum(),
+        "policy_loss": -(objective * labels.share).sum(),
+        "value_loss": (((outputs.value - labels.value_target) / outputs.error).square() * acted).sum(),
+        "entropy": (outputs.policy.entropy() * acted).sum(),
     }
-    exploration = settings.ent_coef * (1 - progress) * parts["entropy"]
-    parts["loss"] = (
-        parts["nll"]
-        + settings.policy_coef * (parts["policy_loss"] - exploration)
-        + settings.vf_coef * parts["value_loss"]
-        + settings.hindsight_coef * parts["hindsight_loss"]
-    )
-    return parts
+    total = parts["nll"]
+    if network.labels is not None:  # weighted by the deviation, a sure label can't drown the others (Seitzer et al.)
+        total = (each * (belief.var.detach() / network.labels.spread.square().mean()).sqrt()).sum()
+    if network.prior is not None:
+        log_density = network.log_posterior(network.posterior(outputs.summary), labels.parameters)
+        nll = -(log_density.mean(1) * labels.live).sum()
+        deciding = settings.head == "parameters"
+        parts["nll" if deciding else "parameter_nll"] = nll
+        total = total + (_DECIDING_MIXTURE if deciding else _SIDE_MIXTURE) * nll
+    if settings.hindsight_coef:
+        rows = torch.arange(labels.hindsight.shape[1], device=acted.device).expand_as(labels.hindsight)
+        parts["hindsight_loss"] = -(labels.hindsight * outputs.policy.log_prob(rows) * labels.live[:, None]).sum()
+        total = total + settings.hindsight_coef * parts["hindsight_loss"]
+    if network.stop_head is not None:  # a stop logit follows the sign of the value
+        total = total + (softplus(outputs.stop * outputs.value.detach().sign()) * acted).sum()
+    exploration = settings.ent_coef * (1 - progress) ** 2 * parts["entropy"]
+    total = total + settings.policy_coef * (parts["policy_loss"] - exploration) + settings.vf_coef * parts["value_loss"]
+    return parts | {"loss": total}

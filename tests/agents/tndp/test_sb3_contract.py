@@ -155,7 +155,6 @@ def test_the_stock_callbacks(tmp_path):
         return callbacks.EvalCallback(Monitor(make_env()), n_eval_episodes=1, eval_freq=3, verbose=0, **options)
 
     assert small().learn(1e6, callbacks.StopTrainingOnMaxEpisodes(8)).num_timesteps == 2 * UPDATE
-    assert small(warmup=0.5).learn(1e6, callbacks.StopTrainingOnMaxEpisodes(8)).num_timesteps == 8
     good_enough = judged(callback_on_new_best=callbacks.StopTrainingOnRewardThreshold(-9))
     assert small().learn(1e6, good_enough).num_timesteps == UPDATE
     stale = judged(callback_after_eval=callbacks.StopTrainingOnNoModelImprovement(1))

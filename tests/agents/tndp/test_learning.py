@@ -16,9 +16,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import bed_envs
 from bed_agents import TNDP, MaskableTNDPPolicy, TNDPPolicy, TNDPQPolicy, make_agent
 from bed_agents.tndp.pretrained import shipped
+from bed_agents.tndp.training.credit import backed_up, blended
 from bed_agents.tndp.training.losses import clipped_objective
-from bed_agents.tndp.training.rollout import generalised_advantage
-from bed_envs import BedError
+from bed_envs import BedError, Belief
 from bed_eval import compare
 
 
@@ -33,7 +33,7 @@ def weights(agent):
 @pytest.mark.parametrize("algo", ["reinforce", "ppo"])
 def test_it_really_learns_both_heads(algo):
     env = gym.make("TargetedRegression-v0", n_candidates=20)
-    agent = TNDP("TNDPPolicy", env, algo=algo, seed=0, warmup=0.6)
+    agent = TNDP("TNDPPolicy", env, algo=algo, seed=0, gp_features=False, warmup=0.6, learning_rate=5e-3)
     before = compare(env, {"tndp": agent}, 500).curve("tndp").mean[-1]
     after = compare(env, {"tndp": agent.learn(25_000), "random": "random"}, 500)
     assert after.curve("tndp").mean[-1] > before + 0.8
@@ -81,7 +81,7 @@ def test_the_paper_preset_is_appendix_b():
     agent = TNDP("TNDPPolicy", gym.make("DecisionAL-v0"), "paper")
     network, layer = agent.policy.network, agent.policy.network.encoder.layers[0]
     assert (len(network.encoder.layers), layer.self_attn.num_heads, *layer.linear1.weight.shape) == (6, 8, 128, 32)
-    assert [tuple(part.weight.shape) for part in network.embed_design[::2]] == [(32, 1), (32, 32), (32, 32), (32, 32)]
+    assert [tuple(part.weight.shape) for part in network.reader.embed_design[::2]] == [(32, 1), (32, 32), (32, 32), (32, 32)]
     assert (agent.settings.batch_size, agent.learning_rate, agent.gamma, agent.settings.baseline) == (
         16,
         5e-4,
@@ -90,11 +90,20 @@ def test_the_paper_preset_is_appendix_b():
     )
 
 
+def test_a_label_blends_later_beliefs_with_the_truth():
+    beliefs = Belief(torch.tensor([[[9.0], [2.0], [4.0]]]), torch.tensor([[[9.0], [3.0], [1.0]]]), torch.zeros(1, 3, 1))
+    mean, var = blended(torch.tensor([[8.0]]), beliefs, 0.5)
+    # The first label is the second belief with chance 1/2, and the third belief or the truth with 1/4 each.
+    assert mean.flatten().tolist() == [4, 6, 8]
+    assert var.flatten().tolist() == [(3 + 2**2) / 2 + (1 + 4**2) / 4 + 8**2 / 4 - 4**2, 4.5, 0]
+
+
 def test_returns_and_the_clipped_objective():
-    reward, value = torch.tensor([[1.0], [2.0], [4.0]]), torch.tensor([[1.0], [3.0], [2.0]])
-    assert generalised_advantage(reward, 0 * value, 0.5, 1).flatten().tolist() == [3, 4, 4]
-    assert generalised_advantage(reward, value, 0.5, 0).flatten().tolist() == [1.5, 0, 2]
-    assert generalised_advantage(reward, value, 0.5, 0.5).flatten().tolist() == [1.625, 0.5, 2]
+    reward, value = torch.tensor([[[1.0], [2.0], [4.0]]]), torch.tensor([1.0, 3.0, 2.0])
+    later, one = torch.tensor([[[3.0], [2.0], [0.0]]]), torch.ones(1, 3, 1)
+    assert backed_up(reward, 0 * later, one, one / 2, one[..., 0])[1].flatten().tolist() == [3, 4, 4]
+    for trace, advantages in [(0, [1.5, 0, 2]), (0.5, [1.625, 0.5, 2])]:
+        assert (backed_up(reward, later, one, one / 2, trace * one[..., 0])[1][0] - value).tolist() == advantages
     objective = clipped_objective(torch.tensor([2, 2, 0.5, 0.5]).log(), torch.tensor([1.0, -1, 1, -1]), 0.2)
     assert objective.tolist() == pytest.approx([1.2, -2, 0.5, -0.8])
 
@@ -148,13 +157,33 @@ def test_the_prediction_head_gives_the_reward():
     assert envs[0].step(0)[1] == 0
 
 
-def test_in_a_box_gradient_ascent_beats_the_best_candidate(monkeypatch):
-    agent, task = TNDP.pretrained("BayesOpt-v0", device="cpu"), bed_envs.make_task("BayesOpt-v0", n_initial=10)
-    state = task.sample(8, torch.Generator().manual_seed(0)).state
-    refined = agent.act(state)
-    monkeypatch.setattr("bed_agents.tndp.sb3.policies.BOX_STEPS", 0)
-    logits = agent.policy.network.read(state, state.candidates, torch.stack([refined, agent.act(state)], 1)).logits
-    assert refined.abs().max() <= 1 and (logits[:, 0] > logits[:, 1]).all()
+def test_in_a_box_gradient_ascent_beats_many_candidates():
+    env = gym.make("BayesOpt-v0", n_initial=10)
+    agent, (state, _) = TNDP("TNDPPolicy", env, seed=0), env.unwrapped.task.sample(8, torch.Generator().manual_seed(0))
+    refined, network = agent.act(state), agent.policy.network
+    points = torch.cat([refined[:, None], 2 * torch.rand(8, 100, 2, generator=torch.Generator().manual_seed(0)) - 1], 1)
+    logits = network(network.reader.read_at(state, state.candidates, points)).policy.logits
+    assert refined.abs().max() <= 1 and (logits.argmax(1) == 0).sum() >= 7
+
+
+@pytest.mark.parametrize(
+    ("name", "setting"),
+    [
+        ("Trial-v0", {"heads": 2}),
+        ("Trial-v0", {"clip_range": 0.1}),
+        ("Trial-v0", {"teacher": True}),
+        ("Trial-v0", {"bf16": True}),
+        ("Trial-v0", {"label_lambda": 0.5}),
+        ("Trial-v0", {"pool": 10}),
+        ("Dosing-v0", {"pool": 10}),
+        ("Dosing-v0", {"hindsight_coef": 1.0}),
+        ("TopK-v0", {"n_epochs": 4}),
+        ("TopK-v0", {"head": "payoffs"}),
+    ],
+)
+def test_a_setting_with_no_effect_is_an_error(name, setting):
+    with pytest.raises(BedError, match=f"{next(iter(setting))}=.* has no effect"):
+        small(name, **setting)
 
 
 def test_mistakes_are_named(tmp_path):

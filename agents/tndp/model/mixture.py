@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from bed_envs.core.state import Batch, take
+from bed_envs.support.seeding import uniform
 
 DAMPING = 0.3  # of a head's outputs: a density is so sensitive to them that Adam's steps would throw it about
 
@@ -39,7 +40,20 @@ class Mixture(Batch):
         log_shares = (3 * logit[..., 0] + hidden).log_softmax(1)
         return cls(log_shares, anchor + log_reach.exp() * offset, log_scale, shear.unflatten(2, (dim, dim)))
 
-    def log_density(self, x: Tensor) -> Tensor:
+    def scaled(self, centre: Tensor, spread: Tensor) -> "Mixture":
+        """The mixture of `centre + spread * x`, for units `(E,)`."""
+        return Mixture(self.log_shares, centre + spread * self.mean, self.log_scale + spread.log(), self.shear)
+
+    def sample(self, rng: torch.Generator, count: int) -> Tensor:
+        """Draws `(B, count, E)`."""
+        return self.quantiles(uniform(rng, len(self), count, 1 + self.mean.shape[2]).to(self.mean.device))
+
+    def entropy(self) -> Tensor:
+        """An upper bound `(B,)`, up to a constant. Spreading wider than the action box adds nothing."""
+        each = self.log_scale.clamp_max(-0.7).sum(2) - self.log_shares.clamp_min(-30)
+        return (self.log_shares.exp() * each).sum(1)
+
+    def log_prob(self, x: Tensor) -> Tensor:
         """`(B, S)` at `x (B, S, E)`."""
         dim, inverse = x.shape[2], (-self.log_scale).exp()
         terms = (self.log_shares - self.log_scale.sum(2) - dim * math.log(2 * math.pi) / 2)[..., None]

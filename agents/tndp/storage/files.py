@@ -17,10 +17,11 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from bed_agents.tndp.options import Architecture
+from bed_agents.tndp.storage import migrations
 from bed_envs.support.errors import BedError
 from bed_envs.support.files import PathLike, from_json, read_bytes, to_json, validated, write_atomically
 
-KIND, VERSION = "bed-envs model", 2
+KIND, VERSION = "bed-envs model", 3
 CARD, WEIGHTS, OPTIMIZER = "model.json", "model.safetensors", "optimizer.safetensors"
 Tensors = dict[str, Tensor]
 Place = PathLike | IO[bytes]
@@ -46,6 +47,7 @@ class _Card(BaseModel):
     gp: dict[str, Any] | None
     seed: NonNegativeInt | None
     trained: _Trained
+    sizes: dict[str, NonNegativeInt] = {}
     variant: dict[str, list[Any]] = {}
     policy: dict[str, Any] = {}
     attributes: dict[str, Any] = {}
@@ -80,18 +82,26 @@ def write_folder(folder: PathLike, card: Mapping[str, Any], weights: Tensors) ->
 def read_card(folder: PathLike) -> dict[str, Any]:
     """The card of a model or run folder."""
     path = Path(folder, CARD)
-    return _parsed_card(read_bytes(path, "Give the folder that bed-train wrote."), path)
+    return migrations.card(_parsed_card(read_bytes(path, "Give the folder that bed-train wrote."), path))
 
 
 def read(path: Place) -> tuple[dict[str, Any], Tensors, Tensors]:
-    """The card, the weights and the optimiser's state (empty for a folder), on the CPU."""
+    """The card, the weights and the optimiser's state (empty for a folder), on the CPU and in today's form."""
+    card, weights, optimizer = _read(path)
+    try:
+        return migrations.card(card), *migrations.tensors(card, weights, optimizer)
+    except KeyError as error:
+        raise BedError(f"The {CARD} and the weights in {path} don't agree on {error}. {_RESTORE}") from error
+
+
+def _read(path: Place) -> tuple[dict[str, Any], Tensors, Tensors]:
     if hasattr(path, "read"):
         if path.seekable():  # type: ignore[union-attr]
             path.seek(0)  # type: ignore[union-attr]
         return _read_archive(path.read(), getattr(path, "name", "The buffer"))
     path = Path(path).expanduser()
     if path.is_dir() and ((path / CARD).exists() or not archive_path(path).exists()):
-        card = read_card(path)
+        card = _parsed_card(read_bytes(path / CARD, "Give the folder that bed-train wrote."), path / CARD)
         return card, _checked(read_bytes(path / WEIGHTS), card, path / WEIGHTS), {}
     source = path if path.is_file() else archive_path(path)
     return _read_archive(read_bytes(source, "Give a run folder or a file from TNDP.save."), source)
@@ -172,7 +182,7 @@ def _checked(content: bytes, card: Mapping[str, Any], source: object) -> Tensors
         raise BedError(f"{source} is damaged or was changed: it doesn't match its checksum. {_RESTORE}")
     if not all(tensor.isfinite().all() for tensor in tensors.values()):
         raise BedError(f"{source} is damaged: some of its numbers are not finite. {_RESTORE}")
-    described = _shape_of(card)
+    described = card["settings"] | card["layout"] | {"gp": card["gp"]}
     for name, value in seal.get("card", {}).items():
         if described.get(name) != value:
             raise BedError(

@@ -6,15 +6,16 @@ from sb3_contrib import MaskablePPO
 from stable_baselines3 import DQN, PPO
 
 from bed_agents import TNDP, MaskableTNDPPolicy, TNDPPolicy, TNDPQPolicy, Unsupported, make_agent
+from bed_envs.support.seeding import stream
 from bed_eval import compare, exact_value
 
 
 def test_it_learns_when_to_stop_and_only_if_it_looks_ahead():
-    env = gym.make("Trial-v0", price=0.005, horizon=10)
-    far, near = (TNDP("TNDPPolicy", env, seed=0, gamma=gamma, batch_size=128, n_minibatches=4) for gamma in (0.99, 0.0))
+    env = gym.make("Trial-v0", price=0.01, horizon=6)
+    far, near = (TNDP("TNDPPolicy", env, seed=0, gamma=gamma, width=32) for gamma in (0.99, 0.0))
     myopic, optimal, untrained = (exact_value(env, agent) for agent in ("edug", "bellman", far))
-    assert exact_value(env, far.learn(30_000)) > max(untrained, optimal - 0.3 * (optimal - myopic))
-    assert exact_value(env, near.learn(30_000)) == pytest.approx(myopic, abs=0.002)
+    assert exact_value(env, far.learn(40_000)) > max(untrained, optimal - 0.3 * (optimal - myopic))
+    assert exact_value(env, near.learn(40_000)) == pytest.approx(myopic, abs=0.002)
 
 
 def test_the_shipped_agents_have_their_exact_values():
@@ -36,7 +37,29 @@ def test_both_shipped_agents_are_found(name, options):
     assert not result.failures and not result.values("tndp", "repeated").any()
 
 
-def test_weights_for_another_price_are_refused():
+def test_weights_for_a_range_serve_each_price_in_it(tmp_path):
+    TNDP("TNDPPolicy", gym.make("Trial-v0", price=(0.001, 0.01)), seed=0).export(tmp_path)
+    varied = gym.make("Trial-v0", price=(0.002, 0.008)).unwrapped.task
+    state = varied.sample(1, stream(0, "test")).state
+    fixed = make_agent(tmp_path, gym.make("Trial-v0", price=float(state.price)))
+    values = [
+        agent.policy.network.read(seen)[1].value.item()
+        for agent, seen in [
+            (make_agent(tmp_path, varied), state),
+            (fixed, state.but(price=state.price[:, :0])),
+            (make_agent(tmp_path, varied), state.but(price=state.price / 2)),
+        ]
+    ]
+    assert values[0] == pytest.approx(values[1]) and values[0] != pytest.approx(values[2])
+    for price in (0.02, (0.001, 0.02), None):
+        with pytest.raises(Unsupported, match="price|costs"):
+            make_agent(tmp_path, gym.make("Trial-v0", price=price))
+
+
+def test_weights_for_another_price_horizon_or_noise_are_refused():
+    for env in (gym.make("Trial-v0", horizon=60), gym.make("DecisionAL-v0", price=0.005, noise=1.0)):
+        with pytest.raises(Unsupported, match="horizon=30|noise"):
+            make_agent("tndp", env)
     with pytest.raises(Unsupported, match="bed-train"):
         make_agent("tndp", gym.make("DecisionAL-v0", price=0.1))
     with pytest.raises(Unsupported, match=r"price=0\.002"):

@@ -7,7 +7,7 @@ from torch import nn
 
 from bed_agents import TNDP
 from bed_agents.tndp.model.encoder import Encoder
-from bed_agents.tndp.training.rollout import Collector
+from bed_agents.tndp.training.collector import Collector
 from bed_envs import Problem, make_task
 from bed_envs.support.seeding import normal, stream
 
@@ -39,7 +39,7 @@ def test_equal_to_the_stock_encoder_under_the_dense_mask(norm_first):
     close([p.grad for p in ours.parameters()], [p.grad for p in stock.parameters()])
 
 
-@pytest.fixture(params=[{}, {"preset": "paper"}, {"gp_features": True}], ids=str)
+@pytest.fixture(params=[{}, {"preset": "paper"}, {"gp_features": False}], ids=str)
 def network(request):
     network = TNDP("TNDPPolicy", gym.make("DecisionAL-v0"), seed=0, device="cpu", **request.param).policy.network
     for head in (network.query_head, network.prediction_head):  # these start at zero under gp_features
@@ -53,7 +53,11 @@ def state():
 
 
 def read(network, state):
-    return network.read(state, state.candidates[:, :0], state.candidates)
+    return plain(network.read(state)[1])
+
+
+def plain(outputs):
+    return outputs.belief.mean, outputs.belief.var, outputs.policy.logits, outputs.value
 
 
 def test_the_order_and_padding_of_the_history_do_not_matter(network, state):
@@ -65,9 +69,9 @@ def test_the_order_and_padding_of_the_history_do_not_matter(network, state):
 def test_one_candidate_never_affects_another(network, state):
     others = state.candidates.clone()
     others[:, 5:, 0] += 1
-    before, after = read(network, state), read(network, replace(state, candidates=others[:, :12]))
+    before, after = read(network, state), read(network, replace(state, candidates=others[:, :12], action_mask=state.action_mask[:, :12]))
     close([part[:, :5] for part in after[:3]], [part[:, :5] for part in before[:3]], atol=1e-4, rtol=1e-4)
-    assert (after.mean[:, 5:] != before.mean[:, 5:12]).any()
+    assert (after[0][:, 5:] != before[0][:, 5:12]).any()
 
 
 def test_an_empty_history_works(network):
@@ -81,7 +85,7 @@ def test_a_large_pool_in_chunks_equals_one_pass(network):
     with torch.no_grad():
         close(
             read(network, state),
-            network(network.featuriser(state, state.candidates[:, :0], state.candidates)),
+            plain(network(network.reader.read(state, state.candidates[:, :0]))),
             atol=1e-4,
             rtol=1e-4,
         )
@@ -95,10 +99,10 @@ def test_no_hidden_outcome_reaches_the_policy(name, monkeypatch):
 
     def collect(truth):
         monkeypatch.setattr(task, "sample_training", lambda *_: Problem(state, truth))
-        return Collector(task, network.featuriser, network).episodes(stream(1, "test"), False, lambda: True)
+        return Collector(task, network, network).episodes(stream(1, "test"), 0.9, lambda _: True)
 
     first = collect(truth)
-    unseen = first.labels[-1].available
+    unseen = first.inputs[-1].available
     second = collect(replace(truth, outcomes=truth.outcomes + 9 * unseen, values=-truth.values))
     close([vars(each) for each in first.inputs], [vars(each) for each in second.inputs], atol=0, rtol=0)
-    assert not torch.equal(first.labels[0].values, second.labels[0].values)
+    assert not torch.equal(first.labels.values, second.labels.values)

@@ -12,7 +12,7 @@ from bed_agents import TNDP
 from bed_agents.tndp.recipes import make_settings
 from bed_agents.tndp.training.memory import fitting_batch, token_bytes
 from bed_agents.tndp.training.trainer import Trainer
-from bed_envs import BedError, ModelTask, Simulator, make_task
+from bed_envs import BedError, ModelTask, make_task
 from bed_envs.support.seeding import stream
 from bed_eval import compare
 
@@ -20,24 +20,20 @@ cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUD
 
 
 def trainer(env, **settings):
-    if isinstance(env.unwrapped.task, ModelTask):
-        pytest.skip("a mechanistic task has a trainer of its own")
     agent = TNDP("TNDPPolicy", env, **{"seed": 0, "batch_size": 4, "device": "cpu"} | settings)
     return Trainer(env.unwrapped.task, agent.policy.network, agent.policy.optimizer)
 
 
 def gradient(trainer):
-    trainer.update(stream(0, "test"), 0.9, lambda: True)
-    return torch.cat([parameter.grad.flatten() for parameter in trainer.network.parameters()])
+    trainer.update(stream(0, "test"), 0.9, lambda _: True)
+    return torch.cat([parameter.grad.flatten() for parameter in trainer.network.parameters() if parameter.grad is not None])
 
 
 def test_no_tensor_is_made_on_the_default_device(env):
-    task, learner = env.unwrapped.task, trainer(env, algo="ppo")
+    learner = trainer(env, algo="ppo")
     with torch.device("meta"):  # a tensor made without device= now has no data, and fails when it meets the others
-        figures = [learner.update(stream(0, "test"), progress, lambda: True) for progress in (0.0, 0.9)]
-        simulator = Simulator(task, task.sample_training(2, stream(0, "test"), 20))
-        reward = simulator.step(torch.zeros(2, dtype=torch.long, device="cpu"))
-    assert reward.isfinite().all() and all(each["train/loss"].isfinite() for each in figures)
+        figures = [learner.update(stream(0, "test"), progress, lambda _: True) for progress in (0.0, 0.9)]
+    assert all(each["train/loss"].isfinite() for each in figures)
 
 
 def test_a_rollout_never_waits_for_the_host(env, monkeypatch):
@@ -55,23 +51,34 @@ def test_a_rollout_never_waits_for_the_host(env, monkeypatch):
             )
             return function(*args, **kwargs or {})
 
-    collector, task = trainer(env).collector, env.unwrapped.task
-    problem = task.sample_training(4, stream(0, "test"), 20)
+    task = env.unwrapped.task
+    if isinstance(task, ModelTask) or task.layout.budget is not None:
+        pytest.skip("a user's likelihood is checked at each call, and a CPU asks whether the budget is spent")
+    collector, problem = trainer(env).collector, task.sample_training(4, stream(0, "test"), 20)
     monkeypatch.setattr(task, "sample_training", lambda *_: problem)
-    collector.skips_ended = False  # as on a GPU
     with Watch():
-        rollout = collector.episodes(stream(0, "test"), False, lambda: True)
-    assert len(rollout.inputs) == (3 if collector.settings.outlook else 4)  # a planner has no use for the last state
+        rollout = collector.episodes(stream(0, "test"), 0.9, lambda _: True)
+    assert len(rollout.inputs) == 4
 
 
-def test_kept_graphs_one_batched_pass_and_a_pass_for_each_step_are_equal(monkeypatch):
+def test_kept_graphs_one_batched_pass_and_a_pass_for_each_step_are_equal():
     env = gym.make("DecisionAL-v0", horizon=4)
-    kept, dense = gradient(trainer(env)), trainer(env)
+    kept, dense = gradient(trainer(env, gp_features=False)), trainer(env, gp_features=False)
     dense.network.dense = True
     torch.testing.assert_close(gradient(dense), kept, atol=1e-5, rtol=1e-3)
-    for name, value in [("KEPT_BYTES", 5e6), ("KEPT_BYTES", 0), ("TOKENS", 1)]:  # the first keeps some steps
-        monkeypatch.setattr(f"bed_agents.tndp.training.trainer.{name}", value)
-        torch.testing.assert_close(gradient(trainer(env)), kept, atol=1e-5, rtol=1e-3)
+    for kept_bytes, tokens in [(5e6, 6000), (0, 6000), (0, 1)]:  # the first keeps some steps
+        learner = trainer(env, gp_features=False)
+        learner.kept_bytes, learner.tokens = kept_bytes, tokens
+        torch.testing.assert_close(gradient(learner), kept, atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("name", "options"), [("Trial-v0", {"price": (0.001, 0.01)}), ("Dosing-v0", {})])
+def test_following_a_sum_equals_reading_every_state_afresh(name, options):
+    env = gym.make(name, horizon=4, **options)
+    fast, plain = trainer(env, n_minibatches=1), trainer(env, n_minibatches=1)
+    plain.network.reader.is_static = False
+    plain = Trainer(env.unwrapped.task, plain.network, plain.optimizer)
+    torch.testing.assert_close(gradient(fast), gradient(plain), atol=1e-5, rtol=1e-3)
 
 
 def test_training_that_would_not_fit_is_refused_at_once():
@@ -79,7 +86,7 @@ def test_training_that_would_not_fit_is_refused_at_once():
         trainer(gym.make("DecisionAL-v0", n_initial=4000), batch_size=32)
 
 
-@pytest.mark.parametrize(("gigabytes", "size"), [(80, 1024), (7, 1024), (1, 256)])
+@pytest.mark.parametrize(("gigabytes", "size"), [(80, 1024), (7, 1024), (1, 128)])
 def test_the_gpu_preset_s_batch_fits_the_free_memory(gigabytes, size, monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (gigabytes * 10**9, 0))
     for name in ("memory_reserved", "memory_allocated"):
@@ -90,14 +97,14 @@ def test_the_gpu_preset_s_batch_fits_the_free_memory(gigabytes, size, monkeypatc
 
 def test_the_estimate_of_a_token_s_memory_is_an_upper_one():
     learner, saved = trainer(gym.make("DecisionAL-v0"), preset="gpu", compile=False, bf16=False), {}
-    inputs = learner.collector.random_histories(stream(0, "test")).inputs[0]
+    inputs = learner.collector.episodes(stream(0, "test"), 0.0, lambda _: True).inputs[-1]
 
     def note(tensor):
         saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        assert learner.network(inputs).mean.requires_grad
+        assert learner.network(inputs).belief.mean.requires_grad
     estimate = len(inputs) * (inputs.queries.shape[1] + 21) * token_bytes(learner.settings, 20)
     assert estimate / 2 < sum(saved.values()) < estimate
 
@@ -105,7 +112,7 @@ def test_the_estimate_of_a_token_s_memory_is_an_upper_one():
 def test_bf16_is_close_to_full_precision():
     env = gym.make("DecisionAL-v0", horizon=2)
     assert (
-        torch.cosine_similarity(*(gradient(trainer(env, bf16=on, policy_coef=0)) for on in (True, False)), dim=0) > 0.98
+        torch.cosine_similarity(*(gradient(trainer(env, bf16=on, policy_coef=0, gp_features=False)) for on in (True, False)), dim=0) > 0.98
     )
 
 

@@ -1,1 +1,0 @@
-"""TNDP for mechanistic models: mixture heads over parameters and designs, and their training."""

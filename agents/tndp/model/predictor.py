@@ -1,0 +1,80 @@
+"""A network's prediction head as the predictor of an env, or of a decision."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from bed_agents.tndp.compatibility import another_model
+from bed_agents.tndp.model.network import BELIEF_COMPONENTS, Network
+from bed_agents.tndp.tokens.paper import PaperReader
+from bed_envs.core.model import Draws
+from bed_envs.core.state import Belief, State
+from bed_envs.core.task import Brief
+from bed_envs.support.errors import BedError
+from bed_envs.support.seeding import sobol
+
+DRAWS_EACH = 32
+
+
+class NeuralPredictor:
+    """It follows the network, so train only between episodes.
+
+    Attributes:
+        gives_forecast: it predicts each decision's payoff, or the quantities to estimate.
+        gives_draws: it predicts a model's parameters, and the decision is made from those.
+    """
+
+    label = "TNDP"
+
+    def __init__(self, network: Network, card: Mapping[str, Any] | None = None) -> None:
+        self.network, self.card = network, card
+        self.gives_forecast = network.labels is not None
+        self.gives_draws = network.settings.head == "parameters"
+        if network.prior is not None:
+            noise = torch.special.ndtri(sobol(DRAWS_EACH // 2, len(network.prior.centre))).float()
+            self._noise = torch.cat([noise, -noise]).repeat(BELIEF_COMPONENTS, 1)
+
+    def adopt(self, task: Brief) -> Self:
+        """Refuse a task that the head was not made for."""
+        reason = self.card and self.network.settings.head != "outcomes" and another_model(self.card, task)
+        if reason:
+            raise BedError(f"This TNDP's head can't be the predictor of {task.env_id}: {reason}.")
+        if self.network.settings.hints and self.network.reader.task is None:
+            self.network.reader.serve(task)
+        return self
+
+    @torch.no_grad()
+    def __call__(self, state: State, targets: Tensor | None = None) -> Belief:
+        """The belief about `targets (B, M, D)`, the decision's numbers or the parameters, on the state's device."""
+        if self.gives_draws:
+            return self.draws(state)
+        here, network = self._placed(state), self.network
+        if isinstance(network.reader, PaperReader) and targets is not None:
+            asked = targets.to(here.history_x.device)
+            parts = (asked[:, :0], asked) if network.reader.layout.ranks else (asked, asked[:, :0])
+            return network.in_chunks(network.reader.read_at(here, *parts)).belief.to(targets.device)
+        if not self.gives_forecast and targets is not None and targets.shape != state.candidates.shape:
+            raise BedError("A TNDP with summed tokens predicts only the rows of its pool.")
+        return network.read(here, whole=not self.gives_forecast)[1].belief.to(state.history_x.device)
+
+    @torch.no_grad()
+    def draws(self, state: State) -> Draws:
+        """The belief about a model's parameters, on the state's device."""
+        if self.network.prior is None:
+            raise BedError("This TNDP predicts no parameters. Use one that was trained on this model.")
+        return self.draws_of(self.network.read(self._placed(state))[1].summary).to(state.history_x.device)
+
+    def draws_of(self, summary: Tensor) -> Draws:
+        """Fixed quasi-random draws of each component of the mixture, with its share."""
+        network, posterior = self.network, self.network.posterior(summary)
+        assert network.prior is not None
+        components = (torch.arange(len(self._noise), device=summary.device) // DRAWS_EACH).expand(len(summary), -1)
+        low, high = (network.prior.centre + reach * network.prior.spread for reach in (-7, 7))
+        points = posterior.place(components, self._noise.to(summary.device)).clamp(low, high)
+        weights = posterior.log_shares.exp().gather(1, components) / DRAWS_EACH
+        return Draws.of(points, weights, network.log_posterior(posterior, points))
+
+    def _placed(self, state: State) -> State:
+        return state.to(next(self.network.parameters()).device)

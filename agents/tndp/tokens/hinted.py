@@ -1,0 +1,55 @@
+"""A row's features from the planner's hints. They have no unit, and mean the same on every task."""
+
+from typing import Protocol, runtime_checkable
+
+import torch
+from torch import Tensor
+
+from bed_agents.planning.hints import hints
+from bed_envs.core.costs import price_of
+from bed_envs.core.state import State
+from bed_envs.core.task import Brief
+
+FEATURES, SHORTLIST = 10, 12
+
+
+@runtime_checkable
+class Describes(Protocol):
+    """A predictor that describes rows in a fixed number of columns of order 1, whatever the pool's own are."""
+
+    def describe(self, state: State, rows: Tensor) -> Tensor:
+        """Features `(B, P, F)` of `rows (B, P)`."""
+
+
+def read(task: Brief, state: State, whole: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Rows `(B, P)`, their features `(B, P, F)`, and the anchor `(B, P, 3)`, whose logit is the greedy rule's."""
+    rows, gain, promise, mean, spread = hints(task, state, None if whole else SHORTLIST)
+    is_open, one = state.action_mask.gather(1, rows), torch.ones_like(gain)
+    shift, scale = state.outcome_scale() if task.layout.unknown_scale else (0.0, 1.0)
+    spread, costs = spread.maximum(1e-4 * scale * one), state.costs.gather(1, rows) if task.layout.costed else one
+    dearest = state.costs.amax(1, keepdim=True).clamp_min(1e-30) if task.layout.costed else 1.0
+    cost = (costs / dearest).clamp_min(1e-3)
+    affords = state.budget_left / dearest + 1e-5 if task.layout.budget is not None else 0 * one + 0.5 + cost
+    price = price_of(task.layout, state) * costs
+
+    def behind(merit: Tensor) -> Tensor:
+        """The log of a row's share of the best open row's merit, down to -4."""
+        best = (merit * is_open).amax(1, keepdim=True).clamp_min(1e-30)
+        return (merit / best).clamp(1e-30, 1).log().clamp_min(-4)
+
+    features = [
+        behind(gain) / 2,
+        behind(promise) / 2,
+        behind(promise / cost) / 2,
+        (30 * gain / scale).asinh() / 2,
+        (gain / price.clamp_min(1e-30)).clamp(0, 30).asinh() * (price > 0),
+        ((mean - shift) / scale).asinh(),
+        ((mean + 2 * spread - shift) / scale).asinh(),
+        (spread / scale).log() / 2,
+        cost.log(),
+        affords.floor() - (affords - cost).floor(),  # 1 if the budget would cover one of the dearest rows fewer
+    ]
+    described = torch.stack(features, 2).clamp(-8, 8)
+    if isinstance(task.predictor, Describes):
+        described = torch.cat([described, task.predictor.describe(state, rows)], 2)
+    return rows, described.float(), torch.stack([mean, spread, behind(gain)], 2).float()
