@@ -140,7 +140,11 @@ def _has_gp(task: Brief) -> bool:
 
 
 def _cuts_pools(task: Brief) -> bool:
-    return isinstance(task, Task) and not isinstance(task, Mechanistic) and type(task).sample_training is not Task.sample_training
+    return (
+        isinstance(task, Task)
+        and not isinstance(task, Mechanistic)
+        and type(task).sample_training is not Task.sample_training
+    )
 
 
 def _has_likelihood(task: Brief) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bed_agents.acquisition.ascent import ascend
+from bed_agents.planning.ascent import ascend
 from bed_agents.tndp.model.mixture import Mixture
 from bed_agents.tndp.model.network import Network, Outputs
 from bed_agents.tndp.model.rows import Rows

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bed_agents.acquisition.improvement import log_expected_improvement
 from bed_agents.tndp.options import Settings
 from bed_agents.tndp.tokens.base import Inputs, Reader, Tokens, every_row, mlp
 from bed_envs.core.layout import Layout
 from bed_envs.core.state import Belief, State, mean_and_deviation, take
 from bed_envs.predictors.beta import BetaRates
 from bed_envs.predictors.gp.assays import TwoAssayGP
+from bed_envs.predictors.gp.improvement import log_expected_improvement
 from bed_envs.predictors.gp.model import Surrogate
 from bed_envs.utilities import BestArm
 

@@ -4,12 +4,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from bed_agents.acquisition.improvement import log_expected_improvement
 from bed_agents.tndp.options import Settings
 from bed_agents.tndp.tokens.base import Inputs, Reader, Tokens, every_row, mlp, results_of
 from bed_envs.core.layout import Layout
 from bed_envs.core.state import State
 from bed_envs.core.utility import with_each_arm
+from bed_envs.predictors.gp.improvement import log_expected_improvement
 from bed_envs.predictors.gp.model import Surrogate
 from bed_envs.predictors.gp.posterior import Posterior
 

@@ -6,16 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bed_agents.acquisition.reweighting import expected_gains
 from bed_agents.tndp.model.mixture import Mixture
 from bed_agents.tndp.model.rows import Rows
 from bed_envs.core.costs import price_of
+from bed_envs.core.futures import Menu
 from bed_envs.core.state import State, Truth, take
 from bed_envs.predictors.particles import CollapseWarning, Particles
 from bed_envs.support.seeding import integers, uniform
+from bed_envs.utilities.reweighting import Detail, reweighted
 
 # A teacher's noise averages out over many states, so it is far smaller than the greedy agent.
-PARTICLES, MOVES, DRAWS, DESIGNS = 160, 4, 48, 8
+PARTICLES, MOVES, DESIGNS, DETAIL = 160, 4, 8, Detail(draws=48, results=12)
 SHARPNESS = 6.0  # of the softmax over the designs' gains, in their deviations
 PARAMETER_LABELS = 3  # beside the truth
 
@@ -47,8 +48,7 @@ class Teacher:
         else:
             designs = torch.cat([own, Rows(1e3 * state.action_mask).sample(self.rng, DESIGNS)], 1)
             x, is_open = take(state.candidates, designs), state.action_mask.gather(1, designs)
-        points = self.draws.thinned(DRAWS)
-        gains = expected_gains(task.model, points, task.utility.valuation(points, self.draws), x)
+        gains = reweighted(task.utility, self.draws, Menu.of_points(x), DETAIL)[0].gains()[:, 0].float()
         net = gains - price_of(task.layout, state) * task.cost_of(x) - task.expected_harm(state, self.draws, x)
         net = net.where(is_open, net.amin(1, keepdim=True) - 10 * gains.std(1, keepdim=True))
         best, column = net.max(1, keepdim=True)

@@ -26,7 +26,9 @@ def trainer(env, **settings):
 
 def gradient(trainer):
     trainer.update(stream(0, "test"), 0.9, lambda _: True)
-    return torch.cat([parameter.grad.flatten() for parameter in trainer.network.parameters() if parameter.grad is not None])
+    return torch.cat(
+        [parameter.grad.flatten() for parameter in trainer.network.parameters() if parameter.grad is not None]
+    )
 
 
 def test_no_tensor_is_made_on_the_default_device(env):
@@ -112,7 +114,10 @@ def test_the_estimate_of_a_token_s_memory_is_an_upper_one():
 def test_bf16_is_close_to_full_precision():
     env = gym.make("DecisionAL-v0", horizon=2)
     assert (
-        torch.cosine_similarity(*(gradient(trainer(env, bf16=on, policy_coef=0, gp_features=False)) for on in (True, False)), dim=0) > 0.98
+        torch.cosine_similarity(
+            *(gradient(trainer(env, bf16=on, policy_coef=0, gp_features=False)) for on in (True, False)), dim=0
+        )
+        > 0.98
     )
 
 

@@ -81,7 +81,12 @@ def test_the_paper_preset_is_appendix_b():
     agent = TNDP("TNDPPolicy", gym.make("DecisionAL-v0"), "paper")
     network, layer = agent.policy.network, agent.policy.network.encoder.layers[0]
     assert (len(network.encoder.layers), layer.self_attn.num_heads, *layer.linear1.weight.shape) == (6, 8, 128, 32)
-    assert [tuple(part.weight.shape) for part in network.reader.embed_design[::2]] == [(32, 1), (32, 32), (32, 32), (32, 32)]
+    assert [tuple(part.weight.shape) for part in network.reader.embed_design[::2]] == [
+        (32, 1),
+        (32, 32),
+        (32, 32),
+        (32, 32),
+    ]
     assert (agent.settings.batch_size, agent.learning_rate, agent.gamma, agent.settings.baseline) == (
         16,
         5e-4,

@@ -69,7 +69,10 @@ def test_the_order_and_padding_of_the_history_do_not_matter(network, state):
 def test_one_candidate_never_affects_another(network, state):
     others = state.candidates.clone()
     others[:, 5:, 0] += 1
-    before, after = read(network, state), read(network, replace(state, candidates=others[:, :12], action_mask=state.action_mask[:, :12]))
+    before, after = (
+        read(network, state),
+        read(network, replace(state, candidates=others[:, :12], action_mask=state.action_mask[:, :12])),
+    )
     close([part[:, :5] for part in after[:3]], [part[:, :5] for part in before[:3]], atol=1e-4, rtol=1e-4)
     assert (after[0][:, 5:] != before[0][:, 5:12]).any()
 
