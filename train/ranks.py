@@ -14,6 +14,9 @@ from bed_envs.support.devices import resolve_device
 def joined(device: str) -> Iterator[tuple[torch.device, bool]]:
     """This process's device, and whether it is the one that writes. Under torchrun, GPUs use NCCL and CPUs gloo."""
     chosen = resolve_device(device)
+    if chosen.type == "cuda":  # or a resumed run would drift from an unbroken one
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True, warn_only=True)
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield chosen, True
         return

@@ -13,13 +13,13 @@ from tqdm.auto import tqdm
 
 from bed_agents.core.agent import Agent
 from bed_agents.tndp.sb3.algorithm import TNDP
-from bed_agents.tndp.sb3.learning import agree
+from bed_agents.tndp.training.ranks import agree
 from bed_envs.core.task import Task
 from bed_envs.support.seeding import stream
 from bed_eval.playing import batch_size, join, play
 from bed_train.curve import VALIDATIONS, LearningCurve
 
-CHECKPOINT = "checkpoint.zip"
+CHECKPOINT, BEST = "checkpoint.zip", "best"
 
 
 def validate(agent: Agent, task: Task, episodes: int) -> np.ndarray:
@@ -65,12 +65,15 @@ class Supervisor(BaseCallback):
         self._saved = time.monotonic()
 
     def report(self) -> None:
-        """Validate, and log the result."""
+        """Validate, log the result, and keep the weights in the folder `BEST` if none have done better."""
         if self.folder is not None and self.episodes:
             utility = validate(self.model, self.task, self.episodes)[:, -1].mean()
             self.logger.record("validation/utility", utility)
             self.model.dump_logs()
-            LearningCurve(self.folder).add(self.model.num_timesteps, utility)
+            curve, steps = LearningCurve(self.folder), self.model.num_timesteps
+            if all(utility >= score for earlier, score in curve.points() if earlier != steps):
+                self.model.export(self.folder / BEST)
+            curve.add(steps, utility)
             tqdm.write(
                 f"{self.model.num_timesteps:>11,} steps {self.model.seconds:6.0f} s   validation utility {utility:.4g}"
             )

@@ -16,7 +16,6 @@ class Sizes:
     labels: int = 0  # decisions with a payoff each, or quantities to estimate
     parameters: int = 0  # of a mechanistic model
     relabellings: int = 1  # orders of those that change nothing
-    described: int = 0  # columns in which the task's predictor describes a row
 
 
 @dataclass(frozen=True, kw_only=True)

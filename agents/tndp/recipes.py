@@ -4,7 +4,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from bed_agents.tndp.options import Settings, Sizes
-from bed_agents.tndp.tokens.hinted import Describes
+from bed_agents.tndp.tokens.base import has_targets
 from bed_envs.core.model import Mechanistic
 from bed_envs.core.protocols import Labels
 from bed_envs.core.task import Brief, Task
@@ -51,7 +51,7 @@ def recipe(task: Brief, head: str) -> dict[str, Any]:
         return _OF_LABELS | {"exact_labels": _is_exact(task)}
     if _has_gp(task):
         return dict(_FROM_THE_GP)
-    return dict(_FROM_HINTS) if task.layout.ranks and not task.layout.continuous else {}
+    return {} if has_targets(task) or task.layout.continuous else dict(_FROM_HINTS)
 
 
 def make_settings(task: Brief, preset: str = "default", **overrides: Any) -> Settings:
@@ -112,8 +112,8 @@ def check_settings(task: Brief, settings: Settings, changed: dict[str, Any]) -> 
     for name, need in unmet:
         if name in needs or changed[name] != getattr(defaults, name):
             raise BedError(f"{name}={getattr(settings, name)} has no effect here, on {task.env_id}. It needs {need}.")
-    if of_outcomes and (layout.result_shape or (summed and not layout.ranks)):
-        raise BedError('head="outcomes" needs results of one number, and with summed tokens a ranking.')
+    if of_outcomes and (layout.result_shape or (summed and has_targets(task))):
+        raise BedError('head="outcomes" needs results of one number, and with summed tokens a decision about rows.')
     if layout.can_stop and not settings.vf_coef:
         raise BedError("With a price TNDP stops by its value, so vf_coef must be above 0.")
     steps = min(settings.horizon or layout.horizon, layout.horizon)
@@ -127,9 +127,6 @@ def sizes_of(task: Task, settings: Settings) -> Sizes:
     if settings.head in ("payoffs", "estimates") and isinstance(task.utility, Labels):
         truth = task.sample_training(1, stream(0, "sizes"), None).truth
         sizes = replace(sizes, labels=task.utility.true_labels(truth).shape[1])
-    if settings.hints and isinstance(task.predictor, Describes):
-        state = task.sample_training(1, stream(0, "sizes"), None).state
-        sizes = replace(sizes, described=task.predictor.describe(state, state.steps_left[:, None] * 0).shape[2])
     if isinstance(task, Mechanistic):
         sizes = replace(sizes, parameters=task.model.prior.dim, relabellings=len(task.model.prior.relabellings))
     return sizes
@@ -140,11 +137,8 @@ def _has_gp(task: Brief) -> bool:
 
 
 def _cuts_pools(task: Brief) -> bool:
-    return (
-        isinstance(task, Task)
-        and not isinstance(task, Mechanistic)
-        and type(task).sample_training is not Task.sample_training
-    )
+    draws = getattr(type(task), "sample_training", Task.sample_training)
+    return draws is not Task.sample_training and not isinstance(task, Mechanistic)
 
 
 def _has_likelihood(task: Brief) -> bool:

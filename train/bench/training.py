@@ -28,7 +28,7 @@ def updates(preset: str, device: str, seconds: float) -> dict[str, float]:
     rng = stream(0, "bench", device=agent.device)
 
     def update() -> None:
-        trainer.update(rng, 0.0, lambda: True)
+        trainer.update(rng, 0.0, lambda _: True)
 
     def timed(dense: bool) -> float:
         agent.policy.network.dense = dense

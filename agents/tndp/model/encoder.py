@@ -45,9 +45,8 @@ class Encoder(nn.TransformerEncoder):
         if tokens.requires_grad and tokens.is_cpu:
             self.check_fits(len(tokens), memory, tokens.shape[1])
         key_bias = (~visible) * HIDDEN
-        self_bias = (
-            torch.arange(tokens.shape[1], device=tokens.device) < memory
-        ) * HIDDEN  # memory sees itself already
+        is_memory = torch.arange(tokens.shape[1], device=tokens.device) < memory
+        self_bias = is_memory * HIDDEN  # memory sees itself already
         layer: nn.TransformerEncoderLayer
         for layer in self.layers:
             if layer.norm_first:

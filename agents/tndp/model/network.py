@@ -35,7 +35,8 @@ class Outputs(Batch):
     summary: Tensor  # (B, W), from which `Network.posterior` gives the parameters
     policy: Rows | Mixture
     value: Tensor  # (B,), what going on is worth, in the network's `unit`
-    error: Tensor  # (B,), the size of an error in that value that matters here
+    at_stake: Tensor  # (B,), the part of that which the prediction head gives: for estimates, the present loss
+    error: Tensor  # (B,), the size of an error in the value that matters here
     stop: Tensor  # (B,), the log odds of stopping
 
 
@@ -47,7 +48,7 @@ class Network(nn.Module):
     def __init__(self, layout: Layout, settings: Settings, sizes: Sizes, gp: Surrogate | None = None) -> None:
         super().__init__()
         width, summed = settings.width, settings.tokens == "summed"
-        self.reader: Reader = _READERS.get(settings.tokens, OutlookReader)(layout, settings, gp, sizes.described)
+        self.reader: Reader = _READERS.get(settings.tokens, OutlookReader)(layout, settings, gp)
         self.dense = False  # run the reference encoder
         layers = (width, settings.layers, settings.heads, settings.feedforward, settings.norm_first)
         self.encoder = Encoder(*layers) if settings.layers else None
@@ -99,15 +100,16 @@ class Network(nn.Module):
         if self.trunk is not None:
             plan = self.trunk.plan(summary, self._digest(belief), tokens, inputs)
         value = self.value_head(plan)[:, 0]
-        error = torch.ones_like(value)
+        at_stake, error = torch.zeros_like(value), torch.ones_like(value)
         if self.settings.head == "estimates":  # the head gives the log of the final loss, which may be tiny
+            at_stake = belief.var.detach().mean(1) / self.unit
             final = value.clamp(-15, 5).exp()
-            value, error = belief.var.detach().mean(1) / self.unit - final, final.detach()
+            value, error = at_stake - final, final.detach()
         elif self.settings.head == "payoffs":  # stopping turns on the sign of a small value
             value = 0.3 * value
             error = 0.15 + value.detach().abs()
         stop = -100 * value.detach() / error if self.stop_head is None else self.stop_head(plan)[:, 0]
-        return Outputs(belief, summary, self._propose(plan, tokens, inputs), value, error, stop)
+        return Outputs(belief, summary, self._propose(plan, tokens, inputs), value, at_stake, error, stop)
 
     def read(self, state: State, whole: bool = False) -> tuple[Inputs, Outputs]:
         """The inputs and outputs for states. Unless `whole`, a shortlist may stand for the pool."""

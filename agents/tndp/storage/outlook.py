@@ -40,8 +40,8 @@ class _Outlook:
 class OutlookReader(Reader):
     """The rows stand where results would, so that they all see each other."""
 
-    def __init__(self, layout: Layout, settings: Settings, gp: Surrogate | None, described: int) -> None:
-        super().__init__(layout, settings, gp, described)
+    def __init__(self, layout: Layout, settings: Settings, gp: Surrogate | None) -> None:
+        super().__init__(layout, settings, gp)
         self.embed_design = mlp(20, settings.width, settings.width, settings.embedder_depth)
         self.embed_state = nn.Linear(8, settings.width)
 

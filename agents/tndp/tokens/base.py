@@ -105,9 +105,9 @@ class Reader(nn.Module, ABC):
     direct = (0, 0)
     is_static = False  # a result's token never changes, so the states of an episode can share them
 
-    def __init__(self, layout: Layout, settings: Settings, gp: Surrogate | None, described: int) -> None:
+    def __init__(self, layout: Layout, settings: Settings, gp: Surrogate | None) -> None:
         super().__init__()
-        self.layout, self.settings, self.gp, self.described = layout, settings, gp, described
+        self.layout, self.settings, self.gp = layout, settings, gp
         self.prices = layout.price_range
 
     @abstractmethod
@@ -142,6 +142,11 @@ class Reader(nn.Module, ABC):
             return state.context[:, :0]
         low, high = (math.log(end) for end in self.prices)
         return (2 * price_of(self.layout, state).log() - low - high) / (high - low)
+
+
+def has_targets(task: Brief) -> bool:
+    """Whether the decision is about designs of its own, and not about the pool's rows."""
+    return task.utility.needs_belief and not task.layout.ranks
 
 
 def every_row(state: State) -> Tensor:

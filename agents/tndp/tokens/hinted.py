@@ -1,7 +1,5 @@
 """A row's features from the planner's hints. They have no unit, and mean the same on every task."""
 
-from typing import Protocol, runtime_checkable
-
 import torch
 from torch import Tensor
 
@@ -11,14 +9,6 @@ from bed_envs.core.state import State
 from bed_envs.core.task import Brief
 
 FEATURES, SHORTLIST = 10, 12
-
-
-@runtime_checkable
-class Describes(Protocol):
-    """A predictor that describes rows in a fixed number of columns of order 1, whatever the pool's own are."""
-
-    def describe(self, state: State, rows: Tensor) -> Tensor:
-        """Features `(B, P, F)` of `rows (B, P)`."""
 
 
 def read(task: Brief, state: State, whole: bool) -> tuple[Tensor, Tensor, Tensor]:
@@ -49,7 +39,4 @@ def read(task: Brief, state: State, whole: bool) -> tuple[Tensor, Tensor, Tensor
         cost.log(),
         affords.floor() - (affords - cost).floor(),  # 1 if the budget would cover one of the dearest rows fewer
     ]
-    described = torch.stack(features, 2).clamp(-8, 8)
-    if isinstance(task.predictor, Describes):
-        described = torch.cat([described, task.predictor.describe(state, rows)], 2)
-    return rows, described.float(), torch.stack([mean, spread, behind(gain)], 2).float()
+    return rows, torch.stack(features, 2).clamp(-8, 8).float(), torch.stack([mean, spread, behind(gain)], 2).float()

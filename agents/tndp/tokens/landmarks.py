@@ -16,8 +16,8 @@ from bed_envs.predictors.gp.model import Surrogate
 class LandmarkReader(Reader):
     """The offsets are on a log scale, so a policy can work at scales far finer than the box."""
 
-    def __init__(self, layout: Layout, settings: Settings, gp: Surrogate | None, described: int) -> None:
-        super().__init__(layout, settings, gp, described)
+    def __init__(self, layout: Layout, settings: Settings, gp: Surrogate | None) -> None:
+        super().__init__(layout, settings, gp)
         width, dim, numbers = settings.width, layout.design_dim, math.prod(layout.result_shape)
         self.designs, self.results = Scales(dim), Scales(numbers)
         overall = 2 + bool(self.prices) + 2 * (dim + 2 * numbers)

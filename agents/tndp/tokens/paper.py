@@ -19,8 +19,8 @@ GP_FEATURES, COST_FEATURES = 6, 2
 class PaperReader(Reader):
     """Section 4.1 of the TNDP paper. One token serves a pool row as both prediction and query."""
 
-    def __init__(self, layout: Layout, settings: Settings, gp: Surrogate | None, described: int) -> None:
-        super().__init__(layout, settings, gp, described)
+    def __init__(self, layout: Layout, settings: Settings, gp: Surrogate | None) -> None:
+        super().__init__(layout, settings, gp)
         width, depth = settings.width, settings.embedder_depth
         relative = (layout.context_dim + 1) * (layout.context_is_design and settings.relative)
         columns = (layout.design_dim - layout.n_arms + relative) * settings.designs

@@ -21,11 +21,11 @@ class SummedReader(Reader):
 
     knots: Tensor
 
-    def __init__(self, layout: Layout, settings: Settings, gp: Surrogate | None, described: int) -> None:
-        super().__init__(layout, settings, gp, described)
+    def __init__(self, layout: Layout, settings: Settings, gp: Surrogate | None) -> None:
+        super().__init__(layout, settings, gp)
         width, numbers = settings.width, math.prod(layout.result_shape)
         columns, context = layout.design_dim * settings.designs, layout.context_dim * settings.designs
-        self.extra = (hinted.FEATURES + described) * settings.hints
+        self.extra = hinted.FEATURES * settings.hints
         self.is_static = not (settings.hints or settings.layers or layout.unknown_scale)
         self.clock_size = 3 + bool(self.prices) + 3 * (layout.budget is not None)
         self.designs, self.results, self.contexts = Scales(columns), Scales(numbers), Scales(context)

@@ -60,6 +60,7 @@ class _Tried(Batch):
     length: Tensor  # time is counted in cost, or gamma would count against a run of cheap steps
     goes_on: Tensor  # (B,), after the first of them
     value: Tensor  # (B,), of the state itself
+    at_stake: Tensor  # (B,)
     error: Tensor  # (B,)
 
 
@@ -114,6 +115,7 @@ class Collector:
                 length=length.view(-1, count),
                 goes_on=goes_on[::count],
                 value=before.value,
+                at_stake=before.at_stake,
                 error=before.error,
             )
             steps.append(step)
@@ -207,7 +209,7 @@ class Collector:
             if settings.baseline:
                 advantage = standardised(advantage / steps.error[..., None], share)
         acted = {"tried": steps.tried, "share": share, "log_prob": steps.log_prob}
-        acted |= {"advantage": advantage, "value_target": target}
+        acted |= {"advantage": advantage, "value_target": target - steps.at_stake}
         return replace(labels, **{name: torch.cat([part, 0 * part[:, :1]], 1) for name, part in acted.items()})
 
     def _all_ended(self, state: State) -> bool:
@@ -226,9 +228,9 @@ class Collector:
 
 def _repeated(batch: Stacked, count: int) -> Stacked:
     """Each row `count` times over."""
-    return (
-        batch if count == 1 else batch.map(lambda part: part[:, None].expand(-1, count, *part.shape[1:]).flatten(0, 1))
-    )
+    if count == 1:
+        return batch
+    return batch.map(lambda part: part[:, None].expand(-1, count, *part.shape[1:]).flatten(0, 1))
 
 
 def _stacked(steps: Sequence[Stacked]) -> Stacked:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from bed_agents.tndp.model.network import Network
 from bed_agents.tndp.options import Settings
-from bed_agents.tndp.tokens.base import Inputs
+from bed_agents.tndp.tokens.base import Inputs, has_targets
 from bed_agents.tndp.training.teacher import Teacher
 from bed_envs.core.model import Mechanistic
 from bed_envs.core.state import Batch, State, Truth
@@ -32,7 +32,7 @@ class Labels(Batch):
     share: Tensor  # (B, K), which sum to 1, or to 0 where nothing is to be learned about acting
     log_prob: Tensor  # (B, K), when they were tried
     advantage: Tensor  # (B, K)
-    value_target: Tensor  # (B,)
+    value_target: Tensor  # (B,), less what was at stake, which moves as the prediction learns
 
 
 def to_predict(
@@ -48,7 +48,7 @@ def to_predict(
         if settings.hindsight_coef:
             gain = (values - state.kth_best(layout.k)).relu() * available
             hindsight = gain / gain.sum(1, keepdim=True).clamp_min(1e-20)
-        if not layout.ranks:  # half of the likelihood is on the targets
+        if has_targets(task):  # half of the likelihood is on the targets
             values = torch.cat([truth.values, values], 1)
             weight = torch.cat([torch.ones_like(truth.values) / truth.values.shape[1], weight], 1) / 2
         if layout.unknown_scale:  # a few nearly equal results make the scale tiny, and one outlier would swamp a batch

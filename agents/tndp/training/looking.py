@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from bed_agents.tndp.model.network import Network, Outputs
-from bed_agents.tndp.tokens.base import Inputs, Tokens, every_row
+from bed_agents.tndp.tokens.base import Inputs, Tokens, every_row, has_targets
 from bed_agents.tndp.tokens.summed import SummedReader
 from bed_envs.core.state import State
 from bed_envs.core.task import Task
@@ -26,7 +26,7 @@ class Reading:
         """The pass over the states that follow the last ones, whose first copies go on."""
         settings, layout, utility = self.reader.settings, self.task.layout, self.task.utility
         of_outcomes = settings.head == "outcomes"
-        targets = utility.targets(state) if of_outcomes and not layout.ranks else state.candidates[:, :0]
+        targets = utility.targets(state) if of_outcomes and has_targets(self.task) else state.candidates[:, :0]
         inputs = self.reader.read(state, targets, whole=of_outcomes and utility.needs_belief)
         if settings.compile and settings.head != "none":
             inputs = inputs.padded(layout.n_initial + min(layout.horizon, settings.horizon or layout.horizon))

@@ -2,15 +2,14 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import softplus
+from torch.nn.functional import huber_loss, softplus
 
 from bed_agents.tndp.model.network import Network, Outputs
 from bed_agents.tndp.training.labels import Labels
 
-_DECIDING_MIXTURE, _SIDE_MIXTURE = (
-    0.3,
-    0.02,
-)  # the weight of the parameters' likelihood, as the decision needs it or not
+# The weight of the parameters' likelihood, where the decision rests on them and where it doesn't.
+_DECIDING_MIXTURE, _SIDE_MIXTURE = 0.3, 0.02
+_LARGE_MISS = 4.0  # of a value, beyond which its loss grows only linearly
 
 
 def clipped_objective(log_ratio: Tensor, advantage: Tensor, clip_range: float) -> Tensor:
@@ -28,10 +27,11 @@ def losses(network: Network, outputs: Outputs, labels: Labels, progress: float) 
         log_ratio = (log_prob - labels.log_prob).clamp_max(5) * (labels.share > 0)
         objective = clipped_objective(log_ratio, labels.advantage, settings.clip_range)
     each = (labels.scatter / (2 * belief.var) - belief.log_density(labels.values)) * labels.weight  # Eq. 7
+    miss = (outputs.value - outputs.at_stake - labels.value_target) / outputs.error
     parts = {
         "nll": each.sum(),
         "policy_loss": -(objective * labels.share).sum(),
-        "value_loss": (((outputs.value - labels.value_target) / outputs.error).square() * acted).sum(),
+        "value_loss": (2 * huber_loss(miss, 0 * miss, "none", _LARGE_MISS) * acted).sum(),
         "entropy": (outputs.policy.entropy() * acted).sum(),
     }
     total = parts["nll"]

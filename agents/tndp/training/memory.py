@@ -15,18 +15,12 @@ def token_bytes(settings: Settings, memory: int) -> int:
     return 4 * (settings.layers * layer + 4 * (settings.embedder_depth + 2) * settings.width)
 
 
-def fitting_tokens(settings: Settings, memory: int, device: torch.device) -> int:
-    """The tokens of one training pass that fit a CUDA device now."""
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return int(_SHARE * (torch.cuda.mem_get_info(device)[0] + cached)) // token_bytes(settings, memory)
-
-
 def fitting_batch(layout: Layout, settings: Settings, device: torch.device) -> int:
     """`settings.batch_size`, halved until one step of the batch fits a card's free memory. A CPU takes any."""
     size, memory = settings.batch_size, layout.n_initial + min(layout.horizon, settings.horizon or layout.horizon)
     if device.type == "cuda":
         pool = min(layout.n_candidates, settings.pool or layout.n_candidates) or settings.pool or 512
-        tokens, room = 1 + memory + pool + layout.n_arms, fitting_tokens(settings, memory, device)
-        while size > 1 and size * tokens > room:
+        each = (1 + memory + pool + layout.n_arms) * token_bytes(settings, memory)
+        while size > 1 and size * each > _SHARE * torch.cuda.mem_get_info(device)[0]:
             size //= 2
     return size

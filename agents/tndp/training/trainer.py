@@ -18,7 +18,7 @@ from bed_agents.tndp.tokens.base import Inputs
 from bed_agents.tndp.training.collector import Collector, Rollout, Transition
 from bed_agents.tndp.training.labels import Labels
 from bed_agents.tndp.training.losses import losses
-from bed_agents.tndp.training.memory import KEPT_BYTES, fitting_tokens, token_bytes
+from bed_agents.tndp.training.memory import KEPT_BYTES, token_bytes
 from bed_agents.tndp.training.ranks import average
 from bed_envs.core.task import Task
 from bed_envs.support.errors import BedError
@@ -72,7 +72,7 @@ class Trainer:
             )
             self.forward, acting = torch.compile(network, dynamic=False), lambda inputs: _copied(graphed(inputs))
         self._kept: list[Outputs] = []
-        self.kept_bytes, self.tokens = KEPT_BYTES, TOKENS if self.device.type == "cpu" else 0
+        self.kept_bytes, self.tokens = KEPT_BYTES, TOKENS if self.device.type == "cpu" else 10 * TOKENS
         one_pass = settings.algo == "reinforce" and settings.n_minibatches == settings.tries == 1
         if one_pass and not (self.compiled or settings.teacher or network.reader.is_static):
             acting = self._act_and_keep
@@ -137,13 +137,8 @@ class Trainer:
         for step, outputs in enumerate(kept):
             yield outputs, labels[:, step]
         last, shared = steps[-1], self.network.reader.is_static
-        if not self.tokens:  # measured once, so that compiled shapes stay the same
-            self.tokens = fitting_tokens(self.settings, last.mask.shape[1], self.device)
-        group = (
-            len(steps)
-            if shared
-            else max(self.tokens // (len(labels) * (last.anchor.shape[1] + last.mask.shape[1] + 1)), 1)
-        )
+        tokens_each = len(labels) * (last.anchor.shape[1] + last.mask.shape[1] + 1)
+        group = len(steps) if shared else max(self.tokens // tokens_each, 1)
         for start in range(len(kept), len(steps), group):
             inputs = Inputs.along(steps[start : start + group], episodes, shared)
             yield self.forward(inputs), labels[:, start : start + group].map(lambda part: part.flatten(0, 1))

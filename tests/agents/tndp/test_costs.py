@@ -52,13 +52,13 @@ def test_weights_for_a_range_serve_each_price_in_it(tmp_path):
     ]
     assert values[0] == pytest.approx(values[1]) and values[0] != pytest.approx(values[2])
     for price in (0.02, (0.001, 0.02), None):
-        with pytest.raises(Unsupported, match="price|costs"):
+        with pytest.raises(Unsupported, match=r"price|costs"):
             make_agent(tmp_path, gym.make("Trial-v0", price=price))
 
 
 def test_weights_for_another_price_horizon_or_noise_are_refused():
     for env in (gym.make("Trial-v0", horizon=60), gym.make("DecisionAL-v0", price=0.005, noise=1.0)):
-        with pytest.raises(Unsupported, match="horizon=30|noise"):
+        with pytest.raises(Unsupported, match=r"horizon=30|noise"):
             make_agent("tndp", env)
     with pytest.raises(Unsupported, match="bed-train"):
         make_agent("tndp", gym.make("DecisionAL-v0", price=0.1))

@@ -11,7 +11,6 @@ from bed_agents import TNDP, make_agent
 from bed_agents.tndp.model.mixture import Mixture, head_size
 from bed_envs import BedError, ModelTask, Simulator, make_task, register_task
 from bed_envs.support.seeding import normal, stream, uniform
-from bed_eval import compare
 
 TINY = {"width": 16, "seed": 0, "device": "cpu", "learning_rate": 0.02, "batch_size": 64, "n_minibatches": 1}
 
