@@ -56,7 +56,7 @@ class Network(nn.Module):
         overall, each = (width + direct for direct in self.reader.direct)
 
         self.prediction_head = mlp(width, width, 2) if settings.head == "outcomes" else None
-        self.label_head = nn.Linear(width, 2 * sizes.labels) if sizes.labels else None
+        self.label_head = nn.Linear(overall, 2 * sizes.labels) if sizes.labels else None
         self.labels = Scales(sizes.labels) if sizes.labels else None
         self.parameter_head = self.prior = None
         if sizes.parameters:

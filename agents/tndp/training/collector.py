@@ -26,6 +26,7 @@ from bed_envs.support.memory import LastCall
 from bed_envs.support.seeding import uniform
 
 Stacked = TypeVar("Stacked", bound=Batch)
+_LEAST_IN_A_BOX = 0.03  # the least advantage that matters, as a share of `Outputs.error`
 
 
 class Rollout(NamedTuple):
@@ -207,7 +208,8 @@ class Collector:
             elif settings.baseline and advantage is worth:
                 advantage = advantage - steps.value[..., None]
             if settings.baseline:
-                advantage = standardised(advantage / steps.error[..., None], share)
+                least = _LEAST_IN_A_BOX if steps.tried.dim() == 4 else 1e-8
+                advantage = standardised(advantage / steps.error[..., None], share, least)
         acted = {"tried": steps.tried, "share": share, "log_prob": steps.log_prob}
         acted |= {"advantage": advantage, "value_target": target - steps.at_stake}
         return replace(labels, **{name: torch.cat([part, 0 * part[:, :1]], 1) for name, part in acted.items()})

@@ -19,14 +19,17 @@ def backed_up(reward: Tensor, later: Tensor, share: Tensor, discount: Tensor, tr
     return worth, (share * worth).sum(2)
 
 
-def standardised(lead: Tensor, share: Tensor) -> Tensor:
-    """Advantages `(B, T, K)` with a mean of 0 and a size of about 1 at each step, since late ones are far smaller."""
+def standardised(lead: Tensor, share: Tensor, least: float) -> Tensor:
+    """Advantages `(B, T, K)` with a mean of 0 and a size of about 1 at each step, since late ones are far smaller.
+
+    Those far below `least` stay small, or a policy over a box would close in on differences that are worth nothing.
+    """
     count = share.sum((0, 2), keepdim=True)
     if len(lead) > 1:
         lead = lead - (share * lead).sum((0, 2), keepdim=True) / count.clamp_min(1e-9)
     squares = (share * lead.square()).sum((0, 2), keepdim=True)
     overall = squares.sum() / count.sum().clamp_min(1e-9)
-    return lead / (squares / count.clamp_min(1e-9) + 0.1 * overall + 1e-16).sqrt()
+    return lead / (squares / count.clamp_min(1e-9) + 0.1 * overall + least**2).sqrt()
 
 
 def blended(truth: Tensor, beliefs: Belief, weight: float) -> tuple[Tensor, Tensor]:

@@ -22,10 +22,13 @@ def losses(network: Network, outputs: Outputs, labels: Labels, progress: float) 
     """Each loss, summed over the states. `loss` is their weighted total."""
     settings, belief, acted = network.settings, outputs.belief, labels.share.sum(1)
     log_prob = outputs.policy.log_prob(labels.tried).where(labels.share > 0, 0.0)
-    objective = log_prob * labels.advantage  # Eq. 10
-    if settings.algo == "ppo" and not settings.taught(progress):
-        log_ratio = (log_prob - labels.log_prob).clamp_max(5) * (labels.share > 0)
-        objective = clipped_objective(log_ratio, labels.advantage, settings.clip_range)
+    log_ratio = (log_prob - labels.log_prob) * (labels.share > 0)
+    if settings.taught(progress):
+        objective = log_prob
+    elif settings.algo == "ppo":
+        objective = clipped_objective(log_ratio.clamp_max(5), labels.advantage, settings.clip_range)
+    else:  # the gradient of Eq. 10, except for designs that earlier minibatches have left far behind
+        objective = log_ratio.clamp(-1, 1) * labels.advantage
     each = (labels.scatter / (2 * belief.var) - belief.log_density(labels.values)) * labels.weight  # Eq. 7
     miss = (outputs.value - outputs.at_stake - labels.value_target) / outputs.error
     parts = {
