@@ -103,6 +103,11 @@ class Labelled(ParameterUtility):
             return self.settle(belief.label_mean, belief.label_var)
         return self.choose(belief) if isinstance(belief, Draws) else self.settle(belief.mean, belief.var)
 
+    def log_likelihood(self, belief: Belief, state: State, truth: Truth) -> Tensor:
+        """Of the true parameters under draws, and of the true labels under a forecast alone."""
+        about = truth if isinstance(belief, Draws) else truth.but(values=self.true_labels(truth))
+        return super().log_likelihood(belief, state, about)
+
 
 def distinct(points: Tensor) -> Tensor:
     """`points (B, S, P)`, or the first of them `(1, S, P)` if all episodes share them, as they do a prior's atoms."""
