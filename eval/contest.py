@@ -9,6 +9,7 @@ from copy import copy, deepcopy
 from functools import partial
 from typing import Any, NamedTuple
 
+import gymnasium as gym
 import numpy as np
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
@@ -16,12 +17,13 @@ from torch import nn
 
 from bed_agents.core.agent import Agent
 from bed_agents.core.outsiders import as_agent
-from bed_agents.core.registry import make_agent
+from bed_agents.core.registry import is_built_in, make_agent
 from bed_envs import __version__
 from bed_envs.adapters.registry import predictor_of, task_of
 from bed_envs.adapters.wrappers import skipped_wrappers
 from bed_envs.core.protocols import Predictor
 from bed_envs.core.state import Problem
+from bed_envs.core.task import Task
 from bed_envs.support.devices import resolve_device
 from bed_envs.support.distributions import seeded
 from bed_envs.support.errors import BedError, check_int
@@ -73,6 +75,7 @@ class Contest:
         if isinstance(common, str):
             common = getattr(make_agent(common, env, device=device), "predictor", None) or fallback
         self.common, self.fallback = on_device(common, self.device), on_device(fallback, self.device)
+        self._is_ours = _is_shipped(self.task) and predictor_of(env) is None and predictor in (None, "env")
         self.entrants: dict[str, Entrant] = {}
         self.failures: dict[str, str] = {}
 
@@ -86,7 +89,9 @@ class Contest:
             except Exception as error:
                 self.failures[name] = explain(error)
                 continue
-            self.entrants[name] = Entrant(agent, self.common or agent.predictor or self.fallback, None)
+            is_ours = by_name and self._is_ours and is_built_in(given) and "path=" not in str(given)
+            decider = self.common or agent.predictor or self.fallback
+            self.entrants[name] = Entrant(agent, decider, str(given) if is_ours else None)
         if not self.entrants:
             raise BedError(" ".join(self.failures.values()) or "Name at least one agent.")
 
@@ -168,6 +173,13 @@ class Contest:
 
 class _AgentFailed(Exception):
     """An error in playing, as against one in drawing problems or saving results, which ends the comparison."""
+
+
+def _is_shipped(task: Task) -> bool:
+    """Whether a task is one of ours, with no function or object of the user's among its options."""
+    spec = gym.registry.get(task.env_id)
+    plain = all(isinstance(value, str | os.PathLike | float | int | list | tuple) for value in task.options.values())
+    return plain and spec is not None and str(spec.kwargs.get("factory")).startswith("bed_envs.")
 
 
 def _player(name: str, entrant: Entrant) -> str:

@@ -70,6 +70,13 @@ def test_batches_are_kept_only_if_the_first_is_played_alike(env, played, tmp_pat
     assert (resumed.record("a").rows == fresh.record("a").rows).all()
 
 
+@pytest.mark.parametrize(("second", "batches"), [("ucb:kappa=0", 0), ("ucb:kappa=0.001", 2)])
+def test_a_shipped_agent_on_a_shipped_task_is_known_by_its_name(env, played, tmp_path, second, batches):
+    compare(env, {"a": "ucb:kappa=0"}, 4, batch=2, out=tmp_path)
+    compare(env, {"a": second}, 4, batch=2, out=tmp_path, resume=True)
+    assert len(played) == 2 + batches
+
+
 def test_an_edited_model_is_played_again(played, tmp_path):
     def task(noise):
         return ModelTask(
