@@ -1,5 +1,6 @@
 """Running a published comparison, and putting its table or figure in the docs."""
 
+import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -83,8 +84,9 @@ def publish(figure: Figure, name: str, legend: bool = True) -> None:
 
 def score_card(model: str, score: str) -> None:
     """Put a held-out score on a shipped model's card."""
-    card = storage.read_card(FOLDER / model)
-    write_atomically(FOLDER / model / storage.CARD, to_json(storage.KIND, card["version"], card | {"held_out": score}))
+    path = FOLDER / model / storage.CARD
+    card = json.loads(path.read_text())  # as it is stored, since its version goes with the weights beside it
+    write_atomically(path, to_json(storage.KIND, card["version"], card | {"held_out": score}))
 
 
 def final(comparison: Comparison, agent: str, metric: str = "utility") -> str:
