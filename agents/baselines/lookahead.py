@@ -15,7 +15,7 @@ from bed_envs.core.state import State
 from bed_envs.core.task import Brief
 from bed_envs.support.errors import check_int
 
-WORK = 6e7  # numbers that are touched for one design, unless the options ask for more
+WORK = 4e7  # numbers that are touched for one design, unless the options ask for more
 _NODES = 20_000  # in the last level of a tree that is searched whole
 _RESERVES = (0.35, 0.6, 0.8, 1.0)  # shares of the budget that a plan may keep for myopic steps
 
@@ -25,7 +25,7 @@ class Effort(NamedTuple):
 
     worlds: int = 256
     width: int = 4
-    depth: int = 24
+    depth: int = 20
     designs: int = 32
 
 
@@ -41,7 +41,7 @@ class Lookahead(EDUG):
     Args:
         worlds: sampled from the posterior, and shared by all the plans; 32 to 256 by default.
         width: first designs that are tried, beside each base rule's own.
-        depth: steps that are imagined; 3 to 24 by default.
+        depth: steps that are imagined; 3 to 20 by default.
     """
 
     how_to_shrink = "Lower worlds, width or depth."
@@ -76,7 +76,7 @@ class Lookahead(EDUG):
     def footprint(self, state: State, probe: Futures) -> float:
         """The paths' part, with the record of their steps."""
         worlds, width, depth, designs = self.effort(state, probe)
-        return super().footprint(state, probe) + (width + 2) * worlds * (designs * probe.work / 2 + 8 * depth)
+        return super().footprint(state, probe) + (width + 2) * worlds * (designs * probe.work / 2 + 24 * depth)
 
     def kind(self, state: State, probe: Futures) -> Tensor:
         """The steps that are left, if they are few enough to search exactly, and else 0."""
@@ -141,8 +141,10 @@ class Lookahead(EDUG):
         orders = [offers.promise, offers.net]
         if offers.rows.shape[1] > effort.width and results_listed(paths.futures) <= 4:
             orders.insert(0, offers.promise + _promise_after(paths))
-        others = in_turn([order.masked_fill(~offers.open, -torch.inf) for order in orders], effort.width)
-        others = others.where(offers.open.gather(1, others), own[:, :1])
+        untried = offers.open.scatter(1, own[:, :1], False)
+        count = max(min(effort.width, offers.rows.shape[1] - 1), 1)
+        others = in_turn([order.masked_fill(~untried, -torch.inf) for order in orders], count)
+        others = others.where(untried.gather(1, others), own[:, :1])
         return torch.cat([own, others], 1), torch.cat([reserves, reserves[:, :1].expand_as(others)], 1)
 
 

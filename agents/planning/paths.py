@@ -77,11 +77,11 @@ class Paths:
             is_open = is_open & (self.runs == 0)
         if layout.budget is not None:
             is_open = is_open & affordable(self.costs, self.state.budget_left[..., None], self.spent[..., None])
-        return is_open & (self.steps_left > 0)[..., None]
+        return is_open.where((self.steps_left > 0)[..., None], False)
 
     def of_picks(self, values: Tensor, picks: Tensor) -> Tensor:
         """The entry `picks (B, W)` of `values (B, W or 1, P)`."""
-        return at(values.expand_as(self.runs), picks)
+        return at(values, picks)
 
     def only(self, index: Tensor) -> Self:
         """The paths `index (B, V)`, which may repeat."""

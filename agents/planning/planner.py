@@ -33,6 +33,7 @@ class Planner(Agent):
     """
 
     needs: tuple[Need, ...] = (IMAGINES,)
+    how_to_shrink = "Use fewer decisions or draws."
     _probe: Futures | None = None
 
     def __init__(
@@ -43,11 +44,8 @@ class Planner(Agent):
         candidates: int | None = None,
         rounds: int | None = None,
     ) -> None:
-        is_model, in_a_box, has_gp = (
-            isinstance(task, Mechanistic),
-            task.layout.continuous,
-            isinstance(task.predictor, Surrogate),
-        )
+        is_model, has_gp = isinstance(task, Mechanistic), isinstance(task.predictor, Surrogate)
+        in_a_box = task.layout.continuous
         for name, value, applies, needed in (
             ("surrogate", surrogate, has_gp, "a GP"),
             ("particles", particles, is_model, "a mechanistic model"),
@@ -102,8 +100,6 @@ class Planner(Agent):
         design, worth = in_parts(self._choose, distinct, self.kind(distinct, self._probe), step)
         return design[which], worth[which]
 
-    how_to_shrink = "Use fewer decisions or draws."
-
     def _choose(self, state: State) -> tuple[Tensor, Tensor]:
         chosen, worth = self.choose(state)
         design = chosen.designs if self.layout.continuous else chosen.rows
@@ -115,13 +111,11 @@ class Planner(Agent):
         if len(state) == 1 or self.layout.restricted or not getattr(self.task.predictor, "exact", False):
             return state, everyone
         results = torch.cat([state.history_x, torch.atleast_3d(state.history_y)], 2)
-        history = (_code(results.flatten(0, 1)).view_as(state.history_mask).cos() * state.history_mask).sum(1)
-        rest = [
-            _code(part.reshape(len(state), part[0].numel()))
-            for name, part in vars(state).items()
-            if not name.startswith("history")
-        ]
-        keys, which = _code(torch.stack([history, *rest], 1)).round(decimals=9).unique(return_inverse=True)
+        keys = (_hashed(results) * state.history_mask).sum(1)
+        for place, (name, part) in enumerate(vars(state).items()):
+            if not name.startswith("history"):
+                keys = keys + (2 * place + 1) * _hashed(part.reshape(len(state), part[0].numel()))
+        keys, which = keys.unique(return_inverse=True)
         return state[everyone.new_zeros(len(keys)).scatter_reduce(0, which, everyone, "amax")], which
 
 
@@ -137,7 +131,13 @@ def in_parts(
     return torch.cat(first)[place], torch.cat(second)[place]
 
 
-def _code(numbers: Tensor) -> Tensor:
-    """One number `(B,)` that tells different rows of `numbers (B, F)` apart."""
-    mix = (1e3 * torch.arange(1, numbers.shape[1] + 1, dtype=torch.float64, device=numbers.device).sqrt()).sin()
-    return numbers.double() @ (2 + mix)
+def _hashed(numbers: Tensor) -> Tensor:
+    """A 64-bit hash `(...)` of the bits of `numbers (..., F)`."""
+    places = torch.arange(1, numbers.shape[-1] + 1, device=numbers.device) << 32
+    return _scrambled(_scrambled(numbers.float().view(torch.int32) + places).sum(-1))
+
+
+def _scrambled(bits: Tensor) -> Tensor:
+    for multiplier in (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D):
+        bits = (bits ^ (bits >> 29)) * multiplier
+    return bits

@@ -43,7 +43,9 @@ def rollout(paths: Paths, rule: Rule, depth: int, worlds: int) -> list[Step]:
         before, value = value, None if value is None else paths.futures.value()
         earned = gain if before is None or value is None else value - before
         regret = None if before is None else -before
-        steps.append(Step(alive, earned - charge, gain - charge, charge, at(promise, picks), regret))
+        expected = gain - charge
+        net = expected if regret is None else earned - charge
+        steps.append(Step(alive, net, expected, charge, at(promise, picks), regret))
         alive = alive & paths.open.any(2)
     return steps
 
@@ -54,13 +56,13 @@ def base_picks(paths: Paths, gains: Tensor, promise: Tensor, reserve: Tensor, de
     Learning takes the most promise for the cost. It also stands in for a myopic step that would gain nothing.
     """
     layout, is_open = paths.task.layout, paths.open
-    net, myopic = (gains - paths.charges).masked_fill(~is_open, -torch.inf).max(2)
+    net, myopic = (gains - paths.charges.to(gains)).masked_fill(~is_open, -torch.inf).max(2)
     rate = promise
     if layout.has_harm or (layout.has_costs and (layout.can_stop or layout.budget is not None)):
         outlay = paths.charges if layout.has_harm and layout.budget is None else paths.costs
-        rate = promise / (outlay + 1e-3 * outlay.mean(2, keepdim=True)).clamp_min(1e-30)
+        rate = promise / (outlay + 1e-3 * outlay.mean(2, keepdim=True)).clamp_min(1e-30).to(promise)
     rate = rate.masked_fill(~is_open, -1.0)
-    learning, has_time = rate.argmax(2), paths.steps_left.clamp_max(depth - paths.taken) > reserve
+    learning, has_time = rate.max(2).indices, paths.steps_left.clamp_max(depth - paths.taken) > reserve
     fallback = myopic if layout.has_harm and not layout.can_stop else myopic.where(net > 0, learning)
     if layout.budget is not None:
         spare = paths.budget_left * (1 + 1e-6) - reserve * paths.of_picks(paths.costs, myopic)

@@ -23,26 +23,36 @@ def total_earned(steps: list[Step], can_stop: bool) -> Tensor:
     What going on is worth is found by backward regression on what the path knew (Longstaff and Schwartz, 2001).
     """
     later = torch.zeros_like(steps[0].earned)
-    for step in steps[:0:-1]:
+    fits = _regressions(steps) if can_stop else []
+    for place in range(len(steps) - 1, 0, -1):
+        step = steps[place]
         going_on, goes_on = step.earned + later, step.alive
         if can_stop:
-            future = _fitted(going_on - step.expected, _features(step), step.alive)
+            future = _fitted((going_on - step.expected).where(step.alive, 0.0), *fits[place])
             goes_on = goes_on & (step.expected + future.clamp_min(0) > 0)
         later = going_on.where(goes_on, 0.0)
     return steps[0].earned + later
 
 
-def _features(step: Step) -> Tensor:
-    """A quadratic `(B, W, F)` in the roots of the promise and of the regret, or else of the gain; and the charge."""
-    second = step.expected + step.charge if step.regret is None else step.regret
-    parts = torch.stack([step.promise, second, step.charge], 2).double().clamp_min(0).sqrt() * step.alive[..., None]
-    a, b, charge = (parts / parts.mean(1, keepdim=True).clamp_min(1e-150)).unbind(2)
-    return torch.stack([torch.ones_like(a), a, b, a * a, b * b, a * b, charge], 2)
+def _regressions(steps: list[Step]) -> list[tuple[Tensor, Tensor]]:
+    """For each step, the features `(B, F, W)` and the inverse `(B, F, F)` of their ridged Gram matrix.
 
+    They are a quadratic in the roots of the promise and of the regret, or else of the gain; and the charge. All are 0
+    on a path that has ended.
+    """
+    alive = torch.stack([step.alive for step in steps]).double()
 
-def _fitted(values: Tensor, features: Tensor, mask: Tensor) -> Tensor:
-    """The least squares fit `(B, W)` to the `values (B, W)` in `mask`, for each problem."""
-    features = features * mask[..., None]
+    def root(values: list[Tensor]) -> Tensor:
+        roots = torch.stack(values).clamp_min(0).sqrt().double().mul_(alive)
+        return roots.div_(roots.mean(2, keepdim=True).clamp_min(1e-150))
+
+    promise, charge = root([step.promise for step in steps]), root([step.charge for step in steps])
+    stake = root([step.expected + step.charge if step.regret is None else step.regret for step in steps])
+    features = torch.stack([alive, promise, stake, promise.square(), stake.square(), promise * stake, charge], 2)
     ridge = 1e-4 * torch.eye(features.shape[2], dtype=features.dtype, device=features.device)
-    moments = features.mT @ values.where(mask, 0.0).double()[..., None]
-    return (features @ torch.linalg.solve_ex(features.mT @ features + ridge, moments).result)[..., 0]
+    return list(zip(features, torch.linalg.inv_ex(features @ features.mT + ridge).inverse, strict=True))
+
+
+def _fitted(values: Tensor, features: Tensor, inverse: Tensor) -> Tensor:
+    """The least squares fit `(B, W)` to `values (B, W)`, for each problem."""
+    return (values.double()[:, None] @ features.mT @ inverse @ features)[:, 0]

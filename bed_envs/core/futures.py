@@ -4,9 +4,10 @@ Shapes: B problems, W imagined paths of each, P designs on the menu, Z results o
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, NamedTuple, Protocol, Self, runtime_checkable
+from functools import wraps
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -133,6 +134,19 @@ class Shortlists(Protocol):
 
     def shortlist(self, utility: Utility, state: State, count: int) -> Tensor:
         """Up to `count` distinct rows `(B, P)`, best first, with the rows that are not available last."""
+
+
+def once(method: Callable[[Any], Tensor]) -> Callable[[Any], Tensor]:
+    """A method of a posterior that keeps its answer. A posterior never changes, so the answer stays true."""
+    name = f"_kept_{method.__qualname__}"
+
+    @wraps(method)
+    def kept(self: Any) -> Tensor:
+        if name not in vars(self):
+            vars(self)[name] = method(self)
+        return vars(self)[name]
+
+    return kept
 
 
 def at(values: Tensor, picks: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from bed_envs.core.futures import Futures, at, passed
+from bed_envs.core.futures import Futures, at, once, passed
 from bed_envs.core.model import systematic
 from bed_envs.core.protocols import Results
 from bed_envs.core.state import take
@@ -214,6 +214,7 @@ class Estimating(Weighted):
         centred = self.features()
         return (self.weights @ centred).square().sum(2) - (self.weights @ centred.square()).sum(2)
 
+    @once
     def gains(self) -> Tensor:
         """The expected squared move of the estimate."""
         return self.squared_move("features by result", self.features())
@@ -248,6 +249,7 @@ class Learning(Weighted):
         """Minus the entropy of the weights."""
         return -torch.special.entr(self.weights).sum(2)
 
+    @once
     def gains(self) -> Tensor:
         """The mutual information of the result and the draw."""
         if "entropy" not in self.products:

@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from bed_envs.core.futures import Futures, Menu, at
+from bed_envs.core.futures import Futures, Menu, at, once
 from bed_envs.core.protocols import Results, pays
 from bed_envs.core.state import Belief, State
 from bed_envs.core.utility import Utility
@@ -61,11 +61,15 @@ class Counts(Futures):
 
     def value(self) -> Tensor:
         """The largest mean."""
-        return (self.successes / self.totals).amax(2)
+        return self._means().amax(2)
 
     def results(self, picks: Tensor) -> Results:
         """A failure or a success."""
-        return yes_or_no(at(self.successes / self.totals, self.menu.rows.gather(1, picks)))
+        return yes_or_no(at(self._means(), self.menu.rows.gather(1, picks)))
+
+    def draw(self, picks: Tensor, levels: Tensor) -> Tensor:
+        """The same without the list."""
+        return (levels >= 1 - at(self._means(), self.menu.rows.gather(1, picks))).float()
 
     def told(self, picks: Tensor, outcomes: Tensor) -> Self:
         """One more patient on each path."""
@@ -80,7 +84,7 @@ class Counts(Futures):
 
     def gains(self) -> Tensor:
         """What is saved if a success lifts an arm above the leader, or a failure drops the leader below its rival."""
-        mean = self.successes / self.totals
+        mean = self._means()
         rival = best_other(mean)
         overtakes = mean * ((self.successes + 1) / (self.totals + 1) - rival)
         falls = (1 - mean) * (rival - self.successes / (self.totals + 1))
@@ -88,13 +92,17 @@ class Counts(Futures):
 
     def promise(self) -> Tensor:
         """The variance of a mean's move, times the density with which the arm's rate ties with its rival's."""
-        mean = self.successes / self.totals
+        mean = self._means()
         var = mean * (1 - mean) / (self.totals + 1)
         top, leader = mean.max(2, keepdim=True)
         spread = var + var.gather(2, leader)
         tie = ((-0.5 * (top - mean).square() / spread).clamp_min(-60).exp() * spread.rsqrt()).scatter(2, leader, 0.0)
         tie = tie.scatter(2, leader, tie.sum(2, keepdim=True))  # the leader has a tie with each of the others
         return self._on_menu(tie * var / (self.totals + 1))
+
+    @once
+    def _means(self) -> Tensor:
+        return self.successes / self.totals
 
     def _on_menu(self, by_arm: Tensor) -> Tensor:
         return by_arm.gather(2, self.menu.rows[:, None].expand(-1, by_arm.shape[1], -1))

@@ -20,6 +20,7 @@ from bed_envs.core.state import Belief, State, mean_and_deviation, take
 from bed_envs.core.utility import Utility
 from bed_envs.predictors.gp.futures import Found, best_results
 from bed_envs.predictors.gp.improvement import log_expected_improvement
+from bed_envs.predictors.gp.pairs import Paired
 from bed_envs.support.memory import LastCall
 
 # The lengthscale over the pool's spread, and the variances of the trend, the smooth part and the scatter.
@@ -60,7 +61,10 @@ class TwoAssayGP:
         shared = (both.reach * both.cheap.var.sqrt()).gather(1, candidate)
         cov = (candidate[:, :, None] == candidate[:, None]) * shared[..., None].double()
         best = best_results(dear_only(state), utility.k)
-        return Found.of(menu, own.mean, cov.diagonal_scatter(own.var, dim1=1, dim2=2), best, menu.rows < count)
+        dense = Found.of(menu, own.mean, cov.diagonal_scatter(own.var, dim1=1, dim2=2), best, menu.rows < count)
+        other_assay = (menu.rows[:, :, None] - menu.rows[:, None]).abs() == count
+        itself = torch.eye(menu.rows.shape[1], device=cov.device)
+        return Paired.packed(dense, (2 * other_assay + itself).argmax(2))
 
     def shortlist(self, utility: Utility, state: State, count: int) -> Tensor:
         """In turn: dear rows by expected improvement, and both rows of the candidates with the highest upper bound."""

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from bed_envs.core.futures import Futures, Menu, at, in_turn
+from bed_envs.core.futures import Futures, Menu, at, in_turn, once
 from bed_envs.core.protocols import ComparesArms, Ranks, Results
 from bed_envs.core.state import Belief, State, take
 from bed_envs.core.utility import EXCLUDED, Utility
@@ -37,6 +37,7 @@ class Gaussian(Futures, ABC):
     noise: Tensor  # (B, P), the variance that a measurement adds. It must be above 0.
     world: Tensor  # (B, W, P), the true outcomes on a sampled path; with no columns before `worlds`
 
+    @once
     def spread(self) -> Tensor:
         """The deviation `(B, W, P)` of each design's result."""
         return (self.cov.diagonal(dim1=2, dim2=3).clamp_min(0) + self.noise[:, None]).sqrt()
@@ -64,7 +65,7 @@ class Gaussian(Futures, ABC):
         cov = self.cov[:, 0, :, :designs]
         jitter = 1e-8 * cov.diagonal(dim1=1, dim2=2).amax(1, keepdim=True) + 1e-3 * self.noise
         root = torch.linalg.cholesky_ex(cov + jitter.diag_embed()).L
-        world = self.mean[..., :designs] + _normals(count, designs, cov.device) @ root.mT
+        world = self.mean[..., :designs] + normals(count, designs, cov.device) @ root.mT
         return replace(super().worlds(count), world=world)
 
     def draw(self, picks: Tensor, levels: Tensor) -> Tensor:
@@ -117,6 +118,7 @@ class Targeted(Gaussian):
         var = self._less(self.var, at(self._moves(), picks))
         return replace(super().told(picks, outcomes), var=var)
 
+    @once
     def gains(self) -> Tensor:
         """By quadrature: coarse on an imagined path, and else on an even grid, which copes with a maximum's kinks."""
         z, weights = _nodes(_ON_A_PATH if self.mean.shape[1] > 1 else None, self.mean.device)
@@ -174,9 +176,7 @@ class Found(Gaussian):
 
     def told(self, picks: Tensor, outcomes: Tensor) -> Self:
         """The rank-one update, and the new k best."""
-        entry = outcomes.where(self.counts.gather(1, picks), EXCLUDED)[..., None]
-        best = torch.cat([self.best, entry], 2).topk(self.best.shape[2]).values
-        return replace(super().told(picks, outcomes), best=best)
+        return replace(super().told(picks, outcomes), best=self._best_after(picks, outcomes))
 
     def gains(self) -> Tensor:
         """Expected improvement on the k-th best."""
@@ -184,10 +184,18 @@ class Found(Gaussian):
 
     def promise(self) -> Tensor:
         """The most that a result tells of a design's chance to beat what the k best may hope to reach in the end."""
+        return (self.cov * self._stakes()[:, :, None]).amax(3).clamp_min(0) / self.spread()
+
+    def _stakes(self) -> Tensor:
+        """Each design's expected improvement `(B, W, P)` on that hope, in its own deviations."""
         sd, counts = self.spread(), self.counts[:, None]
         hoped = torch.cat([self.best, (self.mean + _HOPE * sd).where(counts, EXCLUDED)], 2)
-        stake = expected_improvement(self.mean - hoped.topk(self.best.shape[2]).values[..., -1:], sd) * counts
-        return (self.cov * (stake / sd)[:, :, None]).amax(3).clamp_min(0) / sd
+        to_beat = hoped.topk(self.best.shape[2]).values[..., -1:]
+        return expected_improvement(self.mean - to_beat, sd) * counts / sd
+
+    def _best_after(self, picks: Tensor, outcomes: Tensor) -> Tensor:
+        entry = outcomes.where(self.counts.gather(1, picks), EXCLUDED)[..., None]
+        return torch.cat([self.best, entry], 2).topk(self.best.shape[2]).values
 
 
 def gaussian_futures(posterior: Posterior, utility: Utility, state: State, menu: Menu) -> Gaussian | None:
@@ -267,5 +275,6 @@ def _nodes(count: int | None, device: torch.device) -> tuple[Tensor, Tensor]:
 
 
 @cache
-def _normals(count: int, dim: int, device: torch.device) -> Tensor:
+def normals(count: int, dim: int, device: torch.device) -> Tensor:
+    """Fixed quasi-random draws `(count, dim)` of the standard normal."""
     return torch.special.ndtri(sobol(count, dim, seed=1)).to(device)
