@@ -13,8 +13,8 @@ from botorch.test_functions import Branin, Hartmann, SyntheticTestFunction
 
 from bed_agents import Experiment
 from bed_agents.experiment.answers import Prospect
-from bed_agents.experiment.space.search import plan_size
 from bed_envs.data.encoding import Encoding
+from bed_envs.data.space.search import plan_size
 from bed_envs.data.tables import Table
 from bed_envs.support.files import read_bytes, write_atomically
 from bed_eval.statistics import estimate
@@ -183,7 +183,7 @@ class Ranged:
     def botorch(self, starts: range) -> list[list[float]]:
         """The same for log EI."""
         experiments, (low, high) = [self.begun(start) for start in starts], self.function.bounds
-        x = torch.stack([each.study.x[: len(each.y)] for each in experiments]).double()
+        x = torch.stack([torch.tensor(each.pool.rows.x) for each in experiments]).double()
         x[..., -len(KINDS) :], y = (
             x[..., -len(KINDS) :].round(),
             torch.tensor(np.array([each.y for each in experiments])),

@@ -12,7 +12,7 @@ import torch
 from rich.progress import track
 
 from bed_agents import make_agent
-from bed_agents.acquisition.improvement import incumbent, log_table_improvement
+from bed_agents.baselines.table import TableEI
 from bed_agents.core.agent import best_row
 from bed_envs import GP, State, TableGP, make_task
 from bed_envs.core.state import take
@@ -129,9 +129,9 @@ class Replay:
         forecast, plain = posterior.forecast(self.x), GP()(state, self.x)
         inside = (forecast.quantile(0.05) <= self.y) & (self.y <= forecast.quantile(0.95))
         inside_plain = (self.y - plain.mean).square() <= 1.645**2 * (plain.var + plain.noise)
-        to_beat, asked = incumbent(posterior, state, 1), state
+        to_beat, asked = state.kth_best(1), state
         for _ in range(BATCH):
-            row = best_row(log_table_improvement(posterior, self.x, to_beat), asked)[:, None]
+            row = best_row(TableEI.merit(posterior, posterior.marginals(self.x.double()), to_beat), asked)[:, None]
             posterior, asked = posterior.believing(take(self.x, row)), asked.with_rows(row, self.y)
         in_batch = state.action_mask & ~asked.action_mask
         shares = inside[state.action_mask], inside[in_batch], inside_plain[state.action_mask]

@@ -2,13 +2,16 @@
 
 from torch import Tensor
 
-from bed_agents.acquisition.improvement import incumbent, log_table_improvement
 from bed_agents.core.agent import PoolAgent
 from bed_agents.core.needs import POOL, RANKING
-from bed_envs.core.state import State
+from bed_envs.core.state import Belief, State
 from bed_envs.core.task import Brief
-from bed_envs.predictors.table import TableGP
+from bed_envs.predictors.gp.improvement import log_expected_improvement
+from bed_envs.predictors.table import TableGP, TablePosterior
 from bed_envs.predictors.table.model import table_model
+
+# Chosen on the tuning tables of docs/tables.md. The margin is in standard deviations of the results.
+_EXPLORATION, _MARGIN = 0.7, 0.25
 
 
 class TableEI(PoolAgent):
@@ -23,4 +26,11 @@ class TableEI(PoolAgent):
     def score(self, state: State) -> Tensor:
         """The log expected improvement, `(B, N)`."""
         posterior = self.predictor.fit(state)
-        return log_table_improvement(posterior, state.candidates, incumbent(posterior, state, self.k))
+        return self.merit(posterior, posterior.marginals(state.candidates.double()), state.kth_best(self.k))
+
+    @staticmethod
+    def merit(posterior: TablePosterior, belief: Belief, to_beat: Tensor) -> Tensor:
+        """The same for any `belief (B, P)` in the posterior's units, and the result `(B, 1 or P)` to beat."""
+        gap = belief.mean - posterior.warp(to_beat) - _MARGIN * posterior.scale
+        deviation = (belief.var + belief.noise).sqrt() * posterior.lean(belief.mean)
+        return log_expected_improvement(gap, _EXPLORATION * deviation)

@@ -56,8 +56,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--outcome", metavar="COLUMN", help="the column of results")
     add("--minimize", action="store_true", help="smaller outcomes are better")
     add("--top", type=int, default=1, metavar="K", help="how many best rows you will take forward; default: 1")
-    add("--require", **several, metavar="LIMIT", help='limits on other outcomes, such as "diameter<=120"')
-    add("--weigh", **several, metavar="COLUMN=WEIGHT", help="other outcomes, to add to the outcome times these weights")
+    add("--require", **several, metavar="LIMIT", help='limits on outcomes or conditions, such as "diameter<=120"')
+    add("--weigh", **several, metavar="COLUMN=WEIGHT", help="other columns, to add to the outcome times these weights")
     add("--decision", metavar="COLUMN", help="a column of treatments: choose one for the case in --target")
     add("--target", type=Path, metavar="FILE", help="a table with one row, the new case")
     add(
@@ -142,7 +142,7 @@ def _suggest(arguments: argparse.Namespace) -> int:
     from bed_agents.experiment.experiment import Experiment
     from bed_agents.experiment.output import console
     from bed_agents.experiment.records import sheets
-    from bed_agents.experiment.space.search import plan_size
+    from bed_envs.data.space.search import plan_size
 
     if arguments.append and not arguments.space:
         raise BedError("--append adds the new runs of a --space. Without one, each run is in the table already.")

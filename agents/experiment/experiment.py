@@ -1,7 +1,8 @@
 """Ask and tell on your own table, or in a space of factors."""
 
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -9,25 +10,33 @@ import pandas as pd
 import torch
 from tqdm import tqdm
 
-from bed_agents.experiment import explaining
+from bed_agents.core.agent import Agent
+from bed_agents.core.registry import make_agent
+from bed_agents.experiment.advice import explaining
+from bed_agents.experiment.advice.assays import AssayStudy
+from bed_agents.experiment.advice.batch import Batch, covered
+from bed_agents.experiment.advice.decision import choices
+from bed_agents.experiment.advice.prospect import prospect
 from bed_agents.experiment.answers import GO_ON, STOP, Decision, Suggestion
-from bed_agents.experiment.campaign import Campaign
-from bed_agents.experiment.decision import deciding
-from bed_agents.experiment.goal import Goal, parse_limits
-from bed_agents.experiment.records import recording, sheets, storage
-from bed_agents.experiment.records.ledger import FAILED
-from bed_agents.experiment.records.opening import Request
-from bed_agents.experiment.records.recording import Outcome, Run
-from bed_agents.experiment.space.space import Space
+from bed_agents.experiment.beliefs.designs import Designs
+from bed_agents.experiment.beliefs.knowledge import Knowledge
+from bed_agents.experiment.records import sheets, storage
+from bed_agents.experiment.records.bookkeeping import Bookkeeping
+from bed_agents.experiment.records.ledger import Ledger
+from bed_agents.experiment.records.opening import Request, card_of
+from bed_agents.experiment.records.setup import Setup
 from bed_envs.core.layout import MAX_MAGNITUDE
+from bed_envs.data.space.schema import place_of
+from bed_envs.data.space.space import Space
 from bed_envs.data.tables import Names, Table, listed
 from bed_envs.support.errors import BedError, check_flag, check_int, check_number
-from bed_envs.support.files import PathLike, exclusive, read_bytes, real_path, write_atomically
+from bed_envs.support.files import PathLike, read_bytes, write_atomically
+from bed_envs.support.memory import LastCall
 
 MAX_BATCH = 1_000
 
 
-class Experiment(Campaign):
+class Experiment(Bookkeeping):
     """Chooses experiments from a table whose rows with an outcome are the history, and whose blank ones are candidates.
 
     Rows count from 0, whatever the DataFrame's index. The table that you pass is never changed.
@@ -41,14 +50,14 @@ class Experiment(Campaign):
         agent: a name as in `make_agent`, or a run folder trained on Table-v0.
         decision: a column of treatments. The decision is then the best treatment for `target`.
         target: the new case: a mapping, a Series, or a table of one row.
-        ignore: columns that are not inputs.
-        keep: columns to use although they look like ids.
+        ignore: columns that are not inputs. One that is limited or weighed is then measured.
+        keep: columns that are inputs, although they look like ids or results.
         categorical: numeric columns whose values are labels.
         failed: a word in the outcome column that marks a failed run, or several.
         seed: for first plans, and for agents that draw at random.
         space: a TOML file or a dict of factors, from which new runs are made.
-        require: limits on other outcomes, such as "diameter<=120".
-        weigh: other outcomes and their weights. The score is the outcome plus each of them times its weight.
+        require: limits on other outcomes or on conditions, such as "diameter<=120".
+        weigh: other columns and their weights. The score is the outcome plus each of them times its weight.
         cost: the column of each run's cost.
         price: what one unit of cost, or else one run, is worth in the outcome's units. The decision then has advice.
         tolerance: a decision this near to the best counts as right; by default 5% of the range of the results.
@@ -91,7 +100,10 @@ class Experiment(Campaign):
         setup, ledger, notes = Request(
             source=table,
             sheet=sheet,
-            goal=Goal(outcome, check_flag("minimize", minimize), weights, parse_limits(listed(require))),
+            outcome=outcome,
+            minimize=check_flag("minimize", minimize),
+            weights=weights,
+            require=listed(require),
             top=check_int("top", top, 1),
             space=None if space is None else Space.read(space),
             cost=cost,
@@ -105,16 +117,66 @@ class Experiment(Campaign):
             failed=listed(failed),
             agent=None if agent is None else str(agent),
         ).open()
-        super().__init__(setup, ledger, notes)
-        if budget is not None:
-            self.budget = check_number("budget", budget, 0) if setup.costed else check_int("budget", budget, 0)
-        self.price, self.tolerance = (
-            None if value is None else check_number(name, value, 0)
-            for name, value in (("price", price), ("tolerance", tolerance))
+        budget = None if budget is None else (check_number if setup.costed else check_int)("budget", budget, 0)
+        options = storage.Options(
+            agent_name=str(agent or _default_agent(setup, budget)),
+            seed=check_int("seed", seed, 0),
+            budget=budget,
+            price=None if price is None else check_number("price", price, 0),
+            tolerance=None if tolerance is None else check_number("tolerance", tolerance, 0),
+            notes=notes,
         )
-        self.seed, self.same = check_int("seed", seed, 0), self._shared(same)
-        self.agent_name = str(agent or self._default_agent())
-        self._check()
+        self._start(storage.Stored(setup, ledger, options))
+        self.same, cheapest = self._shared(same), min(self.pool.runs.costs.min(), setup.cheap_cost or np.inf)
+        if setup.costed and self.budget and not covered(np.array([cheapest]), self.budget)[0]:
+            raise BedError(f"budget={self.budget:g} is below the cheapest run, which costs {cheapest:g}. Raise it.")
+        self.agent  # noqa: B018  # refuse now what the first `ask` would
+
+    @classmethod
+    def load(cls, path: PathLike, agent: PathLike | None = None) -> Self:
+        """Read what `save` wrote. The experiment makes the same next pick, unless you name another `agent`."""
+        content, experiment = read_bytes(path), cls.__new__(cls)
+        stored = storage.parse(content, path)
+        try:
+            experiment._start(stored)
+        except BedError as error:
+            raise BedError(f"{path} is not valid. {error}") from error
+        experiment._remember(path, content)
+        experiment.agent_name = str(agent or experiment.agent_name)
+        return experiment
+
+    @property
+    def pool(self) -> Designs:
+        """The problem as models and agents know it."""
+        return self._pool(self.setup, self.table)
+
+    @property
+    def knowledge(self) -> Knowledge:
+        """The models of the results so far."""
+        knowledge = self._knowledge(self.setup, self.ledger, self.pool)
+        knowledge.ledger = self.ledger  # the same results, and perhaps other pending rows
+        return knowledge
+
+    @property
+    def agent(self) -> Agent:
+        """The agent. It is built when it is needed, so results open even if its run folder has moved."""
+        name, card = self.agent_name, card_of(self.agent_name)
+        task = AssayStudy(self.knowledge, self.knowledge.total, self.budget) if self.setup.cheap else copy(self.pool)
+        if card.get("env_id") == "Table-v1" and not self.setup.cheap:
+            task.env_id = "Table-v1"  # the two versions have the same designs
+        if not card and len(Path(name.partition(":")[0]).parts) > 1:
+            raise BedError(f"The agent's run folder {name} is not there. Name its new place as the agent.")
+        agent = make_agent(name, task)
+        if not hasattr(agent, "act"):
+            raise BedError(f"{name} is not a bed_agents.Agent, which an Experiment needs.")
+        return agent
+
+    @property
+    @torch.no_grad()
+    def notes(self) -> list[str]:
+        """Remarks on how the table was read, on the results, and on the last batch."""
+        ledger, why_fewer = self._shortfall
+        return [*self._notes, *explaining.remarks(self.knowledge), *why_fewer * (ledger is self.ledger)]
 
     @torch.no_grad()
     def ask(self, n: int = 1, same: Names | None = None) -> list[Suggestion]:
@@ -122,64 +184,41 @@ class Experiment(Campaign):
 
         `same` replaces the experiment's own for this batch. In a space, each new run becomes a row of the table.
         """
-        knowledge, shared = self.knowledge, self.same if same is None else self._shared(same)
-        planned = self._picks(check_int("n", n, 1, MAX_BATCH), shared)
+        knowledge, n = self.knowledge, check_int("n", n, 1, MAX_BATCH)
+        batch = Batch(knowledge, self.agent, self.seed, self.budget, self.same if same is None else self._shared(same))
+        batch.pay(sum(map(knowledge.cost_of, self.pending)))
+        cheap = self.setup.cheap
+        planned = AssayStudy(knowledge, knowledge.total, self.budget).picks(batch, n) if cheap else batch.picks(n)
         picks = list(tqdm(planned, "Choosing runs", n, leave=False, delay=1, disable=None))
+
         ledger, points = self.ledger.copy(), [pick.point for pick in picks if pick.point is not None]
         added = iter(ledger.add([self.setup.record(ledger.table, point) for point in points]) if points else [])
-        rows = [next(added) if pick.row is None else pick.row for pick in picks]
+        rows = [ledger.handle(next(added) if pick.row is None else pick.row) for pick in picks]
         ledger.pending += rows
-        ledger.screening |= {
-            row for row, pick in zip(rows, picks, strict=True) if pick.assay and pick.assay != self.outcome
-        }
-        found = explaining.suggestions(knowledge, picks, rows, ledger)
-        self.ledger = ledger
-        self._shortfall = self._why_fewer(len(found), n, shared)
-        return found
-
-    def tell(self, run: Run, outcome: Outcome, new: bool = False) -> int:
-        """Record a result, or a mapping of several, and return its row.
-
-        A replicate adds a row to the table. So do conditions from outside it, with a warning unless they are `new`.
-        """
-        given = recording.checked_results(self.setup, self.ledger, run, outcome)
-        results = {name: value for name, value in given.items() if not np.isnan(value)}
-        if not results:
-            raise BedError("The run has no result. Give a number, or use fail() for a failed run.")
-        return self._record(run, results, new)
-
-    def fail(self, run: Run) -> None:
-        """Mark a run as failed. It is never read as a result, and the search keeps away from runs like it."""
-        self._record(run, {FAILED: 1.0}, False)
-
-    def correct(self, run: Run, outcome: Outcome | None) -> int:
-        """Replace a mistyped result, or remove it with None, and return its row. It spends nothing."""
-        row = recording.row_to_correct(self.setup, self.ledger, run)
-        results, ledger = recording.checked_results(self.setup, self.ledger, run, outcome), self.ledger.copy()
-        ledger.enter(row, results | ({FAILED: np.nan} if self.outcome in results else {}))
-        self.ledger = ledger
-        return row
+        ledger.screening |= {row for row, pick in zip(rows, picks, strict=True) if pick.is_cheap}
+        self.ledger, self._shortfall = ledger, (ledger, batch.why_fewer(len(rows), n))
+        return explaining.suggestions(self.knowledge, rows)
 
     @torch.no_grad()
     def decide(self) -> Decision:
         """The decision on the results so far, how sure it is, and what the rest of the budget would bring."""
-        knowledge = self.knowledge
-        choices = deciding.choices(knowledge) if len(knowledge.score.rows) else []
-        if not choices or not knowledge.informed:
-            return Decision(choices, advice=None if self.price is None else STOP if self.budget == 0 else GO_ON)
-        prospect = deciding.prospect(knowledge, choices, self.budget, self.price, self.tolerance)
-        return Decision(choices, prospect, None if self.price is None else GO_ON if prospect.worthwhile_runs else STOP)
+        chosen = choices(self.knowledge)
+        if not chosen or not self.knowledge.informed:
+            return Decision(chosen, advice=None if self.price is None else STOP if self.budget == 0 else GO_ON)
+        ahead = prospect(self.knowledge, self.budget, self.price, self.tolerance)
+        return Decision(chosen, ahead, None if self.price is None else GO_ON if ahead.worthwhile_runs else STOP)
 
     @torch.no_grad()
-    def predict(self, cases: pd.DataFrame | PathLike | None = None) -> pd.DataFrame:
+    def predict(self, cases: pd.DataFrame | PathLike | None = None, sheet: str | None = None) -> pd.DataFrame:
         """What a run of each row, or of each of `cases`, would give: `mean`, `sd`, and `low` to `high` for 90%.
 
         With several outcomes there are such columns for each, as "diameter mean", and `probability_feasible`.
         """
-        inputs = [column.name for column in self.encoding.inputs]
-        table = self.table if cases is None else Table.read(cases, inputs)
-        frame = explaining.predictions(self.knowledge, torch.tensor(self.setup.designs(table)))
-        return frame.set_axis(table.index) if cases is not None and table.index else frame
+        if cases is None:
+            return explaining.predictions(self.knowledge, self.pool.rows)
+        table = Table.read(cases, [column.name for column in self.setup.encoding.inputs], sheet=sheet)
+        frame = explaining.predictions(self.knowledge, self.setup.runs_of(table, priced=False))
+        return frame.set_axis(table.index) if table.index else frame
 
     @torch.no_grad()
     def importance(self) -> pd.Series:
@@ -191,60 +230,42 @@ class Experiment(Campaign):
         """For each row with a result, what was `measured` beside what all the other results predict for it."""
         return explaining.cross_validation(self.knowledge)
 
-    def frame(self) -> pd.DataFrame:
-        """The table as it stands: cells as text, and outcomes as numbers, or as "failed" for a failed run."""
-        results = {name: self.ledger.results[name].copy() for name in self.setup.outcomes}
-        marked = ["failed" if failed else value for failed, value in zip(self.ledger.failed, self.y, strict=True)]
-        return self.table.cells.assign(**results | {self.outcome: marked})
-
     def write(self, path: PathLike, runs: Sequence[Suggestion], overwrite: bool = False) -> None:
         """Write runs as a new .csv, .tsv or .xlsx file, with the table's columns and the outcomes left blank."""
         extra = ["assay to run"] if self.setup.cheap else []
         records = [each.values | dict.fromkeys(extra, each.assay or "") for each in runs]
         sheets.write_runs(path, self.table, records, overwrite, extra)
 
+    @torch.no_grad()
     def report(self, path: PathLike, runs: Sequence[Suggestion] = (), overwrite: bool = False) -> None:
         """Write one self-contained HTML page on the campaign. Its next plan is `runs`, or else those pending."""
         from bed_agents.experiment.output.page import render
 
         sheets.check_new(path, [".html", ".htm"], overwrite)
-        write_atomically(path, render(self, list(runs) or self._pending_runs(), self.decide()))
+        plan = list(runs) or explaining.suggestions(self.knowledge, self.pending)
+        write_atomically(path, render(self, plan, self.decide()))
 
-    def save(self, path: PathLike) -> None:
-        """Write the whole experiment as JSON, atomically. It replaces a saved experiment, and no other file.
+    def _start(self, stored: storage.Stored) -> None:
+        super().__init__(*stored)
+        self._pool, self._knowledge = LastCall(Designs), LastCall(Knowledge, _results_key)
+        self._shortfall: tuple[object, list[str]] = None, []  # the ledger after a short batch, and why it was short
+        self.pool  # noqa: B018
 
-        Results that another copy has saved there since are taken in first. If they can't be, nothing is saved.
-        """
-        with exclusive(path):
-            if real_path(path).exists() and (found := read_bytes(path)) != self._on_disk:
-                theirs = storage.parse(found, f"{path}, which would be overwritten,").ledger
-                self._adopt(*storage.merged(self.ledger, theirs, path))
-            content = storage.serialise(self.setup, self.ledger, self._options())
-            write_atomically(path, content)
-            self._on_disk = content
+    def _shared(self, same: Names) -> list[str]:
+        names = self.table.select(same)
+        for name in names:
+            if name in self.setup.outcomes:
+                raise BedError(f"{name!r} is an outcome, so a batch can't be made to share it.")
+            if self.setup.space:
+                place_of(self.setup.space.columns, name)
+        return names
 
-    @classmethod
-    def load(cls, path: PathLike, agent: PathLike | None = None) -> Self:
-        """Read what `save` wrote. The experiment makes the same next pick, unless you name another `agent`."""
-        content, experiment = read_bytes(path), cls.__new__(cls)
-        setup, ledger, options = storage.parse(content, path)
-        Campaign.__init__(experiment, setup, ledger, options.notes)
-        vars(experiment).update(options.model_dump(exclude={"notes"}), _on_disk=content)
-        experiment.agent_name = str(agent or options.agent_name)
-        try:
-            experiment.pool  # noqa: B018
-        except BedError as error:
-            raise BedError(f"{path} is not valid. {error}") from error
-        return experiment
 
-    def _record(self, run: Run, results: dict[str, float], new: bool) -> int:
-        ledger = self.ledger.copy()
-        row, note = recording.place(self.setup, ledger, run, list(results), new)
-        if FAILED in results and ledger.failed[row]:
-            return row
-        ledger.enter(row, ({FAILED: np.nan} if self.outcome in results else {}) | results)
-        self._adopt(ledger, [(row, list(results))])
-        if note:
-            self._notes.append(note)
-            warnings.warn(note, stacklevel=3)
-        return row
+def _default_agent(setup: Setup, budget: float | None) -> str:
+    if setup.target is None:
+        return "funnel:optimism=2" if setup.cheap else "table-ei"
+    return "binoculars" if (budget or 0) > 1 and not setup.costed else "gp-deig"
+
+
+def _results_key(setup: Setup, ledger: Ledger, pool: Designs) -> list[object]:
+    return [pool, torch.tensor(np.array(list(ledger.results.values()))).nan_to_num(torch.inf)]

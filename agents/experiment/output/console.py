@@ -16,8 +16,8 @@ _ONLY_IF_SET = {"outcomes", "probability_feasible", "cost", "assay", "label", "m
 
 def as_json(experiment: Experiment, suggestions: list[Suggestion], decision: Decision) -> str:
     """`next` lists the rows to run; `decision` has `rows` or `treatment`, the `choices` behind it, and its prospect."""
-    verdict: dict[str, Any] = {"treatment": decision.treatment} if experiment.target else {"rows": decision.rows}
-    other_kind = ("row", "values") if experiment.target else ("treatment", "probability_best")
+    verdict: dict[str, Any] = {"treatment": decision.treatment} if experiment.setup.target else {"rows": decision.rows}
+    other_kind = ("row", "values") if experiment.setup.target else ("treatment", "probability_best")
     verdict["choices"] = [_fields(choice, other_kind) for choice in decision.choices]
     if prospect := decision.prospect:
         verdict |= {name: getattr(prospect, name) for name in ("probability_right", "tolerance", "expected_gain")}
@@ -43,17 +43,15 @@ def as_text(experiment: Experiment, suggestions: list[Suggestion], decision: Dec
             details.append(f"predicted {each.assay or name} {wording.estimate(each.mean, each.sd)}")
         details += _other_outcomes(each, name)
         if each.expected_gain is not None:
-            aim = "chance of the right treatment" if experiment.target else f"top {experiment.top}'s total {name}"
-            details.append(
-                f"expected gain {each.expected_gain:.3g}"
-                + f" in the {aim}" * bool(experiment.target or experiment.top > 1)
-            )
+            target, top = experiment.setup.target, experiment.setup.top
+            aim = " in the chance of the right treatment" if target else f" in the top {top}'s total {name}" * (top > 1)
+            details.append(f"expected gain {each.expected_gain:.3g}{aim}")
         details += [] if each.cost is None else [f"cost {each.cost:.6g}"]
         lines += [f"    {'; '.join(details)}"] * bool(details)
     if not decision.choices:
         lines += ["", "There is no decision yet, since no row that could be named has a result."]
     else:
-        verdict = f"treatment {decision.treatment}" if experiment.target else f"the top {experiment.top}"
+        verdict = f"treatment {decision.treatment}" if experiment.setup.target else f"the top {experiment.setup.top}"
         lines += ["", f"The decision as it stands is {verdict} (± one standard deviation):"]
     for choice in decision.choices:
         estimate = f"{name} {wording.estimate(choice.mean, choice.sd)}"

@@ -4,43 +4,43 @@ from typing import Any
 
 import numpy as np
 
+from bed_agents.experiment.advice.explaining import cross_validation, importance
 from bed_agents.experiment.answers import Decision, Suggestion
-from bed_agents.experiment.campaign import Campaign
-from bed_agents.experiment.explaining import cross_validation, importance
+from bed_agents.experiment.experiment import Experiment
 from bed_agents.experiment.output import charts, wording
 from bed_agents.experiment.output.templates import fill
 
 _BEST_RUNS, _FACTORS = 10, 20  # listed at most
 
 
-def render(campaign: Campaign, runs: list[Suggestion], decision: Decision) -> str:
+def render(experiment: Experiment, runs: list[Suggestion], decision: Decision) -> str:
     """One HTML page, which loads nothing from elsewhere."""
-    goal, prospect = campaign.setup.goal, decision.prospect
+    goal, prospect = experiment.setup.goal, decision.prospect
     return fill(
         "output/report.html.jinja",
         wording=wording,
         score=goal.label,
         others=[name for name in goal.columns if name != goal.label],
         has_limits=bool(goal.limits),
-        target={name: cell for name, cell in (campaign.target or {}).items() if cell},
-        aim=wording.aim(campaign),
-        notes=campaign.notes,
+        target={name: cell for name, cell in (experiment.setup.target or {}).items() if cell},
+        aim=wording.aim(experiment),
+        notes=experiment.notes,
         decision=decision,
-        outlook=wording.outlook(campaign, decision),
+        outlook=wording.outlook(experiment, decision),
         gains=charts.gains(prospect) if prospect and prospect.gains else None,
         runs=runs,
-        progress=_progress(campaign) if len(campaign.knowledge.score.rows) else None,
-        model=_model(campaign) if campaign.knowledge.informed else None,
+        progress=_progress(experiment) if len(experiment.knowledge.score.rows) else None,
+        model=_model(experiment) if experiment.knowledge.informed else None,
     )
 
 
-def _progress(campaign: Campaign) -> dict[str, Any]:
+def _progress(experiment: Experiment) -> dict[str, Any]:
     """The results in the order in which they were told, after the table's own; and the best of them."""
-    knowledge, ledger = campaign.knowledge, campaign.ledger
-    told = {row: turn for turn, (row, name) in enumerate(ledger.stamps) if name == campaign.outcome}
+    knowledge, ledger = experiment.knowledge, experiment.ledger
+    told = {row: turn for turn, (row, name) in enumerate(ledger.stamps) if name == experiment.outcome}
     rows = np.array(sorted(knowledge.score.rows.tolist(), key=lambda row: told.get(row, -1)))
-    scores, within = knowledge.score.y[rows], knowledge.chances[knowledge.pool.design_of[rows]] >= 0.5
-    order = np.lexsort((scores if campaign.minimize else -scores, ~within))[:_BEST_RUNS]
+    scores, within = knowledge.total.y[rows], knowledge.chances[knowledge.pool.design_of[rows]] >= 0.5
+    order = np.lexsort((scores if experiment.setup.goal.minimize else -scores, ~within))[:_BEST_RUNS]
     best = [
         {
             "conditions": ledger.conditions(row),
@@ -51,14 +51,14 @@ def _progress(campaign: Campaign) -> dict[str, Any]:
         for row, score, meets in zip(rows[order], scores[order], within[order], strict=True)
     ]
     return {
-        "chart": charts.progress(scores, within, campaign.minimize),
+        "chart": charts.progress(scores, within, experiment.setup.goal.minimize),
         "best": best,
-        "failed": len(campaign.failed),
+        "failed": len(experiment.failed),
     }
 
 
-def _model(campaign: Campaign) -> dict[str, Any]:
-    checks, shares = cross_validation(campaign.knowledge), importance(campaign.knowledge)
+def _model(experiment: Experiment) -> dict[str, Any]:
+    checks, shares = cross_validation(experiment.knowledge), importance(experiment.knowledge)
     error = float(np.sqrt(np.square(checks["mean"] - checks["measured"]).mean()))
     return {
         "chart": charts.cross_validation(checks),

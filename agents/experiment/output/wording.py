@@ -1,12 +1,14 @@
 """The numbers and sentences that the console and the HTML report share."""
 
 import math
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from bed_agents.experiment.answers import STOP, Choice, Decision, Suggestion
-from bed_agents.experiment.campaign import Campaign
-from bed_agents.experiment.decision.stopping import MOST_RUNS
+
+if TYPE_CHECKING:
+    from bed_agents.experiment.experiment import Experiment
 
 
 def estimate(mean: float | None, sd: float | None) -> str:
@@ -41,11 +43,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def aim(campaign: Campaign) -> str:
+def aim(experiment: "Experiment") -> str:
     """How far the campaign is, and what it is after."""
-    goal, results = campaign.setup.goal, int((~np.isnan(campaign.y)).sum())
+    goal, results = experiment.setup.goal, int((~np.isnan(experiment.y)).sum())
     limits = "".join(f", with {limit}" for limit in goal.limits + goal.screens)
-    progress = f"{counted(results, 'result')} in {counted(len(campaign.table), 'row')}"
+    progress = f"{counted(results, 'result')} in {counted(len(experiment.table), 'row')}"
     return f"{progress}; {'lower' if goal.minimize else 'higher'} {goal.label} is better{limits}."
 
 
@@ -61,9 +63,9 @@ def basis(choice: Choice) -> str:
     return measured if choice.mean == choice.measured else f"the model's estimate; {measured}: {choice.measured:.6g}"
 
 
-def outlook(campaign: Campaign, decision: Decision) -> list[str]:
+def outlook(experiment: "Experiment", decision: Decision) -> list[str]:
     """How sure the decision is, what more runs would bring, and whether they are worth their price."""
-    prospect, name = decision.prospect, campaign.setup.goal.label
+    prospect, name = decision.prospect, experiment.setup.goal.label
     if prospect is None:
         reason = "The budget is spent." if decision.advice == STOP else "There are too few results to judge by."
         return [f"Advice: {decision.advice}. {reason}"] if decision.advice else []
@@ -71,12 +73,13 @@ def outlook(campaign: Campaign, decision: Decision) -> list[str]:
     lines = [f"The chance that this decision is right{margin} is {chance(prospect.probability_right)}."]
     runs = len(prospect.gains)
     if runs:
-        whole_budget = campaign.budget is not None and runs < MOST_RUNS
-        means = f"The remaining budget of {campaign.budget:g}" if whole_budget else f"A further {counted(runs, 'run')}"
+        budget, one_more = experiment.budget, prospect.costs[-1] * (runs + 1) / runs
+        is_whole = budget is not None and one_more > budget
+        means = f"The remaining budget of {budget:g}" if is_whole else f"A further {counted(runs, 'run')}"
         lines.append(f"{means} would bring an expected gain of {amount(prospect.expected_gain)} in {name}.")
     if decision.advice == STOP:
         reason = f"No number of further runs is expected to gain its price, at {prospect.price:g} for each"
-        reason += " unit of cost." if campaign.setup.costed else "."
+        reason += " unit of cost." if experiment.setup.costed else "."
         lines.append(f"Advice: stop. {reason if runs else 'No run is left that the budget covers.'}")
     elif decision.advice and prospect.price is not None and (best := prospect.worthwhile_runs):
         gain, price = amount(prospect.gains[best - 1], 3), amount(prospect.price * prospect.costs[best - 1], 3)

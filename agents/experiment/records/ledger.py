@@ -1,7 +1,6 @@
-"""What has been run and what it gave, and how two copies of that record are merged."""
+"""What has been run and what it gave."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -10,7 +9,6 @@ from uuid import uuid4
 import numpy as np
 
 from bed_envs.data.tables import Table
-from bed_envs.support.errors import BedError
 
 FAILED = ""  # the name under which a failure is kept, as a result of 1
 Cell = tuple[int, str]  # a row and an outcome
@@ -22,9 +20,15 @@ def new_mark() -> str:
     return uuid4().hex[:16]
 
 
+class Row(int):
+    """A row's number that still finds its run if, before it was saved, another copy saved a run under that number."""
+
+    mark = ""
+
+
 @dataclass
 class Ledger:
-    """A table and its results. Rows are only ever added, so a row's number stays.
+    """A table and its results. Rows are only ever added, so a saved row's number stays.
 
     Attributes:
         results: each outcome `(n,)`, the main one first, with NaN where there is none; and the failures.
@@ -32,6 +36,8 @@ class Ledger:
         screening: those of them that were asked for under the cheap assay.
         stamps: what tells a result from a replicate or a correction in another copy. The table's own results need none.
         lineage: shared by all the copies that descend from one experiment.
+        handles: the row of each `Row` that this copy gave out. Those that a merge moved are also in `moved`.
+        renumbered: the new number of each row that a merge moved in this copy.
     """
 
     table: Table
@@ -40,6 +46,9 @@ class Ledger:
     screening: set[int] = field(default_factory=set)
     stamps: dict[Cell, Stamp] = field(default_factory=dict)
     lineage: str = field(default_factory=new_mark)
+    moved: dict[str, int] = field(default_factory=dict)
+    handles: dict[str, int] = field(default_factory=dict)
+    renumbered: dict[int, int] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.table)
@@ -73,7 +82,7 @@ class Ledger:
         names = [next(iter(self.results)) if name == FAILED else name for name in columns]
         return np.all([np.isnan(self.results[name]) for name in [FAILED, *names]], axis=0)
 
-    def add(self, records: Sequence[Mapping[str, str]]) -> list[int]:
+    def add(self, records: Sequence[Mapping[str, Any]]) -> list[int]:
         """Add blank rows, and return their numbers."""
         first, self.table = len(self), self.table.with_rows(records)
         blank = np.full(len(records), np.nan)
@@ -81,9 +90,10 @@ class Ledger:
         return list(range(first, len(self)))
 
     def enter(self, row: int, values: Mapping[str, float]) -> None:
-        """Set some of a row's results; NaN removes one."""
-        for name, value in values.items():
-            before = self._stamp((row, name))
+        """Set some of a row's results; NaN removes one. The main outcome replaces a failure."""
+        entries = {name: values[name] for name in self.results if name in values}
+        for name, value in (entries | ({FAILED: np.nan} if next(iter(self.results)) in entries else {})).items():
+            before = self.stamp((row, name))
             if before or not np.isnan(value):
                 self.stamps[row, name], self.results[name][row] = (*before, new_mark()), value
 
@@ -92,69 +102,14 @@ class Ledger:
         self.pending = [each for each in self.pending if each != row]
         self.screening.discard(row)
 
-    def holds_all_of(self, other: "Ledger") -> bool:
-        """Whether each of the results of `other` is here too, with the same conditions and the same value."""
-        return not other._contents() - self._contents()
-
-    def merge(self, other: "Ledger") -> list[tuple[int, list[str]]]:
-        """Take in what another copy has and this one lacks. Returns each run that is new here: its row and outcomes."""
-        known, home = {stamp[0]: cell for cell, stamp in self._entries()}, {}
-        unseen: dict[int, list[str]] = {}
-        for (row, name), stamp in other._entries():
-            if stamp[0] in known:
-                home[row] = known[stamp[0]][0]
-                self._reconcile(known[stamp[0]], stamp, other.results[name][row])
-            else:
-                unseen.setdefault(row, []).append(name)
-        runs = []
-        for row, names in unseen.items():
-            own = self._row_for(other.conditions(row), names, home.get(row, row))
-            for name in names:
-                self.stamps[own, name], self.results[name][own] = other._stamp((row, name)), other.results[name][row]
-            self.settle(own)
-            runs.append((own, names))
-        for row in other.pending:
-            same = self.rows_with(other.conditions(row)).tolist() or self.add([other.conditions(row)])
-            own = row if row in same else same[0]
-            if own not in self.pending and self.has_room([FAILED])[own] and self._count(own) == other._count(row):
-                self.pending.append(own)
-                self.screening |= {own} if row in other.screening else set()
-        return runs
-
-    def _stamp(self, cell: Cell) -> Stamp:
+    def stamp(self, cell: Cell) -> Stamp:
+        """The marks of a cell's result; none if it never had one."""
         row, name = cell
         return self.stamps.get(cell, () if np.isnan(self.results[name][row]) else (f"{row} {name}",))
 
-    def _count(self, row: int) -> int:
-        return sum(bool(self._stamp((row, name))) for name in self.results)
-
-    def _filled(self) -> list[Cell]:
-        return [(row, name) for name, y in self.results.items() for row in np.flatnonzero(~np.isnan(y)).tolist()]
-
-    def _entries(self) -> Iterator[tuple[Cell, Stamp]]:
-        return ((cell, self._stamp(cell)) for cell in sorted({*self._filled(), *self.stamps}))
-
-    def _contents(self) -> Counter[object]:
-        def canonical(row: int) -> frozenset[tuple[str, object]]:
-            numbers = {name: self.table.fields[name].values[row] for name in self.conditions(row)}
-            cells = self.conditions(row).items()
-            return frozenset((name, cell if np.isnan(numbers[name]) else numbers[name]) for name, cell in cells)
-
-        return Counter((canonical(row), name, self.results[name][row]) for row, name in self._filled())
-
-    def _reconcile(self, cell: Cell, stamp: Stamp, value: float) -> None:
-        """Keep the later of two versions of one result, or raise if neither came from the other."""
-        (row, name), own = cell, self._stamp(cell)
-        if np.array_equal(self.results[name][row], value, equal_nan=True) or own[: len(stamp)] == stamp != own:
-            self.stamps[cell] = max(own, stamp, key=len)
-        elif stamp[: len(own)] == own != stamp:
-            self.stamps[cell], self.results[name][row] = stamp, value
-        else:
-            here = self.results[name][row]
-            raise BedError(f"row {row}'s {name or 'failure'} has been changed to {value:g} there, and is {here:g} here")
-
-    def _row_for(self, conditions: Mapping[str, str], names: list[str], preferred: int) -> int:
-        room = self.has_room(names)
-        rows = [row for row in self.rows_with(conditions).tolist() if room[row]]
-        rows = [row for row in rows if not any((row, name) in self.stamps for name in names)]
-        return preferred if preferred in rows else (rows or self.add([conditions]))[0]
+    def handle(self, row: int) -> Row:
+        """A row's number, to give to the user."""
+        handle = Row(row)
+        handle.mark = new_mark()
+        self.handles[handle.mark] = int(row)
+        return handle

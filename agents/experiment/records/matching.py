@@ -64,7 +64,12 @@ def refuse_near_labels(record: Mapping[str, str], columns: list[Column]) -> None
 
 def difference(ledger: Ledger, record: Mapping[str, str], agrees: Mapping[str, np.ndarray]) -> str:
     """How `record` differs from the row that is most like it, in words."""
-    row = int(np.sum(list(agrees.values()), 0).argmax())
+    told, distance = Table(pd.DataFrame([{name: record[name] for name in agrees}])).fields, np.zeros(len(ledger))
+    for name, agreeing in agrees.items():
+        values = ledger.table.fields[name].values
+        span = pd.Series(values).max() - pd.Series(values).min()
+        distance += ~agreeing * np.fmin(abs(values - told[name].values[0]) / (span or np.nan), 1)
+    row = int(distance.argmin())
     cells = ledger.table.record(row)
     return ", ".join(f"{name}={record[name]} (row {row} has {cells[name]})" for name in agrees if not agrees[name][row])
 

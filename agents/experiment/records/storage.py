@@ -1,4 +1,4 @@
-"""An experiment's file. Saving never replaces a result that the saver hasn't seen."""
+"""An experiment's file, in every version."""
 
 import hashlib
 import json
@@ -8,17 +8,17 @@ import numpy as np
 import pandas as pd
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from bed_agents.experiment.goal import Goal, Limit
+from bed_agents.experiment.records.goal import Goal, Limit
 from bed_agents.experiment.records.ledger import FAILED, Ledger
-from bed_agents.experiment.setup import Setup
-from bed_agents.experiment.space.space import Space
+from bed_agents.experiment.records.setup import Setup
 from bed_envs.core.layout import MAX_MAGNITUDE
 from bed_envs.data.encoding import Encoding
+from bed_envs.data.space.space import Space
 from bed_envs.data.tables import Table
 from bed_envs.support.errors import BedError
 from bed_envs.support.files import from_json, to_json, validated
 
-KIND, VERSION = "bed-envs experiment", 2
+KIND, VERSION = "bed-envs experiment", 3
 Number = Annotated[float, Field(allow_inf_nan=False)]
 Result = Annotated[Number, Field(ge=-MAX_MAGNITUDE, le=MAX_MAGNITUDE)] | None
 Amount = Annotated[Number, Field(ge=0)]
@@ -67,7 +67,7 @@ class _Stamp(_Strict):
 
 
 class _Document(Options):
-    """The fields with a default are those that version 1 lacks."""
+    """The fields with a default are those that an earlier version lacks."""
 
     format: str
     version: int
@@ -75,6 +75,7 @@ class _Document(Options):
     top: Annotated[int, Field(ge=1)]
     minimize: bool
     weights: dict[str, Number] = {}
+    offsets: dict[str, Number] = {}
     limits: list[_Limit] = []
     screens: list[_Limit] = []
     target: dict[str, str] | None
@@ -85,6 +86,7 @@ class _Document(Options):
     encoding: _Encoding
     columns: Annotated[dict[str, list[str]], Field(min_length=1)]
     as_text: list[str] = []
+    shown_as_percent: list[str] = []
     labels: list[Any] | None = None
     results: list[Result]
     other_results: dict[str, list[Result]] = {}
@@ -93,6 +95,7 @@ class _Document(Options):
     screening: list[Count] = []
     stamps: list[_Stamp] = []
     lineage: str | None = None
+    moved: dict[str, Count] = {}
 
     @model_validator(mode="after")
     def _agrees_with_itself(self) -> Self:
@@ -105,24 +108,15 @@ class _Document(Options):
         for name, values in lists:
             if values is not None and len(values) != size:
                 raise ValueError(f"{name} has {len(values)} entries for {size} rows")
-        for name, rows in (
-            ("failed", self.failed),
-            ("pending", self.pending),
-            ("stamps", [s.row for s in self.stamps]),
-        ):
+        listed = {"failed": self.failed, "pending": self.pending, "stamps": [each.row for each in self.stamps]}
+        for name, rows in (listed | {"moved": [*self.moved.values()]}).items():
             if max(rows, default=-1) >= size:
                 raise ValueError(f"{name} names row {max(rows)}, and there are {size} rows")
         needed = {self.outcome, *self.weights, *(limit.column for limit in self.limits), *filter(None, [self.cheap])}
         for name in needed ^ outcomes.keys() | {s.outcome for s in self.stamps} - {FAILED, *outcomes}:
             raise ValueError(f"the outcome {name!r} is in one place and missing from another")
-        named = {
-            *outcomes,
-            *self.same,
-            *self.as_text,
-            *(each.column for each in self.screens),
-            self.cost or self.outcome,
-        }
-        for name in named - self.columns.keys():
+        conditions = {*self.same, *self.offsets, *(each.column for each in self.screens), self.cost or self.outcome}
+        for name in {*outcomes, *conditions, *self.as_text, *self.shown_as_percent} - self.columns.keys():
             raise ValueError(f"there is no column {name!r}")
         for row in self.failed:
             if self.results[row] is not None:
@@ -150,6 +144,7 @@ def serialise(setup: Setup, ledger: Ledger, options: Options) -> bytes:
         "outcome": goal.outcome,
         "minimize": goal.minimize,
         "weights": dict(goal.weights),
+        "offsets": dict(goal.offsets),
         "limits": [_described(limit) for limit in goal.limits],
         "screens": [_described(limit) for limit in goal.screens],
         **{name: getattr(setup, name) for name in ("top", "target", "cost", "cheap", "cheap_cost")},
@@ -157,6 +152,7 @@ def serialise(setup: Setup, ledger: Ledger, options: Options) -> bytes:
         "encoding": setup.encoding.to_dict(),
         "columns": {name: field.text.tolist() for name, field in table.fields.items()},
         "as_text": [name for name, field in table.fields.items() if field.as_text],
+        "shown_as_percent": table.shown_as_percent,
         "labels": table.index,
         "results": results.pop(goal.outcome),
         "other_results": results,
@@ -165,6 +161,7 @@ def serialise(setup: Setup, ledger: Ledger, options: Options) -> bytes:
         "screening": sorted(ledger.screening),
         "stamps": [{"row": row, "outcome": name, "marks": marks} for (row, name), marks in ledger.stamps.items()],
         "lineage": ledger.lineage,
+        "moved": ledger.moved,
     }
     return to_json(KIND, VERSION, content).encode()
 
@@ -176,25 +173,10 @@ def parse(content: bytes, source: object) -> Stored:
         stored = Stored(
             _setup(document), _ledger(document), Options(**document.model_dump(include=set(Options.model_fields)))
         )
-        stored.setup.designs(stored.ledger.table), stored.setup.costs(stored.ledger.table), stored.setup.covariates()
+        stored.setup.runs_of(stored.ledger.table), stored.setup.covariates()
     except BedError as error:
         raise BedError(f"{source} is not valid. {error}") from error
     return stored
-
-
-def merged(own: Ledger, found: Ledger, path: object) -> tuple[Ledger, list[tuple[int, list[str]]]]:
-    """`own` with the results of the ledger `found` at `path`, and the runs that this adds."""
-    advice = "Nothing was saved. Load that file and tell it your results, or save under another name."
-    related = own.lineage == found.lineage
-    if related and list(own.results) == list(found.results) and list(own.table.fields) == list(found.table.fields):
-        both = own.copy()
-        try:
-            return both, both.merge(found)
-        except BedError as error:
-            raise BedError(f"{path} has changed since it was read: {error}. {advice}") from error
-    if not own.holds_all_of(found):
-        raise BedError(f"{path} holds results that this experiment hasn't seen, and saving would lose them. {advice}")
-    return own, []
 
 
 def _listed(values: np.ndarray) -> list[float | None]:
@@ -212,7 +194,7 @@ def _setup(document: _Document) -> Setup:
         for listed in (document.limits, document.screens)
     )
     return Setup(
-        goal=Goal(document.outcome, document.minimize, document.weights, limits, screens),
+        goal=Goal(document.outcome, document.minimize, document.weights, limits, screens, document.offsets),
         encoding=Encoding.from_dict(document.encoding.model_dump()),
         space=None if document.space is None else Space.read(document.space),
         **document.model_dump(include={"top", "target", "cost", "cheap", "cheap_cost"}),
@@ -220,7 +202,8 @@ def _setup(document: _Document) -> Setup:
 
 
 def _ledger(document: _Document) -> Ledger:
-    table = Table(pd.DataFrame(document.columns, dtype=object), as_text=document.as_text)
+    cells = pd.DataFrame(document.columns, dtype=object)
+    table = Table(cells, as_text=document.as_text, shown_as_percent=document.shown_as_percent)
     if len(table) != len(document.results):
         raise BedError("A row of its columns is blank, or is no run.")
     table.index = document.labels
@@ -233,4 +216,5 @@ def _ledger(document: _Document) -> Ledger:
         set(document.screening),
         {(each.row, each.outcome): tuple(each.marks) for each in document.stamps},
         document.lineage or hashlib.sha256(json.dumps(document.columns).encode()).hexdigest()[:16],
+        document.moved,
     )

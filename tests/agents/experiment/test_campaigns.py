@@ -1,5 +1,4 @@
 import json
-import math
 import pickle
 from html.parser import HTMLParser
 from itertools import product
@@ -7,16 +6,11 @@ from itertools import product
 import numpy as np
 import pandas as pd
 import pytest
-import torch
-from scipy.stats import norm
 
-from bed_agents import Experiment, make_agent
+from bed_agents import Experiment
 from bed_agents.experiment.cli import main as suggest
-from bed_agents.experiment.decision.stopping import Gaussian, Ranking, Treatments
-from bed_agents.experiment.goal import parse_limits
+from bed_agents.experiment.records.goal import parse_limits
 from bed_envs import BedError
-from bed_envs.predictors.table.outcomes import Tempering
-from bed_envs.support.seeding import stream
 
 OUTCOMES = ["loading", "size"]
 
@@ -76,13 +70,6 @@ def test_weights_and_a_row_that_lacks_an_outcome(full):
     assert experiment.tell(3, {"size": full["size"][3]}) == 3 and experiment.budget == 4
 
 
-def test_the_default_pick_is_that_of_table_ei(full):
-    experiment = Experiment(begun(full), "loading", ignore="size", top=2)
-    fit = experiment.knowledge.score
-    state = experiment.study.state(fit.rows, fit.state.history_y[0].numpy(), fit.counts == 0, 1)
-    assert experiment.ask()[0].row == int(make_agent("table-ei", experiment.study).act(state))
-
-
 @pytest.mark.parametrize("agent", [None, "ei-per-cost"])
 def test_money_is_spent_on_cheap_rows_and_never_overdrawn(full, agent):
     table = begun(full).assign(price=np.where(full.heat > 70, 40.0, 1.5))
@@ -90,7 +77,7 @@ def test_money_is_spent_on_cheap_rows_and_never_overdrawn(full, agent):
     first, *others = experiment.ask(40)
     assert first.cost == 1.5 and first.cost + sum(each.cost for each in others) <= 45
     experiment.tell(first, 1.0)
-    assert experiment.budget == 43.5 and [column.name for column in experiment.encoding.inputs] == ["heat", "lipid"]
+    assert experiment.budget == 43.5 and sorted(experiment.importance().index) == ["heat", "lipid"]
     with pytest.raises(BedError, match="below the cheapest"):
         Experiment(table, "loading", ignore="size", cost="price", budget=1)
 
@@ -138,23 +125,8 @@ def test_near_matches_and_labels():
     with pytest.raises(BedError, match="'Co', where the table has 'CO'"):
         experiment.tell({"x": 0.2, "gas": "Co"}, 3)
     assert experiment.tell({"x": 0.2, "gas": "Co"}, 3, new=True) == 3
-    with pytest.warns(UserWarning, match=r"x=0.21 \(row 0 has 0.1\)"):
+    with pytest.warns(UserWarning, match=r"x=0.21 \(row 1 has 0.2\)"):
         assert experiment.tell({"x": 0.21, "gas": "CO"}, 3) == 4
-
-
-def test_imagined_gains_match_closed_forms(monkeypatch):
-    """One known row at 0 and three independent N(0, 1): E max(0, Z_1..Z_m). Then two treatments, and one run."""
-    for name, value in {"WORLDS": 20_000, "LOG_SCALE": 0.0, "DOUBT": 0.0, "REALISED": 1.0}.items():
-        monkeypatch.setattr(f"bed_agents.experiment.decision.stopping.{name}", value)
-    belief = Gaussian(torch.zeros(4).double(), torch.tensor([0.0, 1, 1, 1]).double().diag(), 0.0)
-    plain = Tempering(torch.zeros(1, 1), torch.ones(1, 1), torch.zeros(1, 1))
-    problem = Ranking(belief, plain, (-math.inf, math.inf), [], -9.0, 1, torch.arange(4) > 0, torch.ones(4))
-    played, z = problem.play(None, stream(0, "test")), np.linspace(0, 8, 8001)
-    assert played.gains == pytest.approx([np.trapezoid(1 - norm.cdf(z) ** m, z) for m in (1, 2, 3)], abs=0.02)
-    assert (played.shortfalls == 0).double().mean() == pytest.approx(1 / 8, abs=0.01) and played.costs == [1, 2, 3]
-    cov = torch.tensor([[1.0, 0, 1], [0, 1, 0], [1, 0, 1]]).double()
-    played = Treatments(Gaussian(torch.zeros(3).double(), cov, 1.0), 2, 0, torch.ones(1)).play(5, stream(0, "test"))
-    assert played.gains == pytest.approx([0.5**0.5 * norm.pdf(0)], abs=0.005)
 
 
 def test_advice_follows_the_price_and_the_units(full):

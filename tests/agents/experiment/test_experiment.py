@@ -7,7 +7,6 @@ import pytest
 from bed_agents import Experiment
 from bed_agents.experiment.cli import main as suggest
 from bed_envs import BedError
-from bed_envs.predictors.table import TableGP
 from bed_train import Plan, train
 
 
@@ -138,7 +137,7 @@ def test_a_trained_run_brings_its_own_encoding(env_id, reactions, started, tmp_p
     train(Plan(env_id, options, steps=40), tmp_path / "run", validation_episodes=0)
     part = started[started.solvent == "water"].iloc[3:, ::-1]
     experiment = Experiment(part, "yield", agent=tmp_path / "run")
-    assert experiment.study.layout.design_dim == 5 and np.isnan(part["yield"].iloc[experiment.ask()[0].row])
+    assert experiment.pool.layout.design_dim == 5 and np.isnan(part["yield"].iloc[experiment.ask()[0].row])
     with pytest.raises(BedError, match="'oil' is not among"):
         Experiment(part.assign(solvent="oil"), "yield", agent=tmp_path / "run")
     with pytest.raises(BedError, match="minimize"):
@@ -171,13 +170,3 @@ def test_a_treatment_replicates_the_cases_that_match_the_target():
     frame = pd.DataFrame([(site, drug, None) for site in "ABCDEF" for drug in "xy"] * 2, columns=["site", "drug", "y"])
     frame.loc[:3, "y"] = [1.0, 1.1, 3.0, 0.0]
     assert Experiment(frame, "y", decision="drug", target={"site": "A"}).ask()[0].values["site"] == "A"
-
-
-def test_keeping_the_last_fit_changes_no_answer(started, monkeypatch):
-    def answers():
-        experiment = Experiment(started, "yield", top=3)
-        return experiment.ask(3), experiment.decide()
-
-    kept = answers()
-    monkeypatch.setattr("bed_agents.experiment.study.ThriftyTableGP", TableGP)
-    assert answers() == kept

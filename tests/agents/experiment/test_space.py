@@ -42,7 +42,7 @@ def test_mixtures_rules_and_plates_hold_before_and_after_results():
         len({(each.values["heat"], each.values["c"]) for each in plate}) == 1
         and plate[0].mean > experiment.y[:12].max()
     )
-    assert torch.pdist(experiment.study.x[12:16]).min() > 0.05
+    assert torch.pdist(torch.tensor(experiment.pool.rows.x[12:16])).min() > 0.05
     runs = experiment.frame().astype(dict.fromkeys([*"abcdef", "heat", "base"], int))
     assert (runs[[*"abcdef"]].sum(axis=1) == 100).all() and (runs[[*"abcdef"]] % 2 == 0).all(axis=None)
     assert runs.query("ligand == 'PCy3' and heat >= 60 or a <= 4 and base <= 2").empty

@@ -10,7 +10,8 @@ from scipy import stats
 from bed_envs import GP, BedError, State, TableGP
 from bed_envs.core.utility import with_each_arm
 from bed_envs.predictors.gp.posterior import split_arms
-from bed_envs.predictors.table import avoiding_failures, chance_to_work, gross_outliers
+from bed_envs.predictors.table import gross_outliers
+from bed_envs.predictors.table.failures import chance_to_work, fit_failures
 from bed_envs.predictors.table.fitting import Evidence
 from bed_envs.predictors.table.kernel import n_scores
 from bed_envs.utilities.best_arm import probability_best
@@ -167,15 +168,11 @@ def test_a_few_noisy_results_do_not_make_it_too_sure(results):
     assert float(expected.mean()) == pytest.approx(float((chosen == means.argmax(1)).float().mean()), abs=0.07)
 
 
-def test_rows_beside_failed_runs_are_closed():
+def test_rows_beside_failed_runs_are_likely_to_fail():
     heat = np.linspace(0, 1, 21)[:, None]
     state, failed = told(heat, heat[:, 0], [0, 3, 6, 9]), tensor(heat[None, [14, 17, 20]])
-    chance = chance_to_work(TableGP(), state, failed)[0]
+    chance = chance_to_work(fit_failures(TableGP(), state, failed), state.candidates)[0]
     assert chance[1:9].min() > 0.7 > 0.3 > chance[15:].max()
-    still_open = avoiding_failures(TableGP(), state, failed).action_mask[0]
-    assert still_open[[1, 8, 10]].all()
-    assert not still_open[13:].any()
-    assert avoiding_failures(TableGP(), State.start(state.candidates, 5), failed).action_mask.any()
 
 
 @pytest.mark.parametrize("y", [[], [3.0], [3.0, 3.0, 3.0], [0.0, 1.0, 1.0, 1.0], [1e15, -1e15, 0.0]])

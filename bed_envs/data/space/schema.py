@@ -9,8 +9,8 @@ from typing import Annotated, Any, Self
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from bed_agents.experiment.space.factors import Factor, Levels, Mixture, Range, written
 from bed_envs.core.layout import MAX_COLUMNS
+from bed_envs.data.space.factors import Factor, Levels, Mixture, Range, written
 from bed_envs.data.tables import plain
 from bed_envs.support.errors import BedError, check_choice
 from bed_envs.support.files import validated

@@ -1,4 +1,4 @@
-"""The kinds of factor. Each fills W columns of a point; a label stands there as its place among the levels."""
+"""The kinds of factor. Each fills W columns of a point; a label is its place among the levels, or -1."""
 
 import math
 from collections.abc import Mapping
@@ -9,6 +9,8 @@ from typing import Self
 import numpy as np
 
 _DIGITS = 4  # of a setting with no step: more than a bench can set
+_LEVEL_SLACK = 0.05  # of the least distance between numeric levels: so near, a setting is that level as it was made
+_TOTAL_SLACK = 0.005  # of a mixture's total, likewise
 
 
 def decimals(*numbers: float) -> int:
@@ -83,6 +85,11 @@ class Range(Single):
             return np.log(values / self.low) / math.log(self.high / self.low)
         return (values - self.low) / (self.high - self.low or 1.0)
 
+    def holds(self, values: np.ndarray) -> np.ndarray:
+        """Whether each of the settings `(n, 1)` lies in the range, on a step or not: `(n,)`."""
+        slack = 1e-9 * (self.high - self.low)
+        return ((self.low - slack <= values) & (values <= self.high + slack))[:, 0]
+
     def rounded(self, values: np.ndarray) -> np.ndarray:
         """The nearest settings that can be made."""
         if self.step:
@@ -129,7 +136,12 @@ class Levels(Single):
         """Numbers `(n, 1)` scaled to 0..1, or labels one-hot `(n, count)` and as far apart as those two ends."""
         if self.numbers:
             return Range(self.name, self.numbers[0], self.numbers[-1]).encode(values)
-        return np.eye(self.count)[values[:, 0].astype(int)] * 0.5**0.5
+        return (values == np.arange(self.count)) * 0.5**0.5
+
+    def holds(self, values: np.ndarray) -> np.ndarray:
+        """Whether each of the settings `(n, 1)` is a level, `(n,)`."""
+        slack = _LEVEL_SLACK * np.diff(self._values).min() if self.count > 1 else 0.0
+        return np.isclose(values, self._values, rtol=1e-9, atol=slack).any(1)
 
     def text(self, value: float) -> str:
         """A setting for a table's cell."""
@@ -159,6 +171,11 @@ class Mixture:
         """The blends `(n, W)` that lie about `moves (n, W)`, in shares of each part's range, from `values`."""
         low, high = self._bounds(fixed)
         return self._mended(values + moves * (high - low), fixed)
+
+    def holds(self, values: np.ndarray) -> np.ndarray:
+        """Whether each of the blends `(n, W)` has the total, and each part within its range: `(n,)`."""
+        parts = [part.holds(values[:, [place]]) for place, part in enumerate(self.columns)]
+        return np.all([*parts, np.isclose(values.sum(1), self.total, rtol=_TOTAL_SLACK, atol=0)], 0)
 
     def _bounds(self, fixed: Mapping[str, float]) -> np.ndarray:
         parts = [

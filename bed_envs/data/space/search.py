@@ -6,8 +6,8 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from bed_agents.experiment.space.factors import Levels, Single
-from bed_agents.experiment.space.space import Fixed, Space, distinct
+from bed_envs.data.space.factors import Levels, Single
+from bed_envs.data.space.space import Fixed, Space, distinct
 
 Judge = Callable[[np.ndarray], np.ndarray]  # points (n, W) to a verdict or a score for each
 _TRIES = 128  # points among which each run of a first plan is chosen

@@ -3,15 +3,16 @@
 import json
 import tomllib
 from collections.abc import Mapping
+from difflib import get_close_matches
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
-from bed_agents.experiment.space.factors import Levels, Range
-from bed_agents.experiment.space.schema import MAX_FACTORS, Condition, Document, factor, label, place_of
 from bed_envs.core.layout import MAX_COLUMNS
 from bed_envs.data.encoding import Column, Encoding
+from bed_envs.data.space.factors import Levels, Range
+from bed_envs.data.space.schema import MAX_FACTORS, Condition, Document, factor, label, place_of
 from bed_envs.data.tables import Table, plain
 from bed_envs.support.errors import BedError, check_choice, check_int, unknown
 from bed_envs.support.files import PathLike, read_bytes, real_path, validated
@@ -98,9 +99,12 @@ class Space:
 
     def allowed(self, points: np.ndarray) -> np.ndarray:
         """The points that no rule excludes."""
-        for rule in self.rules:
-            points = points[~np.all([condition.holds(points) for condition in rule], 0)]
-        return points
+        return points[~self._excluded(points)]
+
+    def contains(self, points: np.ndarray) -> np.ndarray:
+        """Whether each of any `points (n, W)` lies in the space, `(n,)`."""
+        parts = zip(self.factors, np.split(points, self._ends, 1), strict=True)
+        return np.all([each.holds(values) for each, values in parts], 0) & ~self._excluded(points)
 
     def encode(self, points: np.ndarray) -> np.ndarray:
         """The designs `(n, D)` that models see."""
@@ -122,18 +126,25 @@ class Space:
                     check_choice(f"level of {name}", level, labels)
                 for level in set(labels) - set(price):
                     raise BedError(f"[costs] has no price for {name} = {level!r}.")
-                total += np.array([price[level] for level in labels])[points[:, place].astype(int)]
+                listed = [price[level] for level in labels]
+                total += np.array([*listed, np.mean(listed)])[points[:, place].astype(int)]  # the last is for -1
             else:
                 total += price * points[:, place]
-        return total
+        return np.round(total, 12)  # so that 0.1 + 0.2 meets a limit of 0.3
 
     def record(self, point: np.ndarray) -> dict[str, str]:
         """A point's cells by column."""
         return {column.name: column.text(value) for column, value in zip(self.columns, point, strict=True)}
 
     def points(self, table: Table) -> np.ndarray:
-        """The rows of a table `(n, W)`. A number may lie outside its range, since that is what was run."""
+        """The rows of a table `(n, W)`. They may lie outside the space, since that is what was run."""
         return np.column_stack([_values(table, column) for column in self.columns])
+
+    def _excluded(self, points: np.ndarray) -> np.ndarray:
+        excluded = np.zeros(len(points), bool)
+        for rule in self.rules:
+            excluded |= np.all([condition.holds(points) for condition in rule], 0)
+        return excluded
 
 
 def distinct(points: np.ndarray) -> np.ndarray:
@@ -145,14 +156,22 @@ def _labels(column: Range | Levels) -> tuple[str, ...]:
     return column.labels if isinstance(column, Levels) else ()
 
 
+def _is_a_slip(cell: str, labels: tuple[str, ...]) -> bool:
+    """Whether a label that the space lacks is blank or one of its own mistyped, and not one that was withdrawn."""
+    typed, known = plain(cell), [plain(each) for each in labels]
+    return not cell or sorted(typed) in map(sorted, known) or bool(get_close_matches(typed, known, cutoff=0.85))
+
+
 def _values(table: Table, column: Range | Levels) -> np.ndarray:
     name, labels = table.find(column.name), _labels(column)
     if labels:
         booleans = {each.title(): each for each in ("true", "false")} | {"TRUE": "true", "FALSE": "false"}
         text = table.cells[name].map(lambda cell: cell if cell in labels else booleans.get(cell, label(cell)))
         codes = pd.Index(labels).get_indexer(text)
-        for row in np.flatnonzero(codes < 0):
-            raise table.fault(row, name, unknown("level", text[row], labels) + " Mend it, or add it to the space.")
+        for row, cell in text[codes < 0].drop_duplicates().items():
+            if _is_a_slip(cell, labels):
+                advice = " Mend it, or list it in the space, where an [[exclude]] rule can keep it out."
+                raise table.fault(row, name, unknown("level", cell, labels) + advice)
         return codes.astype(float)
     values, positive = table.numbers(name), isinstance(column, Range) and column.log
     for row in np.flatnonzero(~np.isfinite(values) | ((values <= 0) & positive)):

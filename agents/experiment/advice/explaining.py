@@ -1,68 +1,62 @@
 """The models' views in the user's units: of the runs to come, of any row, of the factors, and of themselves."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor
 
+from bed_agents.experiment.advice.assays import AssayStudy
+from bed_agents.experiment.advice.prospect import expected_gains
 from bed_agents.experiment.answers import Estimate, Suggestion
 from bed_agents.experiment.beliefs.knowledge import Knowledge
-from bed_agents.experiment.choosing.assays import AssayStudy
-from bed_agents.experiment.choosing.merit import Merit
-from bed_agents.experiment.choosing.planning import Pick
-from bed_agents.experiment.decision.deciding import reader_of
-from bed_agents.experiment.records.ledger import Ledger
+from bed_agents.experiment.records.setup import Runs
 from bed_envs.predictors.table import gross_outliers
 from bed_envs.support.errors import BedError
 
 _Z_90 = 1.645
 
 
-def suggestions(knowledge: Knowledge, picks: list[Pick], rows: list[int], ledger: Ledger) -> list[Suggestion]:
-    """The `picks`, which are these `rows` of `ledger` now, with what the real results predict of them."""
-    setup, fit = knowledge.setup, knowledge.score
+def suggestions(knowledge: Knowledge, rows: list[int]) -> list[Suggestion]:
+    """These pending `rows`, with what the real results predict of them."""
+    setup, ledger, fit = knowledge.setup, knowledge.ledger, knowledge.score
     found = [
         Suggestion(
-            row,
-            ledger.conditions(row),
-            None,
-            None,
-            None,
-            cost=pick.cost if setup.costed else None,
-            assay=pick.assay,
+            row=ledger.handle(row),
+            values=ledger.conditions(row),
+            expected_gain=None,
+            mean=None,
+            sd=None,
+            cost=knowledge.cost_of(row) if setup.costed else None,
+            assay=setup.cheap and (setup.cheap if row in ledger.screening else setup.goal.outcome),
             label=ledger.label(row),
         )
-        for pick, row in zip(picks, rows, strict=True)
+        for row in rows
     ]
-    if not picks or not knowledge.informed:
+    if not rows or not knowledge.informed:
         return found
     if setup.cheap:
         return _assayed(knowledge, found)
-    designs = torch.stack([_design(knowledge, pick) for pick in picks])
-    merit, outcomes = Merit.of(knowledge), knowledge.predictions(designs) if len(knowledge.fits) > 1 else {}
-    chances = np.exp(merit.log_chances(designs)).tolist() if knowledge.limits else [None] * len(picks)
-    if setup.target is None:
-        gains = merit.expected_gains(designs).tolist()
-    else:
-        gains = [reader_of(knowledge).suggestion(fit.state, row).expected_gain for row in rows]
-    for place, estimate in enumerate(fit.estimates(fit.forecast(designs))):
-        own = {name: estimates[place] for name, estimates in outcomes.items()}
+    runs, gains = knowledge.pool.rows.only(rows), expected_gains(knowledge, rows)
+    x = torch.tensor(runs.x)
+    parts = {name: each.estimates(each.forecast(x)) for name, each in knowledge.parts.items()}
+    chances = np.exp(knowledge.log_chances(x)).tolist() if knowledge.limits else [None] * len(rows)
+    for place, estimate in enumerate(fit.estimates(fit.forecast(x), runs.offsets)):
+        own = {name: estimates[place] for name, estimates in parts.items()}
         more = {"expected_gain": gains[place], "outcomes": own, "probability_feasible": chances[place]}
-        found[place] = replace(found[place], **asdict(estimate), **more)
+        found[place] = replace(found[place], **vars(estimate), **more)
     return found
 
 
-def predictions(knowledge: Knowledge, designs: Tensor) -> pd.DataFrame:
+def predictions(knowledge: Knowledge, runs: Runs) -> pd.DataFrame:
     """See `Experiment.predict`."""
     _check_informed(knowledge)
-    fit = knowledge.score
-    frame = pd.DataFrame(map(vars, fit.estimates(fit.forecast(designs))))
-    for name, estimates in knowledge.predictions(designs).items() if len(knowledge.fits) > 1 else []:
-        frame = frame.join(pd.DataFrame(map(vars, estimates)).add_prefix(f"{name} "))
-    if knowledge.limits:
-        frame["probability_feasible"] = np.exp(Merit.of(knowledge).log_chances(designs))
+    fit, x = knowledge.score, torch.tensor(runs.x)
+    frame = pd.DataFrame(map(vars, fit.estimates(fit.forecast(x), runs.offsets)))
+    for name, each in knowledge.parts.items():
+        frame = frame.join(pd.DataFrame(map(vars, each.estimates(each.forecast(x)))).add_prefix(f"{name} "))
+    if knowledge.limits or knowledge.goal.screens:
+        frame["probability_feasible"] = np.exp(knowledge.log_chances(x)) * runs.allowed
     return frame
 
 
@@ -77,14 +71,20 @@ def importance(knowledge: Knowledge) -> pd.Series:
 def cross_validation(knowledge: Knowledge) -> pd.DataFrame:
     """See `Experiment.cross_validate`."""
     _check_informed(knowledge)
-    fit = knowledge.score
-    frame = pd.DataFrame(map(vars, fit.estimates(fit.posterior.left_out(fit.bounds))), index=fit.rows)
-    return frame.assign(measured=fit.y[fit.rows]).rename_axis("row")
+    fit, offsets = knowledge.score, knowledge.pool.rows.offsets[knowledge.score.rows]
+    frame = pd.DataFrame(map(vars, fit.estimates(fit.posterior.left_out(fit.bounds), offsets)), index=fit.rows)
+    return frame.assign(measured=fit.y[fit.rows] + offsets).rename_axis("row")
 
 
 def remarks(knowledge: Knowledge) -> list[str]:
     """What the user should know about the results as they stand."""
-    notes, ledger = [], knowledge.ledger
+    pool, space, moves = knowledge.pool, knowledge.setup.space, knowledge.ledger.renumbered
+    notes = [
+        f"Row {old} was saved as row {new}, since another copy had taken its number." for old, new in moves.items()
+    ]
+    if space and (outside := np.flatnonzero(~space.contains(pool.rows.points)).tolist()):
+        listed = ", ".join(map(str, outside[:10])) + " and more" * (len(outside) > 10)
+        notes.append(f"Rows outside the space are learned from, and never suggested or chosen: {listed}.")
     for name, fit in knowledge.fits.items():
         outliers = fit.rows[gross_outliers(fit.state)[0].numpy()] if fit.varies else []
         notes += [
@@ -94,7 +94,7 @@ def remarks(knowledge: Knowledge) -> list[str]:
         ]
         if name != knowledge.goal.outcome and not len(fit.rows) and len(knowledge.score.rows):
             notes.append(f"No row has a result for {name} yet, so nothing is known about it.")
-    if not knowledge.pool.allowed.any() and len(ledger):
+    if not pool.runs.allowed.any():
         notes.append(f"No row meets the limits: {'; '.join(map(str, knowledge.goal.screens))}. Loosen them.")
     elif (
         any(len(fit.rows) for fit in knowledge.limits)
@@ -118,20 +118,13 @@ def _check_informed(knowledge: Knowledge) -> None:
         raise BedError(f"There is no model until two results of {knowledge.goal.outcome!r} differ. Run more rows.")
 
 
-def _design(knowledge: Knowledge, pick: Pick) -> Tensor:
-    space = knowledge.setup.space
-    if space and pick.point is not None:
-        return torch.tensor(space.encode(pick.point[None])[0])
-    return knowledge.pool.study.x[pick.row]
-
-
 def _assayed(knowledge: Knowledge, found: list[Suggestion]) -> list[Suggestion]:
     """Each run's prediction under its own assay. A cheap result changes no decision by itself, so none has a gain."""
-    study = AssayStudy(knowledge, None)
-    beliefs = dict(zip(study.names, zip(study.fits, study.belief()[:2], strict=True), strict=True))
+    study = AssayStudy(knowledge, knowledge.score)
+    beliefs = study.predictor.assays(study.state)
     for place, each in enumerate(found):
-        (fit, belief), design = beliefs[str(each.assay)], knowledge.pool.design_of[each.row]
-        mean, sd = fit.units.estimate(belief.mean[0, design], belief.var[0, design])
+        assay, design = int(each.assay == knowledge.setup.cheap), knowledge.pool.design_of[each.row]
+        mean, sd = study.fits[assay].units.estimate(beliefs[assay].mean[0, design], beliefs[assay].var[0, design])
         if mean is not None and sd is not None:
-            found[place] = replace(each, **asdict(Estimate(mean, sd, mean - _Z_90 * sd, mean + _Z_90 * sd)))
+            found[place] = replace(each, **vars(Estimate(mean, sd, mean - _Z_90 * sd, mean + _Z_90 * sd)))
     return found

@@ -1,7 +1,6 @@
 """One outcome under the table model. Inside, results are standardised, and larger is better."""
 
 import math
-import re
 from dataclasses import replace
 from functools import cached_property
 
@@ -10,29 +9,30 @@ import torch
 from torch import Tensor
 
 from bed_agents.experiment.answers import Estimate, Units
-from bed_agents.experiment.goal import Limit
-from bed_agents.experiment.study import Study
+from bed_agents.experiment.beliefs.designs import Designs
+from bed_agents.experiment.records.goal import Limit
 from bed_envs.core.state import Belief
 from bed_envs.predictors.table import Forecast, TablePosterior
 
-_PERCENT = re.compile(r"%|per ?cent|(?<![a-z])pct(?![a-z])", re.IGNORECASE)
 _ENOUGH = 10  # with fewer results, noise can't be told from signal
 _NOISY, _NOISY_REPLICATES = 0.6, 0.02  # the share of the results' variance above which noise is taken out of them
 
 
 class Fit:
-    """The results `y (n,)` of the table's rows, NaN where there is none. Designs are `(P, D)`, and rows of the pool.
+    """The results `y (n,)` of the table's rows, NaN where there is none. `whole` is 100% for a percentage.
 
     Attributes:
         counts: each design's number of results, `(N,)`.
         means: their mean `(N,)` in the user's units, NaN where there is none.
     """
 
-    def __init__(self, study: Study, name: str, y: np.ndarray, units: Units) -> None:
-        self.name, self.y, self.units, self.study = name, y, units, study
-        self.rows, size = np.flatnonzero(~np.isnan(y)), study.layout.n_candidates
-        self.state = study.state(self.rows.tolist(), units.standardised(y[self.rows]), np.ones(size, bool), 1)
-        designs = study.design_of[self.rows]
+    def __init__(self, pool: Designs, name: str, y: np.ndarray, units: Units, whole: float | None = None) -> None:
+        self.name, self.y, self.units, self.pool = name, y, units, pool
+        self.rows, size = np.flatnonzero(~np.isnan(y)), len(pool)
+        self.state = pool.state(self.rows, units.standardised(y[self.rows]))
+        within = whole and units.scale and ((y[self.rows] >= 0) & (y[self.rows] <= whole)).all()
+        self.range = np.array([0, whole] if within else [-math.inf, math.inf])
+        designs = pool.design_of[self.rows]
         self.counts = np.bincount(designs, minlength=size)
         self.means = np.bincount(designs, y[self.rows], size) / np.where(self.counts, self.counts, np.nan)
 
@@ -44,12 +44,12 @@ class Fit:
     @cached_property
     def posterior(self) -> TablePosterior:
         """The model given the results."""
-        return self.study.predictor.fit(self.state)
+        return self.pool.predictor.fit(self.state)
 
     @cached_property
     def on_pool(self) -> Belief:
         """The belief `(1, N)` about every design, in tempered units."""
-        return self.posterior.marginals(self.study.pool.double())
+        return self.posterior.marginals(self.pool.x[None].double())
 
     @cached_property
     def noisy(self) -> bool:
@@ -57,15 +57,11 @@ class Fit:
         if len(self.rows) < _ENOUGH or not self.varies:
             return False
         y, repeats = self.y[self.rows], len(self.rows) - np.count_nonzero(self.counts)
+        share = float(self.posterior.marginals(self.pool.x[None, :1].double()).noise / self.posterior.scale**2)
         if repeats >= _ENOUGH // 2:
-            scatter = np.square(y - self.means[self.study.design_of[self.rows]]).sum() / repeats
-            return bool(scatter > _NOISY_REPLICATES * y.var() and self.noise_share > _NOISY_REPLICATES)
-        return self.noise_share > _NOISY
-
-    @property
-    def noise_share(self) -> float:
-        """The model's noise variance over the variance of the results."""
-        return float(self.posterior.marginals(self.study.pool[:, :1].double()).noise / self.posterior.scale**2)
+            scatter = np.square(y - self.means[self.pool.design_of[self.rows]]).sum() / repeats
+            return bool(scatter > _NOISY_REPLICATES * y.var() and share > _NOISY_REPLICATES)
+        return share > _NOISY
 
     @cached_property
     def exact(self) -> np.ndarray:
@@ -74,35 +70,31 @@ class Fit:
 
     @cached_property
     def bounds(self) -> tuple[float, float]:
-        """0 to 100, standardised, for a column whose name and results say that it is a percentage."""
-        y = self.y[self.rows]
-        if not (self.units.scale and _PERCENT.search(self.name) and ((y >= 0) & (y <= 100)).all()):
-            return -math.inf, math.inf
-        low, high = sorted(self.units.standardised(np.array([0.0, 100.0])))
+        """The least and the most that a result can be, standardised."""
+        low, high = sorted(self.units.standardised(self.range) if self.units.scale else self.range)
         return low, high
 
     def forecast(self, designs: Tensor, noisy: bool = True) -> Forecast:
         """Of a measurement or, unless `noisy`, of the true value."""
         return self.posterior.forecast(designs[None], noisy, self.bounds)
 
-    def estimates(self, forecast: Forecast) -> list[Estimate]:
-        """A forecast in the user's units."""
+    def estimates(self, forecast: Forecast, offsets: np.ndarray | float = 0.0) -> list[Estimate]:
+        """A forecast in the user's units, plus known `offsets (P,)`."""
         parts = forecast.mean, forecast.quantile(0.05), forecast.quantile(0.95)
-        mean, *ends = (self.in_own_units(part[0].numpy()) for part in parts)
+        mean, *ends = (self.in_own_units(part[0].numpy()) + offsets for part in parts)
         sd = abs(self.units.scale) * forecast.sd[0].numpy()
         return [Estimate(*row) for row in np.column_stack([mean, sd, *np.sort(ends, 0)]).tolist()]
 
     def in_own_units(self, z: np.ndarray) -> np.ndarray:
         """Standardised values in the user's units."""
-        values = self.units.shift + self.units.scale * z
-        return values.clip(0, 100) if math.isfinite(self.bounds[0]) else values
+        return (self.units.shift + self.units.scale * z).clip(*self.range)
 
     def settled(self, designs: np.ndarray) -> list[Estimate]:
         """What the decision takes these designs of the pool to be worth.
 
         An exact one stands at its results, and its error includes how far the model would shrink it.
         """
-        x, measured = self.study.pool[0, designs], self.counts[designs] > 0
+        x, measured = self.pool.x[designs], self.counts[designs] > 0
         true, result = (self.estimates(self.forecast(x, noisy)) for noisy in (False, not self.noisy))
         estimates = [each if seen else other for each, other, seen in zip(true, result, measured, strict=True)]
         for place in np.flatnonzero(self.exact[designs]):
@@ -115,22 +107,40 @@ class Fit:
         """Values `(P,)` in the user's units, as the posterior has them."""
         return self.posterior.warp(torch.tensor(self.units.standardised(values))[None])[0]
 
+    def joint(self, x: Tensor, designs: np.ndarray, exact: bool) -> tuple[Tensor, Tensor, float]:
+        """The tempered mean `(R,)`, covariance and noise at `x (R, D)`, which start with these `designs` of the pool.
+
+        If results are `exact`, what the model calls noise is part of each design's own value, which one run shows.
+        """
+        points = x[None].double()
+        belief, cov = self.posterior.marginals(points), self.posterior.covariance(points, points)[0]
+        if not exact:
+            return belief.mean[0], cov, float(belief.noise.mean())
+        mean, cov, known = belief.mean[0], cov + belief.noise[0].diag(), np.flatnonzero(self.counts[designs])
+        mean[known], cov[known], cov[:, known] = self.tempered(self.means[designs[known]]), 0, 0
+        return mean, cov, 0.0
+
 
 class LimitFit(Fit):
     """An outcome that must stay within a limit. Its good side is the limit's, so that the far side is tempered."""
 
-    def __init__(self, study: Study, y: np.ndarray, limit: Limit) -> None:
-        ends = np.array([limit.low, limit.high])
-        units = Units.of(np.append(y, ends[np.isfinite(ends)]), minimize=math.isinf(limit.low))
-        super().__init__(
-            study, limit.column, y, units if units.scale else Units(float(ends[np.isfinite(ends)][0]), 1.0)
-        )
+    def __init__(self, pool: Designs, y: np.ndarray, limit: Limit, whole: float | None) -> None:
+        ends = [end for end in (limit.low, limit.high) if math.isfinite(end)]
+        units = Units.of(np.append(y, ends), minimize=math.isinf(limit.low))
+        super().__init__(pool, limit.column, y, units if units.scale else Units(ends[0], 1.0), whole)
         self.limit = limit
 
     @cached_property
     def ends(self) -> Tensor:
         """The limit's lower and upper end `(2,)`, in tempered units."""
         return self.tempered(np.array([self.limit.low, self.limit.high])).sort().values
+
+    def ends_at(self, designs: np.ndarray, size: int) -> np.ndarray:
+        """The ends `(2, size)` for these `designs` and then new runs. A measured design is within them or it is not."""
+        ends, measured = np.tile(self.ends.numpy()[:, None], size), np.flatnonzero(self.counts[designs])
+        ends[0, measured] = np.where(self.limit.holds(self.means[designs[measured]]), -np.inf, np.inf)
+        ends[1, measured] = np.inf
+        return ends
 
     def log_chance(self, belief: Belief) -> np.ndarray:
         """The log probability `(P,)` that a measurement is within the limit, from a belief `(1, P)`."""

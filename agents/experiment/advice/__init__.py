@@ -1,0 +1,1 @@
+"""What to run next, the decision as it stands, and whether to go on."""

@@ -1,1 +1,0 @@
-"""The decision as it stands, and whether to go on."""
