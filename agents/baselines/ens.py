@@ -15,7 +15,8 @@ from bed_envs.support.errors import check_int
 class ENS(Agent):
     """The row with the largest chance plus expected sum of the r largest chances afterwards, with r queries left.
 
-    It values the `width` rows of the predictor's shortlist, each exactly.
+    It values the `width` rows of the predictor's shortlist, each exactly. With a `depth`, r is at most that, so it
+    leans less on the model.
     """
 
     needs = (
@@ -23,9 +24,10 @@ class ENS(Agent):
         Need("a fixed number of queries, with no price", lambda task: not task.layout.can_stop),
     )
 
-    def __init__(self, task: Brief, width: int = 128) -> None:
+    def __init__(self, task: Brief, width: int = 128, depth: int | None = None) -> None:
         assert isinstance(task.predictor, Neighbours)
         self.task, self.model, self.width = task, task.predictor, check_int("width", width, 1, 10_000)
+        self.depth = min(task.layout.horizon, task.layout.horizon if depth is None else check_int("depth", depth, 1))
 
     def act(self, state: State, deterministic: bool = True) -> Tensor:
         """Rows `(B,)`."""
@@ -35,16 +37,16 @@ class ENS(Agent):
     def values(self, state: State, rows: Tensor) -> Tensor:
         """The hits `(B, P)` to expect from each of `rows (B, P)` and then the r likeliest; below 0 if it is closed."""
         chances, moves = self.model.tally(state).chances, self.model.moves(state, rows)
-        pool, horizon = chances.shape[1], min(self.task.layout.horizon, chances.shape[1])
-        top = chances.topk(min(horizon + moves.rows.shape[2] + 1, pool))  # enough, even if all that move are in it
+        pool, depth = chances.shape[1], min(self.depth, chances.shape[1])
+        top = chances.topk(min(depth + moves.rows.shape[2] + 1, pool))  # enough, even if all that move are in it
         replaced = torch.cat([rows[..., None], moves.rows.where(moves.real, rows[..., None])], 2)
         unmoved = pad(top.values.clamp_min(0), (0, 1))[:, None].repeat(1, rows.shape[1], 1)
         unmoved.scatter_(2, places_among(top.indices, replaced, pool), 0.0)
-        left = state.steps_left[:, None] if not self.task.layout.costed else state.budget_left.floor()
-        later = torch.arange(1, horizon + 1, device=rows.device) < left.minimum(state.steps_left[:, None])
+        left = torch.cat([state.steps_left[:, None], state.budget_left.long()], 1).amin(1, keepdim=True)
+        later = torch.arange(1, depth + 1, device=rows.device) < left
 
         def best_sum(moved: Tensor) -> Tensor:
-            return (torch.cat([unmoved, moved * moves.real], 2).topk(horizon).values * later[:, None]).sum(2)
+            return (torch.cat([unmoved, moved * moves.real], 2).topk(depth).values * later[:, None]).sum(2)
 
         chance = chances.gather(1, rows)
         value = chance * (1 + best_sum(moves.after_hit)) + (1 - chance) * best_sum(moves.after_miss)

@@ -68,10 +68,9 @@ class Archive(NamedTuple):
 
 
 def read_cases(
-    data: Source, outcome: str | int, held_out: Source | None, priced: Sequence[str], ignore: Names, categorical: Names
+    tables: Sequence[Table], outcome: str | int, priced: Sequence[str], ignore: Names, categorical: Names
 ) -> Archive:
-    """Split each class of `data`: a fifth for validation, and a fifth for the test unless those are `held_out`."""
-    tables = [Table.read(source, [outcome], as_text=ignore) for source in (data, held_out) if source is not None]
+    """Split each class of the first table: a fifth for validation, and a fifth for the test unless a second is."""
     table, label = tables[0], tables[0].find(outcome)
     names = [name for name in table.fields if name not in [label, *table.select(ignore)]]
     labelled = table.select(categorical) + table.categorical

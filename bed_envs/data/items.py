@@ -15,9 +15,9 @@ _PARAMETERS = {  # what each is called, its range, and its value in a bank witho
 _GUESSING = ("g", "u")  # mirt's names for c and d
 
 
-def read_items(data: PathLike | pd.DataFrame) -> tuple[np.ndarray, list[str] | None]:
+def read_items(data: PathLike | pd.DataFrame, sheet: str | None = None) -> tuple[np.ndarray, list[str] | None]:
     """Each item's a, b, c and d `(N, 4)`, and the items' names if a column called item, id or name tells them apart."""
-    table = Table.read(data, ["a", "b"])
+    table = Table.read(data, ["a", "b"], sheet=sheet)
     columns = {plain(name): name for name in table.fields}
     columns = {name: columns[alias] for name, alias in zip("cd", _GUESSING, strict=True) if alias in columns} | columns
     items = np.empty((len(table), 4), np.float32)

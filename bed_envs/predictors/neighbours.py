@@ -104,15 +104,6 @@ class Neighbours:
         mean = results.where(seen, tally.hits / tally.results)
         return Belief(mean, (mean * (1 - mean)).clamp_min(1e-12), torch.zeros_like(mean))
 
-    def knowing(self, start: State, results: Tensor) -> State:
-        """One problem's `start`, given the `results (N,)` that are not NaN: a hit or a gap, and the rest shuffled."""
-        shuffled = self.graph.luck.argsort()
-        rows = shuffled[~results[shuffled].isnan()]
-        first = rows[results[rows] > 0][:1]
-        if not len(first):
-            start = start.padded(1)
-        return start.with_rows(torch.cat([first, rows[~torch.isin(rows, first)]])[None], results.nan_to_num()[None])
-
     def moves(self, state: State, rows: Tensor) -> Moves:
         """What the results of `rows (B, P)` would do to the other open rows."""
         dependants, weights = self.on(rows.device).around(rows)
@@ -124,25 +115,31 @@ class Neighbours:
         """The likeliest rows, and then as many of those whose hit would lift the most others."""
         graph, chances = self.on(state.history_y.device), self.tally(state).chances
         count = min(count, chances.shape[1])
-        luck = (graph.luck + graph.luck[pad(state.history_row, (0, 1))[:, :1]]).frac_()
+        luck = (graph.luck + graph.luck[pad(state.history_row, (0, 1)).amax(1, keepdim=True)]).frac_()
         ranked = chances.double().add_(luck, alpha=1e-10)
         likeliest = ranked.topk(count - count // 2).indices
         lifts = ranked.mul_(1 + graph.reach.minimum(state.steps_left[:, None])).scatter_(1, likeliest, -torch.inf)
         return torch.cat([likeliest, lifts.topk(count // 2).indices], 1)
 
+    def describe(self, state: State, rows: Tensor) -> Tensor:
+        """For a network, `(B, P, 5)`: how firm the chances of `rows (B, P)` are, and what lies around them."""
+        tally, moves = self.tally(state), self.moves(state, rows)
+        best = tally.chances.gather(1, rows).amax(1)[:, None, None]
+        rises = [moves.after_hit - moves.after_miss, moves.after_miss, moves.after_hit - best, torch.ones_like(best)]
+        totals = [(each.clamp_min(0) * moves.real).sum(2) for each in rises]
+        return torch.stack([tally.results.gather(1, rows), *totals], 2).log1p() / 2
+
     def foresee(self, utility: Utility, state: State, menu: Menu) -> Futures:
         """The counts of the menu's rows, and their weights in one another."""
         graph, tally, size = self.on(menu.rows.device), self.tally(state), menu.rows.shape[1]
         links = tally.hits.new_zeros(len(state), size, size + 1)
-        links.scatter_(
-            2, places_among(menu.rows, graph.nearest[menu.rows], len(graph.first)), graph.likeness[menu.rows]
-        )
+        places = places_among(menu.rows, graph.nearest[menu.rows], len(graph.first))
+        links.scatter_(2, places, graph.likeness[menu.rows])
         hits, results = (each.gather(1, menu.rows)[:, None] for each in tally[:2])
         return Hunting(menu, hits, results, torch.zeros_like(hits[..., 0]), links[..., :size].mT.contiguous())
 
     def _tally(self, state: State) -> Tally:
         graph, (size, slots) = self.on(state.history_y.device), state.history_row.shape
-        prior_hits, prior_results = (self.prior, self.prior + 1) if self.prior is not None else _fitted(graph, state)
         hits, results = (state.history_y.new_zeros(state.action_mask.shape) for _ in range(2))
         step = max(_CELLS // (size * graph.width), 1)
         for part in (slice(start, start + step) for start in range(0, slots, step)):
@@ -150,7 +147,8 @@ class Neighbours:
             weights = weights.mul_(state.history_mask[:, part, None])
             results.scatter_add_(1, dependants.flatten(1), weights.flatten(1))
             hits.scatter_add_(1, dependants.flatten(1), weights.mul_(state.history_y[:, part, None]).flatten(1))
-        hits, results = hits.add_(prior_hits), results.add_(prior_results)
+        prior = _fitted(state, hits, results) if self.prior is None else (self.prior, self.prior + 1)
+        hits, results = hits.add_(prior[0]), results.add_(prior[1])
         return Tally(hits, results, (hits / results).where(state.action_mask, -1.0))
 
 
@@ -198,27 +196,20 @@ def places_among(listed: Tensor, rows: Tensor, pool: int) -> Tensor:
     return places[:, 1:].gather(1, rows.flatten(1)).view_as(rows)
 
 
-def _fitted(graph: Graph, state: State) -> tuple[Tensor, Tensor]:
-    """The prior's hits and results `(B, 1)`, by how well each of a grid predicted each result from the earlier ones.
+def _fitted(state: State, hits: Tensor, results: Tensor) -> tuple[Tensor, Tensor]:
+    """The prior's hits and results `(B, 1)`, by how well each of a grid predicts each result from all the others.
 
-    The first result is left out, since a search starts from a known hit.
+    `hits` and `results` `(B, N)` count each row's neighbours. One hit is discounted, since a search starts from one.
     """
-    rows, y = state.history_row, state.history_y
-    slots, places = (
-        torch.arange(rows.shape[1], device=y.device),
-        places_among(rows, graph.nearest[rows], len(graph.first)),
-    )
-    weights = graph.likeness[rows] * (places < slots[:, None])
-    hits, results = (weights * take(pad(y, (0, 1)), places.flatten(1)).view_as(weights)).sum(2), weights.sum(2)
-    steps = torch.linspace(-2.5, 2.5, 9, device=y.device)
+    steps = torch.linspace(-2.5, 2.5, 9, device=hits.device)
     grid = torch.cartesian_prod(steps, steps)  # in deviations of the hyperprior, around a rate of 0.05 and 2 results
 
     def counts(points: Tensor) -> tuple[Tensor, Tensor]:
         strength = 2 * (1.2 * points[:, 1:]).exp()
         return (1.2 * points[:, :1] - 3).sigmoid() * strength, strength
 
-    prior_hits, prior_results = counts(grid)
-    chances = (prior_hits + hits[:, None]) / (prior_results + results[:, None])
-    counted = state.history_mask & (slots > 0)
-    log_likelihood = (chances.where(y[:, None] > 0.5, 1 - chances).log() * counted[:, None]).sum(2)
+    (prior_hits, prior_results), rows, y = counts(grid), state.history_row.clamp_min(0), state.history_y[:, None]
+    chances = (prior_hits + hits.gather(1, rows)[:, None]) / (prior_results + results.gather(1, rows)[:, None])
+    weights = state.history_mask[:, None].float() - y / y.sum(2, keepdim=True).clamp_min(1)
+    log_likelihood = (chances.where(y > 0.5, 1 - chances).log() * weights).sum(2)
     return counts((log_likelihood - grid.square().sum(1) / 2).softmax(1) @ grid)

@@ -14,7 +14,7 @@ from bed_envs.core.state import Belief, Problem, State, Truth
 from bed_envs.core.task import Task
 from bed_envs.core.vocabulary import Unknowns, Vocabulary
 from bed_envs.predictors.ability import Ability, chance_right
-from bed_envs.support.errors import check_number
+from bed_envs.support.errors import BedError, check_number
 from bed_envs.support.figures import COLOURS
 from bed_envs.support.memory import LastCall
 from bed_envs.support.seeding import normal, uniform
@@ -49,12 +49,15 @@ class Exam(Task):
         cut: float = 0.0,
         price: Price = 0.005,
         horizon: int | None = None,
+        sheet: str | None = None,
     ) -> None:
         bank, self.names = default_bank(), None
         if data is not None:
             from bed_envs.data.items import read_items
 
-            bank, self.names = read_items(data)
+            bank, self.names = read_items(data, sheet)
+        elif sheet is not None:
+            raise BedError("sheet names a part of a workbook. Give that as data=.")
         self.cut = check_number("cut", cut, -4, 4)
         self._items_on = LastCall(pad(torch.from_numpy(bank), (0, 2)).to)
         horizon = min(20, len(bank)) if horizon is None else horizon

@@ -36,11 +36,13 @@ class Search(Task):
     """Find as many hits as possible in `horizon` queries of a large pool, starting from one random hit.
 
     `data` has a row for each candidate, described by numbers or by a column called smiles, and 0 or 1 in `outcome`.
-    With several such columns, each problem is one of them. With no `data`, the pool is 2,000 points in 40 clusters, and
-    each problem draws each cluster's rate of hits from Beta(0.15, 1.35), so that most are barren and a few are rich.
+    With several such columns, each problem is one of them. A row whose result is blank can't be queried in a replay.
+    With no `data`, the pool is 2,000 points in 40 clusters, and each problem draws each cluster's rate of hits from
+    Beta(0.15, 1.35), so that most are barren and a few are rich.
     """
 
     predictor: Neighbours
+    _measured = _ROWS
 
     def __init__(
         self,
@@ -51,12 +53,16 @@ class Search(Task):
         prior: float | None = 0.05,
         scale: bool = True,
         ignore: Names = (),
+        sheet: str | None = None,
     ) -> None:
         check_int("neighbours", neighbours, 1, MAX_NEIGHBOURS)
         if data is not None:
-            pool = self._read(data, listed(outcome), neighbours, check_flag("scale", scale), ignore)
-        elif listed(outcome) or ignore or not scale:
-            raise BedError("outcome, scale and ignore describe a table. Give it as data=.")
+            if not listed(outcome):
+                raise BedError("Name the column of hits, which holds 0 or 1, with outcome=.")
+            table = Table.read(data, listed(outcome), as_text=ignore, sheet=sheet)
+            pool = self._read(table, table.select(outcome), neighbours, check_flag("scale", scale), ignore)
+        elif listed(outcome) or ignore or sheet or not scale:
+            raise BedError("outcome, scale, ignore and sheet describe a table. Give it as data=.")
         else:
             pool = self._clusters(neighbours)
         designs, nearest, likeness = map(torch.from_numpy, pool)
@@ -65,21 +71,16 @@ class Search(Task):
         prior = None if prior is None else check_number("prior", prior, 1e-6, 100)
         self.utility, self.predictor = Hits(), Neighbours(Graph.of(nearest, likeness), prior)
 
-    def _read(self, data: Any, outcomes: list[Any], neighbours: int, scale: bool, ignore: Names) -> Neighbourhood:
-        if not outcomes:
-            raise BedError("Name the column of hits, which holds 0 or 1, with outcome=.")
-        table = Table.read(data, outcomes, as_text=ignore)
-        names = table.select(outcomes)
+    def _read(self, table: Table, names: list[str], neighbours: int, scale: bool, ignore: Names) -> Neighbourhood:
         results = torch.from_numpy(np.stack([read_hits(table, name) for name in names]))
         for name, found in zip(names, results.nansum(1), strict=True):
             if not found:
                 raise BedError(f"The column {name!r} has no hit, and a search starts from one. Mark each hit with 1.")
         pool, notes = read_neighbourhood(table, names + table.select(ignore), neighbours, scale)
-        if blanks := int(results.isnan().sum()):
-            notes.append(f"{blanks:,} results are blank, so a replay can't query those rows.")
         for note in notes:
             warnings.warn(note, stacklevel=2)
         self._results_on, self.groups = LastCall(results.to), names if len(names) > 1 else ()
+        self._measured = int((~results.isnan()).sum(1).min())
         self.n_cases = len(names) * min(int(results.nansum(1).min()), 50)
         return pool
 
@@ -116,12 +117,24 @@ class Search(Task):
         return self._problems(columns[group], group, order.gather(1, visit[:, None])[:, 0])
 
     def _problems(self, results: Tensor, group: Tensor, first: Tensor) -> Problem:
+        if self._measured <= self.layout.horizon:
+            raise BedError(
+                f"Only {self._measured} rows have a result, too few to replay horizon={self.layout.horizon}. "
+                "Lower it. For a search that is under way, use bed-suggest --hits."
+            )
         outcomes = results.nan_to_num().scatter_(1, first[:, None], 1.0)
         truth = Truth.of(outcomes, outcomes, group=group if self.groups else None)
         return Problem(self._start(~results.isnan()).with_rows(first[:, None], outcomes), truth)
 
     def _start(self, mask: Tensor) -> State:
         return State.start(self._designs_on(mask.device).expand(len(mask), -1, -1), self.layout.horizon, mask=mask)
+
+    def knowing(self, results: Tensor) -> State:
+        """A real search, given the `results (N,)` that are not NaN. Its first slot holds a hit, or else is masked."""
+        state = self._start(torch.ones(1, len(results), dtype=torch.bool))
+        known = (~results.isnan()).nonzero()[:, 0]
+        hits_first = known[results[known].argsort(descending=True, stable=True)]
+        return state.padded(0 if results.nansum() else 1).with_rows(hits_first[None], results.nan_to_num()[None])
 
     def vocabulary(self) -> Vocabulary:
         """Rows from 0, results of 0 or 1, and the number of hits found."""
@@ -130,7 +143,7 @@ class Search(Task):
         def start(known: Mapping[int, Any]) -> State:
             results = torch.full((size,), torch.nan)
             results[list(known)] = torch.tensor([float(each) for each in known.values()])
-            return self.predictor.knowing(self._start(torch.ones(1, size, dtype=torch.bool)), results)
+            return self.knowing(results)
 
         def unknowns(state: State, belief: Belief) -> Unknowns:
             return Unknowns.of_chances(range(size), self.predictor(state, state.candidates).mean[0])

@@ -14,8 +14,8 @@ from bed_envs.core.layout import Layout, Price
 from bed_envs.core.state import Problem, State, Truth
 from bed_envs.core.task import Task
 from bed_envs.core.vocabulary import Unknowns, Vocabulary
-from bed_envs.data.cases import Source, read_cases
-from bed_envs.data.tables import Names
+from bed_envs.data.cases import Archive, Source, read_cases
+from bed_envs.data.tables import Names, Table
 from bed_envs.data.tariff import Fees, Tariff
 from bed_envs.predictors.profiles import Profiles
 from bed_envs.support.errors import BedError, check_choice
@@ -52,19 +52,22 @@ class Workup(Task):
         held_out: Source | None = None,
         ignore: Names = (),
         categorical: Names = (),
+        sheet: str | None = None,
     ) -> None:
         check_choice("split", split, [None, "train", "validation", "test"])
         self.split, self.splits = split, {}
         if data is None:
-            if outcome is not None or held_out is not None or ignore or categorical:
-                raise BedError("outcome, held_out, ignore and categorical describe a table. Give it as data=.")
+            if outcome is not None or held_out is not None or ignore or categorical or sheet:
+                raise BedError("outcome, held_out, ignore, categorical and sheet describe a table. Give it as data=.")
             self.tests, self.classes = clinic.TESTS, clinic.DIAGNOSES
             self.predictor = Profiles(clinic.tables(), exact=True)
             costs, fees = clinic.COSTS | dict(costs or {}), clinic.FEES if fees is None else fees
         elif outcome is None:
             raise BedError("Name the column of diagnoses with outcome=.")
         else:
-            self._learn(data, outcome, held_out, Tariff.named(costs or {}, fees or ()), ignore, categorical)
+            tables = [Table.read(data, [outcome], as_text=ignore, sheet=sheet)]
+            tables += [] if held_out is None else [Table.read(held_out, [outcome], as_text=ignore)]
+            self._learn(read_cases(tables, outcome, Tariff.named(costs or {}, fees or ()), ignore, categorical))
         self.names = [test.column.name for test in self.tests]
         self.tariff = Tariff.checked(self.names, costs or {}, fees or ())
         self._tariff_on, self.free = LastCall(self.tariff.to), self.tariff.free()
@@ -83,10 +86,10 @@ class Workup(Task):
         self.utility = BestPayoff(len(self.classes), is_binary=True)
         self.identity = {"tests": self.names, "classes": self.classes}
 
-    def _learn(self, *table: Any) -> None:
+    def _learn(self, archive: Archive) -> None:
         from bed_envs.predictors.profile_fitting import fit_tables
 
-        self.tests, self.classes, splits, notes = read_cases(*table)
+        self.tests, self.classes, splits, notes = archive
         for note in notes:
             warnings.warn(note, stacklevel=2)
         self.splits = {name: tuple(map(torch.from_numpy, cases)) for name, cases in splits.items()}
