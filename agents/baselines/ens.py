@@ -9,14 +9,14 @@ from bed_agents.core.needs import Need
 from bed_envs.core.state import State
 from bed_envs.core.task import Brief
 from bed_envs.predictors.neighbours import Neighbours, places_among
-from bed_envs.support.errors import check_int
+from bed_envs.support.errors import check_int, check_number
 
 
 class ENS(Agent):
     """The row with the largest chance plus expected sum of the r largest chances afterwards, with r queries left.
 
-    It values the `width` rows of the predictor's shortlist, each exactly. With a `depth`, r is at most that, so it
-    leans less on the model.
+    It values the `width` rows of the predictor's shortlist, each exactly. It passes over a row whose chance is below
+    `floor` times the best, since a long shot pays only if the model is right about what a hit there would mean.
     """
 
     needs = (
@@ -24,20 +24,22 @@ class ENS(Agent):
         Need("a fixed number of queries, with no price", lambda task: not task.layout.can_stop),
     )
 
-    def __init__(self, task: Brief, width: int = 128, depth: int | None = None) -> None:
+    def __init__(self, task: Brief, width: int = 128, floor: float = 0.0) -> None:
         assert isinstance(task.predictor, Neighbours)
         self.task, self.model, self.width = task, task.predictor, check_int("width", width, 1, 10_000)
-        self.depth = min(task.layout.horizon, task.layout.horizon if depth is None else check_int("depth", depth, 1))
+        self.floor = check_number("floor", floor, 0, 1)
 
     def act(self, state: State, deterministic: bool = True) -> Tensor:
         """Rows `(B,)`."""
         rows = self.model.shortlist(self.task.utility, state, self.width)
-        return rows.gather(1, self.values(state, rows).argmax(1, keepdim=True))[:, 0]
+        chances = self.model.tally(state).chances.gather(1, rows)
+        values = self.values(state, rows).where(chances >= self.floor * chances[:, :1], -1.0)
+        return rows.gather(1, values.argmax(1, keepdim=True))[:, 0]
 
     def values(self, state: State, rows: Tensor) -> Tensor:
         """The hits `(B, P)` to expect from each of `rows (B, P)` and then the r likeliest; below 0 if it is closed."""
         chances, moves = self.model.tally(state).chances, self.model.moves(state, rows)
-        pool, depth = chances.shape[1], min(self.depth, chances.shape[1])
+        pool, depth = chances.shape[1], min(self.task.layout.horizon, chances.shape[1])
         top = chances.topk(min(depth + moves.rows.shape[2] + 1, pool))  # enough, even if all that move are in it
         replaced = torch.cat([rows[..., None], moves.rows.where(moves.real, rows[..., None])], 2)
         unmoved = pad(top.values.clamp_min(0), (0, 1))[:, None].repeat(1, rows.shape[1], 1)

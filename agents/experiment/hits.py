@@ -21,7 +21,7 @@ from bed_envs.data.tables import Table
 from bed_envs.support.errors import BedError, check_int
 
 FLAGS = ["outcome", "n", "budget", "agent", "seed", "ignore", "sheet", "json", "write", "overwrite"]
-AGENT, BUDGET = "ens:depth=10", 100
+AGENT, BUDGET = "ens:floor=0.8", 100
 
 
 def suggest(arguments: argparse.Namespace) -> int:
