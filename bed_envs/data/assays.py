@@ -12,14 +12,14 @@ from bed_envs.support.files import PathLike
 
 
 def read_assays(
-    data: PathLike | pd.DataFrame, cheap: str, dear: str, ignore: Names = ()
+    data: PathLike | pd.DataFrame, cheap: str, dear: str, ignore: Names = (), sheet: str | None = None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The candidates `(n, D)` in 0..1, as float32, and their `cheap (n,)` and `dear (n,)` results, as float64.
 
     A column called smiles becomes a few RDKit descriptors. A row that lacks a result is left out, with a warning. Rows
     come in the order of their inputs, since a file's own order may follow the results.
     """
-    table = Table.read(data, [dear, cheap], as_text=ignore)
+    table = Table.read(data, [dear, cheap], as_text=ignore, sheet=sheet)
     assays = [table.find(cheap), table.find(dear)]
     if assays[0] == assays[1]:
         raise BedError(f"cheap and dear both name the column {assays[0]!r}. Give each assay its own.")

@@ -16,7 +16,7 @@ from bed_envs.core.layout import MAX_COLUMNS, MAX_POOL
 from bed_envs.data import workbooks
 from bed_envs.data.workbooks import Grid
 from bed_envs.support.errors import BedError, MissingFile, unknown
-from bed_envs.support.files import PathLike, read_bytes
+from bed_envs.support.files import PathLike, read_bytes, unguard_text
 
 MAX_BYTES = 200_000_000
 _HEADER_LINES = 50
@@ -111,7 +111,7 @@ def records(lines: Iterable[str], separator: str, strict: bool = True) -> Iterat
 def _merits(rows: Rows, names: Sequence[str]) -> list[tuple[bool, int]]:
     """How like a header each of the first rows is: whether it has one of `names`, and then how many cells it fills."""
     wanted = set(map(plain, names))
-    cells = [[name for name in map(plain, row) if name] for row in rows[:_HEADER_LINES] or [[]]]
+    cells = [[plain(unguard_text(cell)) for cell in row if cell.strip()] for row in rows[:_HEADER_LINES] or [[]]]
     return [(not wanted.isdisjoint(row), len(row)) for row in cells]
 
 

@@ -33,7 +33,8 @@ class Screening(Task):
     candidate be named. Three random candidates (k, if more) start with both results, free.
 
     Without `data`, each problem draws its two assays, their correlation 0.99 (1 - U^2), and the cheap cost from
-    U(0.05, 0.3). With `data`, the columns `cheap` and `dear` of that table are replayed, at `cheap_cost`.
+    U(0.05, 0.3). With `data`, the columns `cheap` and `dear` of that table, or of its `sheet`, are replayed, at
+    `cheap_cost`.
     """
 
     def __init__(
@@ -48,9 +49,12 @@ class Screening(Task):
         n_candidates: int = 200,
         dim: int = 6,
         horizon: int | None = None,
+        sheet: str | None = None,
     ) -> None:
+        if data is None and sheet is not None:
+            raise BedError("sheet names a sheet of a workbook. Give that as data=.")
         self.cheap_cost = None if cheap_cost is None else check_number("cheap_cost", cheap_cost, 1e-6, 1)
-        self.table = None if data is None else _read(data, cheap, dear, ignore, self.cheap_cost)
+        self.table = None if data is None else _read(data, cheap, dear, ignore, self.cheap_cost, sheet)
         count, dim = (n_candidates, check_int("dim", dim, 1, 100)) if self.table is None else self.table[0].shape
         self.starts = max(check_int("k", k, 1), 3)
         self.count = check_int("the number of candidates", count, self.starts + 1)
@@ -121,9 +125,9 @@ def _draw_property(rng: torch.Generator, x: Tensor) -> Tensor:
     return standardised((uniform(rng, size, 1, low=0.2, high=0.9) * latent).exp())
 
 
-def _read(data: Any, cheap: str, dear: str, ignore: Any, cheap_cost: float | None) -> list[Tensor]:
+def _read(data: Any, cheap: str, dear: str, ignore: Any, cheap_cost: float | None, sheet: str | None) -> list[Tensor]:
     from bed_envs.data.assays import read_assays
 
     if cheap_cost is None:
         raise BedError("With data=, give cheap_cost: the cost of the cheap assay, where the dear one costs 1.")
-    return [torch.tensor(part, dtype=torch.float32) for part in read_assays(data, cheap, dear, ignore)]
+    return [torch.tensor(part, dtype=torch.float32) for part in read_assays(data, cheap, dear, ignore, sheet)]

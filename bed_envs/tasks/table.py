@@ -38,6 +38,7 @@ def table_task(
     synthetic: float = 0.25,
     failed: str | Sequence[str] = (),
     cost: str | int | None = None,
+    sheet: str | None = None,
 ) -> Task:
     """A fully measured table as a task: name its k best designs or, with `decision`, a treatment for one case.
 
@@ -46,9 +47,10 @@ def table_task(
     into campaigns, of which `test_tasks` (by default a third) form the test split; without it, every split of a
     ranking is the whole table. `truth` maps each treatment to the column of its true outcomes, or lists those in the
     treatments' sorted order. `cost` is the column of what each row costs, for `budget=` or `price=`; it is no input.
+    `sheet` is the one to read, in a workbook.
     """
     split_parts(split)
-    table = Table.read(data, [outcome], as_text=[*listed(ignore), *listed(categorical)])
+    table = Table.read(data, [outcome], as_text=[*listed(ignore), *listed(categorical)], sheet=sheet)
     result, sign = table.find(outcome), -1 if check_flag("minimize", minimize) else 1
     results = table.results(result, failed)
     y = sign * results.values

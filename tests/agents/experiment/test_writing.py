@@ -94,6 +94,12 @@ def test_a_file_that_would_not_read_back_is_left_alone(tmp_path, edit, run, mess
     assert path.read_text() == text + edit
 
 
+def test_an_outcome_whose_name_is_guarded_is_found_again(tmp_path):
+    write_runs(tmp_path / "plan.csv", Table(pd.DataFrame({"-log p": [2.5]})), [{"-log p": "-1.5"}], False)
+    assert (tmp_path / "plan.csv").read_text() == "'-log p\n-1.5\n"
+    assert Table.read(tmp_path / "plan.csv", ["-log p"]).outcomes("-log p").tolist() == [-1.5]
+
+
 def test_ids_stay_text_in_a_workbook_and_amounts_are_numbers(tmp_path):
     cells = {"tube": "0042", "barcode": "123456789012345678", "lot id": "1.10", "well id": "12E3", "name": "=A1"}
     numbers = {"run": "7", "heat": "2.50", "purity": "0.08"}
