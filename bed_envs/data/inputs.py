@@ -16,7 +16,7 @@ _ID_NAME = re.compile(
 )
 _COUNT_NAME = re.compile(  # of a column that is an id if it counts the rows, however few they are
     r"(.*[ _.-])?(n|nº|n°|№|seq|idx|test|batch|vial|tube|well|reaction|rxn|case|item|obs|point|step|round|iter"
-    r"|iteration|versuch|essai)|.*(trial|number|num\.?|order|no\.?|nr\.?|#)"
+    r"|iteration|cohort|versuch|essai)|.*(trial|number|num\.?|order|no\.?|nr\.?|#)"
 )
 _NO_NAME = re.compile(r"(unnamed:|column) \d+")
 _REMARKS_NAME = re.compile(r"(.*[ _.-])?(notes?|comments?|remarks?)")
@@ -84,6 +84,16 @@ def has_id_name(name: str) -> bool:
     return bool(_ID_NAME.fullmatch(plain(name))) or name.endswith(("ID", "Id"))
 
 
+def has_count_name(name: str) -> bool:
+    """Whether a column is called what a count of the rows may be, such as "trial"."""
+    return bool(_COUNT_NAME.fullmatch(plain(name)))
+
+
+def has_record_name(name: str) -> bool:
+    """Whether a column is called what ids, remarks or dates are."""
+    return has_id_name(name) or any(pattern.fullmatch(plain(name)) for pattern in (_REMARKS_NAME, _RECORD_NAME))
+
+
 def _is_whole(field: Field) -> bool:
     """Whether every cell is a whole number, and not merely too large for a float to have a fraction."""
     return bool((abs(field.values) < MAX_MAGNITUDE).all() and (field.values % 1 == 0).all())
@@ -99,6 +109,6 @@ def _is_id(name: str, field: Field) -> bool:
     if field.unit or not _is_whole(field):
         return False
     in_order = count == rows or (np.diff(values) >= 0).all()
-    if _COUNT_NAME.fullmatch(plain(name)) and in_order and np.ptp(values) < 1.5 * count:
+    if has_count_name(name) and in_order and np.ptp(values) < 1.5 * count:
         return True
     return has_id_name(name) or bool(count >= 8 and np.ptp(values) < 1.1 * count and in_order)

@@ -17,6 +17,7 @@ from torch import Tensor
 from bed_envs.core.layout import MAX_MAGNITUDE
 from bed_envs.core.state import Problem, State, Truth
 from bed_envs.core.task import Task
+from bed_envs.core.vocabulary import Vocabulary
 from bed_envs.support.errors import BedError, check_choice, check_int
 from bed_envs.support.importing import import_object
 from bed_envs.support.seeding import integers, stream, uniform
@@ -47,6 +48,11 @@ class BoxTask(Task):
         """Actions `(..., D)` in the function's own units, in float64."""
         low, high = self.bounds.to(x.device).unbind(1)
         return torch.lerp(low, high, (x.double() + 1) / 2)
+
+    def vocabulary(self) -> Vocabulary:
+        """Points in the function's own units."""
+        best_point = (lambda point: self.to_bounds(point).tolist()) if self.layout.ranks else None
+        return Vocabulary(bounds=self.bounds, decision=best_point)
 
     def begin(self, rng: torch.Generator, parameters: Tensor, values: Tensor) -> Problem:
         """Problems whose history holds uniform initial points."""

@@ -12,6 +12,7 @@ from torch import Tensor
 from bed_envs.core.layout import Layout
 from bed_envs.core.protocols import Predictor
 from bed_envs.core.state import Belief, Problem, State, Truth
+from bed_envs.core.vocabulary import Vocabulary
 from bed_envs.predictors.gp.model import Surrogate
 from bed_envs.predictors.gp.warped import Integrates, WarpedGP
 from bed_envs.support.errors import BedError, check_int, check_number
@@ -103,6 +104,10 @@ class Quadrature(BoxTask):
             return self.call(self.own, x, positive=True)
         sharpness, centre = parameters.view(len(x), 2, 1, -1, x.shape[2]).unbind(1)
         return FLOOR + FAMILIES[self.family][0](sharpness, ((x[:, :, None] + 1) / 2 - centre).abs()).prod(3).sum(2)
+
+    def vocabulary(self) -> Vocabulary:
+        """Points in the integrand's own units, and only positive results."""
+        return Vocabulary(bounds=self.bounds, measure=lambda _, y: check_number("the integrand", y, 1e-37, 1e15))
 
     def metrics(self, decision: Tensor, state: State, truth: Truth) -> dict[str, Tensor]:
         """`relative_error` of the estimate."""

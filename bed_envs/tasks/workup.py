@@ -131,7 +131,8 @@ class Workup(Task):
         def start(known: Mapping[str, Any]) -> State:
             scores = torch.zeros(1, len(self.tests))
             for row in self.free:
-                scores[0, row] = self.tests[row].measure(known[self.names[row]])
+                name = self.names[row]
+                scores[0, row] = self.tests[row].measure(known[name]) if name in known else torch.nan
             return self._problems(scores, torch.zeros(1, dtype=torch.long)).state
 
         def measure(row: int, cell: Any) -> float:

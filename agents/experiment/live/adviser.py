@@ -1,16 +1,23 @@
 """An agent's next action, as a function of the study so far and not of how often it was asked."""
 
 from collections.abc import Sequence
-from typing import Any
+from operator import is_
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
 from bed_agents.core.outsiders import Outsider, as_agent
+from bed_agents.core.registry import make_agent
 from bed_envs.core.costs import check_allowed, split_stop
 from bed_envs.core.state import State
 from bed_envs.core.task import Task
 from bed_envs.support.errors import BedError
+
+
+@runtime_checkable
+class _Appraises(Protocol):
+    def worth(self, state: State) -> Tensor: ...
 
 
 class Adviser:
@@ -18,36 +25,42 @@ class Adviser:
 
     def __init__(self, agent: Any, task: Task) -> None:
         self.task, self.agent = task, as_agent(agent, task)
-        self._first_luck = self.agent.rng.get_state()
-        self.forget()
-
-    def forget(self) -> None:
-        """Start again, since the study's past has changed."""
-        self._luck, self._seen = self._first_luck, 0
-        self._answers: dict[int, Tensor] = {}
+        self._first_luck = self._luck = self.agent.rng.get_state()
+        self._seen: Sequence[State] = []  # the states that the agent has been taken through; `_luck` is as after them
+        self._answer: tuple[State, Tensor] | None = None
 
     @torch.no_grad()
     def next_design(self, states: Sequence[State]) -> Tensor | None:
         """The row `()` or point `(D,)` to run in the last of a study's `states`, or None to stop."""
         state = states[-1]
         check_allowed(self.task, state)
-        if state.steps_left[0] <= 0:
+        if is_over(self.task, state):
             return None
-        if len(states) not in self._answers:
-            self._answers[len(states)] = self._act(states)
-        design, stops = split_stop(self._answers[len(states)], state)
+        if self._answer is None or self._answer[0] is not state:
+            self._answer = state, self._act(states)
+        design, stops = split_stop(self._answer[1], state)
         if stops[0]:
             return None
         is_open = self.task.allowed(state, design[:, None]) if design.dim() == 2 else state.action_mask[:, design]
         if not is_open.all():
             raise BedError(
-                f"Row {len(states) - 1} of the study: the agent found no design that is allowed, affordable and not "
-                "used up. Check that the task's rule allows one, or choose another agent."
+                "the agent found no design that is allowed, affordable and not used up. Check that the rule `allowed` "
+                "permits one, or choose another agent."
             )
         return design[0]
 
+    @torch.no_grad()
+    def worth(self, state: State) -> float:
+        """The agent's own estimate of what going on gains, if it has one, and otherwise that of `lookahead`."""
+        if is_over(self.task, state):
+            return 0.0
+        judge = self.agent if isinstance(self.agent, _Appraises) else make_agent("lookahead", self.task)
+        return float(judge.worth(state))
+
     def _act(self, states: Sequence[State]) -> Tensor:
-        agent, due = self.agent, states[self._seen :]
+        if len(states) <= len(self._seen) or not all(map(is_, self._seen, states)):  # the past has been corrected
+            self._luck, self._seen = self._first_luck, []
+        agent, due = self.agent, states[len(self._seen) :]
         if len(due) > 1 and not isinstance(agent, Outsider):
             agent.rng.set_state(self._luck)
             action = agent.act(due[-1], deterministic=True)
@@ -55,5 +68,10 @@ class Adviser:
                 return action
         agent.rng.set_state(self._luck)
         *_, action = (agent.act(state, deterministic=True) for state in due)
-        self._luck, self._seen = agent.rng.get_state(), len(states)
+        self._luck, self._seen = agent.rng.get_state(), states
         return action
+
+
+def is_over(task: Task, state: State) -> bool:
+    """Whether the horizon, the budget or the pool leaves nothing to run."""
+    return bool(state.steps_left[0] <= 0) or not (task.layout.continuous or state.action_mask.any())

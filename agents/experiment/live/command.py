@@ -8,14 +8,12 @@ from typing import Any
 
 from bed_agents.experiment.live import wording
 from bed_agents.experiment.live.live import Live
-from bed_agents.experiment.live.log import Entry, Log
-from bed_agents.experiment.live.translator import Translator
+from bed_agents.experiment.live.log import Log
 from bed_agents.experiment.records.sheets import append_runs, write_runs
 from bed_envs.adapters.registry import make_task
-from bed_envs.data.tables import plain
+from bed_envs.data import workbooks
 from bed_envs.support.commands import parse_options
 from bed_envs.support.errors import BedError
-from bed_envs.support.files import real_path
 
 FLAGS = ["env_kwargs", "price", "agent", "seed", "design", "outcome", "sheet", "json", "append", "report", "overwrite"]
 _LISTED = 20  # unknowns, at most
@@ -23,27 +21,21 @@ _LISTED = 20  # unknowns, at most
 
 def suggest(arguments: argparse.Namespace) -> int:
     """Print the next design, the decision and the posterior. A log that doesn't exist is started."""
-    options = parse_options(arguments.env_kwargs) | ({} if arguments.price is None else {"price": arguments.price})
-    task, path = make_task(arguments.task, **options), arguments.table
-    translator = Translator(task)
+    live, path = _opened(arguments), arguments.table
     outcomes = [arguments.outcome] if arguments.outcome else []
-    outcomes = arguments.outcome.split(",") if outcomes and len(translator.result_columns) > 1 else outcomes
-    log, free = Log(path, translator, arguments.design, outcomes, arguments.sheet), translator.words.free
-    is_new = not real_path(path).exists()
-    if is_new and free:
-        write_runs(path, log.table, [{log.design[0]: name} for name in free], False)
-        print(f"Wrote {path}. Enter there what is known at the start, and run this again.", file=sys.stderr)
-        return 0
+    if outcomes and len(live.translator.result_columns) > 1:
+        outcomes = arguments.outcome.split(",")
+    log = Log(path, live.translator, arguments.design, outcomes, arguments.sheet)
+    if arguments.append and path.suffix.lower() in workbooks.SUFFIXES:
+        raise BedError(f"--append adds to a .csv or .tsv file. Leave it out, and type the next design into {path}.")
+    waiting = log.tell(live)
+    notes = log.notes + [f"{log.place(row)} has no result yet, so it is not used." for row in waiting[:10]]
 
-    entries = log.entries()
-    live = _replayed(task, log, [entry for entry in entries if entry.result is not None], arguments)
-    waiting = [entry.row for entry in entries if entry.result is None]
-    notes = log.notes + [f"Row {row} has no result yet, so it is not used." for row in waiting[:10]]
-    design = live.ask()
-    runs = [] if design is None else [wording.by_column(design, log.design)]
+    designs = live.progress.unasked or [live.ask()]
+    runs = [wording.by_column(design, log.design) for design in designs if design is not None]
     answer = _as_json(live, runs, notes) if arguments.json else _as_text(live, log, notes)
-    cells, done = [{name: wording.shown(part) for name, part in run.items()} for run in runs], []
-    if is_new:
+    cells, done = [{name: wording.as_cell(part) for name, part in run.items()} for run in runs], []
+    if log.is_new:
         write_runs(path, log.table, cells, False)
         done.append(f"Started {path}. Enter each result there, and run this again.")
     elif arguments.append and waiting:
@@ -60,22 +52,12 @@ def suggest(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _replayed(task: Any, log: Log, entries: list[Entry], arguments: argparse.Namespace) -> Live:
-    """The study after these entries. The first of each name that is free is known from the start."""
-    free, known, told = {*map(plain, log.translator.words.free)}, {}, []
-    for entry in entries:
-        if plain(entry.design) in free - known.keys():
-            known[plain(entry.design)] = entry.result
-        else:
-            told.append(entry)
-    live = Live(task, arguments.agent or "lookahead", known=known, seed=arguments.seed)
-    for entry in told:
-        try:
-            live.tell(entry.design, entry.result)
-        except BedError as error:  # the log's rows are not the study's, if some are waiting
-            line = f" (line {log.table.lines[entry.row]})" if log.table.lines else ""
-            raise BedError(f"Row {entry.row}{line} of {arguments.table}: {error.__cause__}") from error
-    return live
+def _opened(arguments: argparse.Namespace) -> Live:
+    """The study before its first result."""
+    options = parse_options(arguments.env_kwargs)
+    if arguments.price is not None and options.setdefault("price", arguments.price) != arguments.price:
+        raise BedError("--price and --env-kwargs give two prices. Give one.")
+    return Live(make_task(arguments.task, **options), arguments.agent or "lookahead", seed=arguments.seed)
 
 
 def _as_text(live: Live, log: Log, notes: list[str]) -> str:
@@ -83,13 +65,13 @@ def _as_text(live: Live, log: Log, notes: list[str]) -> str:
     if len(posterior) > _LISTED:
         notes = [*notes, f"These are the {_LISTED} largest of {len(posterior):,} unknowns. --json lists them all."]
         posterior = posterior.nlargest(_LISTED, "mean")
-    table = ["", "The posterior, with 95% intervals:", posterior.to_string(float_format="{:.4g}".format)]
-    return "\n".join(
-        [*wording.answer(live, log.design), *table * (len(posterior) > 0), *(f"Note: {each}" for each in notes)]
-    )
+    lines = wording.answer(live, log.design)
+    if len(posterior):
+        lines += ["", "The posterior, with 95% intervals:", posterior.to_string(float_format="{:.4g}".format)]
+    return "\n".join([*lines, *(f"Note: {note}" for note in notes)])
 
 
 def _as_json(live: Live, runs: list[dict[str, Any]], notes: list[str]) -> str:
     verdict, posterior = live.decide(), live.posterior().rename(index=str).to_dict("index")
-    worth = live.worth() if verdict.advice else None
+    worth = wording.worth_of(live)
     return json.dumps({"next": runs, **asdict(verdict), "worth": worth, "posterior": posterior, "notes": notes})

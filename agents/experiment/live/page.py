@@ -10,6 +10,7 @@ from bed_agents.experiment.live.translator import summary
 from bed_agents.experiment.output.charts import image, new_axes
 from bed_agents.experiment.output.templates import fill
 from bed_agents.experiment.output.wording import amount
+from bed_envs.core.course import Course
 from bed_envs.core.vocabulary import Unknowns
 from bed_envs.support.figures import COLOURS
 
@@ -17,10 +18,12 @@ if TYPE_CHECKING:
     from bed_agents.experiment.live.live import Live
 
 _CHARTS, _CHANCES, _BINS = 12, 20, 30  # at most
+_STYLES = ("prior", COLOURS[7], -1), ("posterior", COLOURS[0], 1)  # the last is the side of a bar
 
 
-def render(live: "Live", prior: Unknowns, posterior: Unknowns, first_utility: float) -> str:
-    """One HTML page. Of many unknowns it shows those that have moved most."""
+def render(live: "Live", first: Course) -> str:
+    """One HTML page on a study since its `first` state. Of many unknowns it shows those that have moved most."""
+    prior, posterior = map(live.translator.unknowns, (first, live.progress.now))
     before, now, rows = summary(prior, 0.998), summary(posterior, 0.95), live.frame()
     values = posterior.values.expand(len(now), -1)
     is_chance = ((values == 0) | (values == 1)).all(1).numpy()
@@ -34,29 +37,24 @@ def render(live: "Live", prior: Unknowns, posterior: Unknowns, first_utility: fl
         amount=amount,
         task=live.task.env_id,
         answer=wording.answer(live, live.translator.design_columns),
-        known=live.known,
+        known=live.progress.known,
         charts=[(now.iloc[place], _marginal(prior, posterior, place)) for place in charted],
         chances=[(now.index[place], before["mean"].iloc[place], now["mean"].iloc[place]) for place in listed],
         unlisted=len(now) - len(charted) - len(listed),
-        progress=_progress([first_utility, *rows["expected_utility"]]),
-        rows=list(rows.itertuples()),
+        progress=_progress([float(first.expected_utility), *rows["expected_utility"]]),
+        rows=live.progress.rows,
     )
 
 
 def _marginal(prior: Unknowns, posterior: Unknowns, place: int) -> str:
     """One unknown before and after: a bar for each value if it has few, and otherwise a histogram."""
-    parts = [
-        [part.expand(len(each.names), -1)[place].double().numpy(force=True) for part in (each.values, each.weights)]
-        for each in (prior, posterior)
-    ]
+    parts, axes = [_weighted(each, place) for each in (prior, posterior)], new_axes("value")
+    levels = np.unique(parts[0][0])
     ends = [np.quantile(values, [0.005, 0.995], weights=weights, method="inverted_cdf") for values, weights in parts]
-    levels, axes = np.unique(parts[0][0]), new_axes("value")
     edges = np.histogram_bin_edges(np.ravel(ends), _BINS)
-    for side, (values, weights), label, colour in zip(
-        (-1, 1), parts, ("prior", "posterior"), COLOURS[[7, 0]], strict=True
-    ):
+    for (values, weights), (label, colour, side) in zip(parts, _STYLES, strict=True):
         if 1 < len(levels) <= _BINS:
-            width = 0.4 * np.diff(levels).min()
+            width = max(0.4 * np.diff(levels).min(), np.ptp(levels) / 100)
             chances = [weights[values == level].sum() for level in levels]
             axes.bar(levels + side * width / 2, chances, width, color=colour, label=label)
         else:
@@ -64,6 +62,12 @@ def _marginal(prior: Unknowns, posterior: Unknowns, place: int) -> str:
             axes.stairs(chances, edges, fill=True, alpha=0.6, color=colour, label=label)
     axes.set_ylabel("probability")
     return image(axes)
+
+
+def _weighted(unknowns: Unknowns, place: int) -> tuple[np.ndarray, np.ndarray]:
+    """One unknown's values `(S,)` and their weights."""
+    values, weights = (part.expand(len(unknowns.names), -1)[place] for part in (unknowns.values, unknowns.weights))
+    return values.double().numpy(force=True), weights.double().numpy(force=True)
 
 
 def _progress(utilities: list[float]) -> str:

@@ -7,6 +7,9 @@ from typing import Any
 
 from pydantic import BaseModel, NonNegativeInt
 
+from bed_envs.adapters.registry import make_task
+from bed_envs.core.fingerprint import changed
+from bed_envs.core.task import Task
 from bed_envs.support.errors import BedError
 from bed_envs.support.files import PathLike, exclusive, read_document, real_path, to_json, write_atomically
 
@@ -23,10 +26,10 @@ class Saved(BaseModel):
 
     task: str | None
     options: dict[str, Any]
-    fingerprint: _Fingerprint
+    fingerprint: _Fingerprint | None
     agent: str | None
     seed: NonNegativeInt
-    problem_seed: NonNegativeInt
+    replayed: NonNegativeInt | None  # the seed of the simulated episode that the study took over
     known: list[tuple[Any, Any]]
     rows: list[tuple[Any, Any]]  # each a design and its result
 
@@ -34,6 +37,17 @@ class Saved(BaseModel):
 def read(path: PathLike) -> Saved:
     """The content of a file."""
     return read_document(path, KIND, VERSION, Saved)
+
+
+def task_in(study: Saved, path: PathLike) -> Task:
+    """The task of the study that `path` holds, which must still do what it did."""
+    try:
+        task = make_task(str(study.task), **study.options)
+    except BedError as error:
+        raise BedError(f"{path}: {error} Import the module that registers the task, or pass env=.") from error
+    if study.fingerprint and (part := changed(study.fingerprint.model_dump(), task)):
+        raise BedError(f"{study.task} has changed in its {part} since {path} was saved. To go on with it, pass env=.")
+    return task
 
 
 def write(path: PathLike, study: Saved, last_seen: Saved | None, overwrite: bool) -> None:

@@ -8,8 +8,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from bed_envs.core.course import Course
 from bed_envs.core.layout import MAX_MAGNITUDE
-from bed_envs.core.state import Belief, State
 from bed_envs.core.task import Task
 from bed_envs.core.vocabulary import Speaks, Unknowns, Vocabulary
 from bed_envs.data.tables import plain
@@ -93,16 +93,15 @@ class Translator:
                 used.append(int(action))
             except BedError as error:
                 raise BedError(f"What is known of {name!r}: {error}") from error
-        if missing := [name for name in self.words.free if name not in found]:
-            raise BedError(f"The study needs {missing} before it starts. Give them in known=, or as rows of the log.")
         return found
 
     def decision(self, decision: Tensor) -> Any:
         """One problem's decision, in the user's words."""
         return self.words.decision(decision) if self.words.decision else self.task.report(decision[None])[0].tolist()
 
-    def unknowns(self, state: State, belief: Belief) -> Unknowns:
+    def unknowns(self, course: Course) -> Unknowns:
         """What the study learns about."""
+        state, belief = course.state, course.belief
         if self.words.unknowns:
             return self.words.unknowns(state, belief)
         mean, sd = belief.mean[0, :, None], belief.var[0, :, None].sqrt()

@@ -1,8 +1,12 @@
 """A live study's answer in sentences, for the terminal and the report."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from bed_agents.core.agent import Unsupported
+from bed_agents.experiment.live.adviser import is_over
+from bed_agents.experiment.live.progress import SKIPPED
 from bed_agents.experiment.output.wording import amount, counted
 
 if TYPE_CHECKING:
@@ -20,22 +24,40 @@ def shown(value: Any) -> str:
     return "none" if value is None else amount(value, 6) if isinstance(value, float) else str(value)
 
 
+def as_cell(value: Any) -> str:
+    """A part of a design for the log. Eight digits give the same point again, whatever the box."""
+    return f"{value:.8g}" if isinstance(value, float) else str(value)
+
+
 def by_column(design: Any, columns: Sequence[str]) -> dict[str, Any]:
     """What `Live.ask` gave, under these names."""
     parts = list(design.values()) if isinstance(design, Mapping) else design if isinstance(design, list) else [design]
     return dict(zip(columns, parts, strict=True))
 
 
+def worth_of(live: "Live") -> float | None:
+    """What going on is worth; or None if the task has no price, or no agent can tell."""
+    with suppress(Unsupported):
+        return live.worth() if live.task.layout.can_stop else None
+    return None
+
+
 def answer(live: "Live", columns: Sequence[str]) -> list[str]:
     """The next design, under the names `columns`; the decision; and whether going on is worth its price."""
-    design, verdict, results = live.ask(), live.decide(), counted(len(live.frame()), "result")
-    decision = f"Decision after {results}: {shown(verdict.decision)}." if verdict.decision is not None else ""
-    lines = [
-        "Stop: the study is over." if design is None else f"Next: {shown(by_column(design, columns))}",
-        f"{decision or f'After {results}.'} Expected utility: {amount(verdict.expected_utility, 4)}.",
-    ]
-    if verdict.advice and (worth := live.worth()) > 0 and design is not None:
+    design, verdict = live.ask(), live.decide()
+    results = counted(sum(row.result != SKIPPED for row in live.progress.rows), "result")
+    decision = (
+        f"After {results}" if verdict.decision is None else f"Decision after {results}: {shown(verdict.decision)}"
+    )
+    standing = f"{decision}. Expected utility: {amount(verdict.expected_utility, 4)}."
+    if design is None:
+        over = "the horizon, the budget or the rule leaves nothing to run"
+        return [f"Stop: {over if is_over(live.task, live.state) else 'going on is not worth its price'}.", standing]
+    lines = [f"Next: {shown(by_column(design, columns))}", standing]
+    if live.progress.unasked:
+        lines.append(f"These cost nothing, and come first: {shown(live.progress.unasked)}.")
+    elif (worth := worth_of(live)) is not None and worth > 0:
         lines.append(f"Going on is worth its price: it is expected to gain {amount(worth)} more than it costs.")
-    elif verdict.advice and design is None:
-        lines.append(f"The agent would spend no more than the {amount(verdict.spent, 6)} so far.")
+    elif worth is not None:
+        lines.append("This agent goes on, but looking ahead finds no plan that is worth its price.")
     return lines
