@@ -1,95 +1,114 @@
-"""Myopic or not: exact values on Diagnosis-v0, and the paper's Fig. A1b."""
+"""Myopic or not: `lookahead` beside `edug` and each task's best rule. $BED_ENVS_PARTS may list some of the parts."""
 
+import os
 from pathlib import Path
+from typing import Any
 
-from bed_agents import make_agent
-from bed_agents.tndp.pretrained import FOLDER
-from bed_envs import make_task
+import gymnasium as gym
+import numpy as np
+import torch
+
+from bed_envs import ModelTask, make_task
+from bed_envs.tasks.dosing import assay
 from bed_eval import Comparison, exact_value
-from bed_eval.comparison import AgentResult
-from bed_eval.figures import draw_curves
-from bed_eval.statistics import estimate
+from bed_eval.stops import stop_map
 from bed_eval.tables import with_error, with_interval
-from bed_train import StudyResults
 from results import page
 
-MODELS = {"Diagnosis-v0": "diagnosis", "DecisionAL-v0": "decision-al", "TopK-v0": "top-k"}
-GP_TASKS = ["DecisionAL-v0", "TopK-v0"]
-AGENTS = {"far-sighted": "", "myopic": "-myopic"}  # the study's names, and the ends of their folders' names
-
-
-def seeds(model: str) -> list[str]:
-    """The folders of a model's three training seeds. Seed 0 is the shipped one, if any is."""
-    first = FOLDER / model if (FOLDER / model).exists() else page.EXTRA / model
-    return [str(first), *(str(page.EXTRA / f"{model}-seed{seed}") for seed in (1, 2))]
-
-
-def diagnosis() -> None:
-    """Exact values of the rules and of each trained policy."""
-    tasks = [make_task("Diagnosis-v0", horizon=horizon) for horizon in (3, 4)]
-    rules = ["eig", "edug", "binoculars", "bellman"]
-    rows = [[f"`{name}`", *(f"{exact_value(task, make_agent(name, task)):.3f}" for task in tasks)] for name in rules]
-    page.table("diagnosis-rules", ["Agent", "3 tests", "4 tests"], rows)
-    rows = []
-    for algo, stem in (("REINFORCE", "diagnosis"), ("PPO", "diagnosis-ppo")):
-        for gamma, model in ((0, f"{stem}-myopic"), (0.99, stem)):
-            values = [exact_value(tasks[0], make_agent(folder, tasks[0])) for folder in seeds(model)]
-            rows.append([algo, gamma, *(f"{value:.3f}" for value in values)])
-            if algo == "REINFORCE":
-                page.score_card(model, f"exact value {values[0]:.3f} on Diagnosis-v0")
-    page.table("diagnosis-tndp", ["TNDP by", "gamma", "Seed 0", "Seed 1", "Seed 2"], rows)
-
-
-def gammas() -> StudyResults:
-    """The study in examples/myopia.toml, with the stored weights in place of its training."""
-    stored = {
-        (env_id, agent, seed): folder
-        for env_id, model in MODELS.items()
-        for agent, kind in AGENTS.items()
-        for seed, folder in enumerate(seeds(model + kind))
-    }
-    results = page.study("myopia", stored)
-    rows = []
-    for env_id in GP_TASKS:
-        far, near = (results.values(env_id, agent)[:, :, -1] for agent in AGENTS)
-        scores, by_seed = [with_error(estimate(each.mean(0))) for each in (far, near)], (far - near).mean(1)
-        gaps = [with_interval(estimate(each)) for each in ((far - near).mean(0), by_seed)]
-        rows.append([env_id, *scores, *gaps, ", ".join(f"{gap:+.3f}" for gap in by_seed)])
-    header = ["Task", "gamma 0.99", "gamma 0", "Difference, over problems", "Difference, over seeds", "Each seed"]
-    page.table("myopia", header, rows)
-    return results
-
-
-def pooled(results: StudyResults, env_id: str) -> Comparison:
-    """A task's comparison with the three seeds averaged, problem by problem."""
-    first = results.comparison(env_id, 0)
-    means = {f"tndp{kind}": results.values(env_id, agent).mean(0) for agent, kind in AGENTS.items()}
-    agents = {name: AgentResult({"utility": utility}, "TNDP", 0.0) for name, utility in means.items()}
-    return Comparison(first.settings, first.data_sets, agents)
+FOUR_ARMS = {"n_arms": 4, "horizon": 60, "price": 0.001}
+FUNNEL = "funnel:share=0.4,optimism=2"  # this and each `q` did best on validation problems
+EPISODES = {
+    "Panels-v0": 1000,
+    "Exam-v0": 200,
+    "Workup-v0": 400,
+    "Search-v0": 20,
+    "TargetedRegression-v0": 100,
+    "DecisionAL-v0": 20,
+    "TopK-v0": 20,
+    "TopKMixed-v1": 10,
+    "BayesOpt-v0": 6,
+    "Quadrature-v0": 6,
+}
+RECORDS = {
+    "Dosing-v0": (0.375, 100),
+    "Discounting-v0": (0.157, 100),
+    "CES-v0": (0.053, 50),
+    "LocationFinding-v0": (0.009, 30),
+}
 
 
 def redraw(data: Path) -> None:
-    """Diagnosis-v0, then the two GP tasks."""
-    diagnosis()
-    figure, axes = page.panels(1, 3, 3.8)
-    planners = {name: name for name in ("edug", "binoculars", "random")}
-    shipped = page.run("myopia-diagnosis", "Diagnosis-v0", ["tndp", "tndp-myopic", *planners, "bellman"], 4000)
-    draw_curves(axes[0, 0], shipped)
-    axes[0, 0].set_title("Diagnosis-v0")
-    results = gammas()
-    for panel, env_id in zip(axes[0, 1:], GP_TASKS, strict=True):
-        draw_curves(panel, pooled(results, env_id))
-        panel.set_title(f"{env_id}, mean of 3 seeds")
-        page.score_card(f"{MODELS[env_id]}-myopic", page.final(results.comparison(env_id, 0), "myopic"))
-    page.score_card("top-k", page.final(results.comparison("TopK-v0", 0), "far-sighted"))
-    page.publish(figure, "myopia")
+    """Each part's table."""
+    parts = {"exact": exact, "rivals": rivals, "everywhere": everywhere, "records": records}
+    for name in os.environ.get("BED_ENVS_PARTS", " ".join(parts)).split():
+        parts[name]()
+
+
+def exact() -> None:
+    """Where every history can be listed, and the map of the trial's stops."""
     rows = []
-    for env_id in GP_TASKS:
-        comparison = page.run(f"planners-{env_id}", env_id, planners, 200, seed=1)
-        finals = [with_error(comparison.estimate(comparison.values(name)[:, -1])) for name in planners]
-        rows.append([env_id, *finals, with_interval(comparison.difference("binoculars", "edug"))])
-    page.table("planners", ["Task", *(f"`{name}`" for name in planners), "`binoculars` minus `edug`"], rows)
-    ppo = page.run(
-        "ppo", "DecisionAL-v0", {"random": "random", "TNDP by PPO": str(page.EXTRA / "decision-al-ppo")}, 2000
-    )
-    page.steps_table("tndp-ppo", ppo, [4, 10], "random")
+    for env_id, batch in (("Diagnosis-v0", "binoculars"), ("Trial-v0", "binoculars:q=6")):
+        values = [exact_value(make_task(env_id), name) for name in ("edug", batch, "lookahead", "bellman")]
+        rows.append([env_id, *(f"{value:.4f}" for value in values)])
+    page.table("exact-values", ["Task", "`edug`", "`binoculars`", "`lookahead`", "Optimum"], rows)
+    agents = ["edug", "kg-star", "lookahead", "bellman"]
+    page.publish(stop_map(page.run("stops", "Trial-v0", agents, 2000), agents), "stops", legend=False)
+
+
+def rivals() -> None:
+    """Against the best rule that was made or tuned for the task."""
+    rows = []
+    for label, env, rival, episodes, metric in (
+        ("Screening-v0, regret", gym.make("Screening-v0"), FUNNEL, 240, "regret"),
+        ("Trial-v0, 4 arms, net utility", gym.make("Trial-v0", **FOUR_ARMS), "binoculars:q=8", 1200, "net_utility"),
+    ):
+        result = page.run(f"rivals-{env.spec.id}", env, ["edug", rival, "lookahead"], episodes)
+        edug, theirs, ours = (_score(result, name, metric) for name in result.agents)
+        gap = with_interval(result.difference("lookahead", rival, metric=metric))
+        rows.append([label, episodes, edug, f"`{rival}` {theirs}", ours, gap])
+        print(rows[-1], flush=True)
+    page.table("rivals", ["Task", "Problems", "`edug`", "Rival", "`lookahead`", "Minus rival"], rows)
+
+
+def everywhere() -> None:
+    """The other tasks that need no data, by what their envs reward."""
+    rows = []
+    for env_id, episodes in EPISODES.items():
+        result = page.run(f"everywhere-{env_id}", env_id, ["edug", "lookahead"], episodes)
+        metric = "net_utility" if make_task(env_id).layout.charged else "utility"
+        gap = with_interval(result.difference("lookahead", "edug", metric=metric))
+        rows.append([env_id, episodes, _score(result, "edug", metric), gap])
+        print(rows[-1], flush=True)
+    page.table("everywhere", ["Task", "Problems", "`edug`", "`lookahead` minus that"], rows)
+
+
+def records() -> None:
+    """Mean squared errors, in the published records' measure."""
+    rows = []
+    for env_id, (record, episodes) in RECORDS.items():
+        env = _raw_pharmacokinetics() if env_id == "Dosing-v0" else env_id
+        result = page.run(f"records-{env_id}", env, ["edug", "lookahead"], episodes)
+        edug, ours = (_squared_errors(result, name, env_id) for name in result.agents)
+        errors = [with_error(result.estimate(each)) for each in (edug, ours)]
+        rows.append([env_id, episodes, record, *errors, with_interval(result.estimate(ours - edug))])
+        print(rows[-1], flush=True)
+    page.table("records", ["Task", "Problems", "Record", "`edug`", "`lookahead`", "Difference"], rows)
+
+
+def _raw_pharmacokinetics() -> ModelTask:
+    """Dosing-v0's model, where the decision is the three parameters themselves."""
+    prior = torch.distributions.Normal(torch.tensor([1, 0.1, 20]).log(), 0.05**0.5)
+    return ModelTask(prior, assay, bounds=[(0, 24)], estimate=torch.exp, horizon=10)
+
+
+def _squared_errors(result: Comparison, agent: str, env_id: str) -> Any:
+    if env_id != "LocationFinding-v0":
+        return -result.values(agent)[:, -1]
+    record = result.record(agent)
+    (truth,) = record.truth.values()
+    guess = record.decisions.reshape(truth.shape)
+    return np.minimum(*(np.square(guess - each).mean((1, 2)) for each in (truth, truth[:, ::-1])))
+
+
+def _score(result: Comparison, agent: str, metric: str) -> str:
+    return with_error(result.estimate(result.values(agent, metric)[:, -1]))
