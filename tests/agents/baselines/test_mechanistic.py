@@ -9,11 +9,9 @@ import torch
 from torch.distributions import Bernoulli, Normal
 
 from bed_agents import Unsupported, make_agent
-from bed_agents.acquisition.reweighting import expected_gains
 from bed_envs import BedError, ModelTask, Simulator, make_task
 from bed_envs.core.costs import with_terms
 from bed_envs.support.seeding import stream
-from bed_envs.utilities.parameters import Information
 from bed_eval import compare
 
 PRIOR = Normal(torch.zeros(2), torch.tensor([1.0, 3.0]))
@@ -35,28 +33,23 @@ def start(task, size=1):
 
 
 def test_gains_match_the_closed_forms_of_a_gaussian():
-    task, share = blended(n_particles=4000), torch.tensor([0.0, 0.3, 1.0])
-    draws, x = start(task).belief, (2 * share - 1).view(1, 3, 1)
-    points, signal = draws.thinned(4000), (1 - share) ** 2 + 9 * share**2
+    share = torch.tensor([0.0, 0.3, 1.0]).double()
+    signal, pool = (1 - share) ** 2 + 9 * share**2, {"bounds": None, "candidates": share.tolist(), "horizon": 1}
     for utility, exact in (
-        (Information(task.model), signal.log1p() / 2),
-        (task.utility, (1 - share) ** 2 / (1 + signal)),
+        ({"utility": "information", "estimate": None}, signal.log1p() / 2),
+        ({}, (1 - share) ** 2 / (1 + signal)),
     ):
-        gains = expected_gains(task.model, points, utility.valuation(points, draws), x)
-        torch.testing.assert_close(gains[0], exact, rtol=0.15, atol=0.01)
+        task = blended(n_particles=16_000, **pool, **utility)
+        torch.testing.assert_close(make_agent("edug", task).score(start(task).state)[0], exact, rtol=0.04, atol=0.003)
 
 
 def test_yes_or_no_is_enumerated_exactly():
-    task = ModelTask(
-        Normal(0.0, 2.0), lambda t, x: Bernoulli(logits=t - x[..., 0]), bounds=[(-1, 1)], utility="information"
-    )
-    draws = start(task).belief
-    yes = (draws.points[0, :, 0] - 0.5).sigmoid()
+    options = {"candidates": [0.5], "utility": "information", "horizon": 1}
+    task = ModelTask(Normal(0.0, 2.0), lambda t, x: Bernoulli(logits=t - x[..., 0]), **options)
+    simulator = start(task)
+    yes = (task.model.prior.constrain(simulator.belief.points) - 0.5).sigmoid()
     exact = Bernoulli(yes.mean()).entropy() - Bernoulli(yes).entropy().mean()
-    gain = expected_gains(
-        task.model, draws.points, task.utility.valuation(draws.points, draws), torch.full((1, 1, 1), 0.5)
-    )
-    assert gain.item() == pytest.approx(exact.item(), abs=1e-4)
+    assert make_agent("edug", task).worth(simulator.state).item() == pytest.approx(exact.item(), abs=1e-4)
 
 
 def test_edug_follows_the_decision_and_eig_the_information():
@@ -64,8 +57,6 @@ def test_edug_follows_the_decision_and_eig_the_information():
     assert make_agent("edug", box).act(start(box).state).item() < -0.85
     assert make_agent("eig", box).act(start(box).state).item() > 0.85
     assert [make_agent(name, pool).act(start(pool).state).item() for name in ("edug", "eig", "static")] == [0, 2, 2]
-    with pytest.raises(Unsupported, match="not of a model's parameters"):
-        make_agent("binoculars", pool)
 
 
 @pytest.mark.parametrize("designs", [{}, {"bounds": None, "candidates": [0, 1], "repeats": True}])

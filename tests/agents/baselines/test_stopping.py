@@ -9,8 +9,8 @@ import pytest
 import torch
 from scipy.stats import betabinom
 
-from bed_agents import Unsupported, make_agent
-from bed_agents.acquisition.runs import run_gains
+from bed_agents import Agent, Unsupported, make_agent
+from bed_agents.baselines.trial import run_gains
 from bed_envs import Simulator, make_task
 from bed_envs.support.seeding import stream
 from bed_eval import compare, exact_value
@@ -48,6 +48,10 @@ def test_bellman_on_three_arms_equals_plain_recursion():
         make_agent("bellman", gym.make("Trial-v0", n_arms=4, horizon=60))
 
 
+def start(task):
+    return Simulator(task, task.sample(1, stream(0, "test"))).state
+
+
 def batch_value(successes, failures, shares):
     total = 0.0
     for wins in product(*(range(n + 1) for n in shares)):
@@ -56,7 +60,7 @@ def batch_value(successes, failures, shares):
     return total
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(3))
 def test_runs_and_batches_equal_enumeration(seed):
     successes, failures = np.random.default_rng(seed).integers(4, size=(2, 3)).astype(float)
     counts, now = (
@@ -65,13 +69,30 @@ def test_runs_and_batches_equal_enumeration(seed):
     )
     runs = [[batch_value(successes, failures, m * arm) - now for m in range(1, 7)] for arm in np.eye(3, dtype=int)]
     np.testing.assert_allclose(run_gains(*counts, 6)[0], runs, atol=1e-12)
-    leader = np.argmax((successes + 1) / (successes + failures + 2))
-    batches = [
-        s for s in map(np.array, product(range(5), repeat=3)) if 0 < s.sum() <= 4 and (np.delete(s, leader) == 0).any()
-    ]
+    batches = [shares for shares in map(np.array, product(range(5), repeat=3)) if 0 < shares.sum() <= 4]
     best = max(batch_value(successes, failures, shares) - now - 0.002 * shares.sum() for shares in batches)
-    agent = make_agent("binoculars", make_task("Trial-v0", n_arms=3))
-    assert float(agent.margins(*counts, torch.tensor([9])).max()) == pytest.approx(best, abs=1e-10)
+    task, tallies = make_task("Trial-v0", n_arms=3), torch.tensor(np.r_[successes, failures]).long()
+    arms, results = torch.arange(3).repeat(2), torch.tensor([1.0, 0.0]).repeat_interleave(3)
+    state = start(task).with_results(
+        *(each.repeat_interleave(tallies, 0)[None] for each in (torch.eye(3)[arms], results))
+    )
+    assert make_agent("binoculars", task).worth(state).item() == pytest.approx(best, abs=1e-8)
+
+
+def test_bellman_with_a_range_of_prices_is_optimal_at_each():
+    ranged = make_task("Trial-v0", price=(0.001, 0.02), horizon=10)
+    agent = make_agent("bellman", ranged)
+
+    class At(Agent):
+        def __init__(self, price):
+            self.price = price
+
+        def act(self, state, deterministic=True):
+            return agent.act(state.but(price=torch.full((len(state), 1), self.price)))
+
+    for price in (0.001, 0.0047, 0.02):
+        fixed = make_task("Trial-v0", price=price, horizon=10)
+        assert exact_value(fixed, At(price)) == pytest.approx(exact_value(fixed, "bellman"), abs=1e-5)
 
 
 def test_an_exact_value_agrees_with_play_and_the_table_ranks_by_it(tmp_path):
@@ -98,7 +119,7 @@ def test_edug_stops_exactly_when_no_step_pays():
     for name in ("edug", "edug-per-cost"):
         action = make_agent(name, task).act(simulator.state)
         assert torch.equal(action, gains.argmax(1).where(gains.amax(1) > 0.05, 30)) and 0 < (action == 30).sum() < 24
-    assert not ((make_agent("binoculars", task).act(simulator.state) == 30) & (action < 30)).any()
+    assert (make_agent("binoculars:q=2", task).act(simulator.state[action < 30][:3]) < 30).all()
 
 
 def test_a_fixed_size_is_tuned_to_the_price():

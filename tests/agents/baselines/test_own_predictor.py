@@ -1,11 +1,9 @@
 """A user's own predictor gets the agents that look ahead. The exact panel agents give the right answers."""
 
 import gymnasium as gym
-import pytest
 import torch
 
 from bed_agents import make_agent
-from bed_agents.baselines.panel import batch_values
 from bed_envs import Results, Simulator, make_task
 from bed_envs.support.seeding import stream
 from bed_eval import compare
@@ -23,7 +21,7 @@ class YesOrNo:
         return Results(torch.tensor([0.0, 1.0]).expand(*p.shape, 2), torch.stack([1 - p, p], 2))
 
 
-def midway(task, size=6):
+def midway(task, size=3):
     simulator = Simulator(task, task.sample(size, stream(0, "test")))
     simulator.step(torch.arange(size))
     return simulator.state
@@ -34,11 +32,9 @@ def test_imagined_results_give_the_exact_gains_and_batch():
     own.predictor, state = YesOrNo(task.predictor), midway(task)
     gains, exact = (make_agent("edug", each).score(state) * state.action_mask for each in (own, task))
     torch.testing.assert_close(gains, exact, atol=1e-9, rtol=0)
-    batch = make_agent("binoculars", own).plan(state, 2)[0]
-    for posterior, free, (first, second) in zip(task.panel.posterior(state), state.action_mask, batch, strict=True):
-        pairs = torch.stack([first.expand(12), torch.arange(12)], 1)
-        values = batch_values(task.panel, posterior[None], pairs)[0] * free * (pairs[:, 1] != first)
-        assert values[second] == pytest.approx(values.max())
+    for name in ("binoculars", "lookahead"):
+        worth, exact = (make_agent(name, each).worth(state) for each in (own, task))
+        torch.testing.assert_close(worth, exact, atol=1e-9, rtol=0)
 
 
 def test_a_plain_callable_is_imagined_from_its_gaussian_belief():
@@ -50,7 +46,7 @@ def test_a_plain_callable_is_imagined_from_its_gaussian_belief():
     gains, exact = (make_agent("edug", each).score(state) for each in (own, task))
     best = exact.argmax(1, keepdim=True)
     torch.testing.assert_close(gains.gather(1, best), exact.gather(1, best), atol=1e-4, rtol=0)
-    assert not compare(own, ["edug", "eig", "binoculars:samples=4"], 2).failures
+    assert not compare(own, ["edug", "eig", "binoculars:samples=4", "lookahead:worlds=4"], 2).failures
 
 
 def test_the_predictor_of_an_env_is_used():

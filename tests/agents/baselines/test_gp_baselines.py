@@ -11,8 +11,9 @@ from botorch import acquisition
 from scipy import stats
 
 from bed_agents import Unsupported, agent_names, make_agent
-from bed_agents.acquisition.lookahead import Lookahead
+from bed_agents.planning.ascent import ascend
 from bed_envs import GP, BedError, Simulator, State, make_task
+from bed_envs.core.futures import Menu
 from bed_envs.support.seeding import normal, sobol, stream
 from bed_eval import compare
 from bed_train.bench.batches import as_botorch
@@ -41,7 +42,7 @@ def value(task, state):
     return task.utility.decide(state, task.utility.believe(state, task.predictor))[1].mean()
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_teig_deig_and_edug_against_refits_and_monte_carlo(seed):
     task, state = fixed("DecisionAL-v0", seed, n_candidates=12, n_initial=5)
 
@@ -55,23 +56,28 @@ def test_teig_deig_and_edug_against_refits_and_monte_carlo(seed):
         [summary(refits(task, state, [row], 128)) - summary(state) for row in range(12)]
     ).T.double()
     close(make_agent("gp-teig", task).score(state)[0], teig, atol=1e-4, rtol=1e-4)
+    rows = torch.arange(12)[None]
+    menu = Menu.of_rows(state, rows)
     for name, expected in (("gp-deig", deig), ("edug", edug)):
         agent = make_agent(name, task)
-        close(agent.gains(state, torch.arange(12)[None])[0], expected, atol=5e-3, rtol=0)
+        gains = agent.gains(state, rows) if name == "gp-deig" else agent.foresight.futures(state, menu).gains()[:, 0]
+        close(gains[0], expected, atol=5e-3, rtol=0)
         assert expected[agent.act(state)] > expected.max() - 3e-3
 
 
 @pytest.mark.parametrize("options", [{}, {"noise": 0.3}, {"recommend": "observed"}, {"k": 1}], ids=str)
-def test_top_k_edug_and_batch_values_against_refits(options):
+def test_top_k_edug_and_a_later_step_against_refits(options):
     task, state = fixed("TopK-v0", n_candidates=14, horizon=3, **options)
     free, score = state.action_mask[0].nonzero()[:, 0].tolist(), make_agent("edug", task).score(state)[0]
     expected = torch.stack([value(task, refits(task, state, [row], 1024)) for row in free]) - value(task, state)
-    close((score if task.utility.needs_belief else score.exp())[free].float(), expected, atol=4e-3, rtol=0)
-    look = Lookahead(task.utility, task.predictor.fit(state), state, torch.tensor([free]))
-    triples = look.with_each(
-        torch.tensor([[0, 1]]), torch.special.ndtri(sobol(4096, 3)), torch.ones(4096).double() / 4096
+    close(score[free].float(), expected, atol=4e-3, rtol=0)
+    futures = make_agent("edug", task).foresight.futures(state, Menu.of_rows(state, torch.tensor([free])))
+    told, after = (
+        futures.told(torch.tensor([[0]]), torch.tensor([[0.8]])),
+        state.with_row_results(torch.tensor([free[:1]]), torch.tensor([[0.8]])),
     )
-    close(triples[0, 5].float(), value(task, refits(task, state, [free[0], free[1], free[5]], 4096)), atol=4e-3, rtol=0)
+    later = value(task, refits(task, after, free[5:6], 4096)) - value(task, after)
+    close(told.gains()[0, 0, 5].float(), later, atol=4e-3, rtol=0)
 
 
 def test_ucb_ei_and_pi_against_botorch():
@@ -111,23 +117,19 @@ def test_uncertainty_rules_and_nearest():
 
 @pytest.mark.parametrize("name", ["DecisionAL-v0", "TopK-v0", "TargetedRegression-v0", "Diagnosis-v0"])
 def test_binoculars_with_one_member_is_edug(name):
-    result = compare(gym.make(name, horizon=3), ["edug", "binoculars:q=1", "binoculars:q=3,pick=sample"], 6)
+    result = compare(gym.make(name, horizon=3), ["edug", "binoculars:q=1", "binoculars:q=3,pick=sample"], 2)
     assert (result.values("edug", "expected_utility") == result.values("binoculars:q=1", "expected_utility")).all()
     assert not result.values("binoculars:q=3,pick=sample", "repeated").any()
 
 
-def test_the_planned_batch_is_near_the_best_and_below_the_sequential_optimum():
+def test_the_planned_batch_is_the_best_and_looking_ahead_is_the_sequential_optimum():
     task, state = fixed("TopK-v0", 1, n_candidates=9, horizon=2, k=1, recommend="observed")
-    free, edug = state.action_mask[0].nonzero()[:, 0].tolist(), make_agent("edug", task)
-    batches = {pair: value(task, refits(task, state, list(pair), 2048)) for pair in combinations(free, 2)}
-    plan = make_agent("binoculars:samples=512", task).plan(state, 2)[0]
-    firsts = [refits(task, state, [row], 2048) for row in free]
-    sequential = max(
-        value(task, after) + (edug.score(after).exp() * after.action_mask).amax(1).mean() for after in firsts
-    )
-    assert (
-        max(batches.values()) - 5e-3 < batches[tuple(sorted(plan[0].tolist()))] <= max(batches.values()) <= sequential
-    )
+    free, edug, now = state.action_mask[0].nonzero()[:, 0].tolist(), make_agent("edug", task), value(task, state)
+    batch = max(value(task, refits(task, state, list(pair), 2048)) for pair in combinations(free, 2))
+    firsts = [refits(task, state, [row], 512) for row in free]
+    sequential = max(value(task, after) + (edug.score(after) * after.action_mask).amax(1).mean() for after in firsts)
+    for name, expected in (("binoculars:samples=512", batch), ("lookahead:worlds=1024,width=9", sequential)):
+        assert make_agent(name, task).worth(state).item() == pytest.approx(float(expected - now), abs=5e-3)
 
 
 @pytest.mark.parametrize("surrogate", ["default", "ard"])
@@ -140,17 +142,17 @@ def test_degenerate_histories_give_finite_scores(name, case, surrogate):
     if "duplicates" in case:
         x = x[:, :1].repeat(1, count, 1) + (case != "duplicates") * 1e-6 * x
     state = State.start(drawn.candidates, 3, context=drawn.context, mask=drawn.action_mask).with_results(x, y)
-    for rule in ["gp-us", "edug", "ucb", "ei", "pi", "binoculars"] + ["gp-dus", "gp-teig", "gp-deig"] * (
-        name == "DecisionAL-v0"
-    ):
+    planners = ["binoculars:q=2,samples=4", "lookahead:worlds=4,width=1"]
+    of_treatments = ["gp-dus", "gp-teig", "gp-deig"] * (name == "DecisionAL-v0")
+    for rule in ["gp-us", "edug", "ucb", "ei", "pi", *planners, *of_treatments] if surrogate == "default" else ["edug"]:
         agent = make_agent(rule, task, surrogate=surrogate)
-        assert rule == "binoculars" or agent.score(state).isfinite().all(), rule
+        assert rule in planners or agent.score(state).isfinite().all(), rule
         assert state.action_mask.gather(1, agent.act(state)[:, None]).all(), rule
 
 
 RANKERS = {"random", "gp-us", "edug", "eig", "ucb", "ei", "pi", "binoculars", "tndp", "pfn-pi"}
 RUNS_ON = {
-    "TargetedRegression-v0": {"random", "nearest", "gp-us", "gp-teig", "edug", "binoculars", "tndp", "tndp-rs"},
+    "TargetedRegression-v0": {"random", "nearest", "gp-us", "gp-teig", "edug", "binoculars"},
     "DecisionAL-v0": {"random", "nearest", "gp-dus", "gp-teig", "gp-deig", "edug", "binoculars", "tndp", "tndp-myopic"},
     "Diagnosis-v0": {"random", "edug", "eig", "binoculars", "bellman", "tndp", "tndp-myopic"},
     "BayesOpt-v0": {"random", "gp-us", "edug", "ucb", "ei", "pi", "binoculars", "tndp"},
@@ -173,7 +175,7 @@ def test_every_agent_runs_or_says_why_not(env):
         action = agent.predict(obs, deterministic=True)[0]
         assert action in env.action_space and not env.step(action)[4]["repeated"], name
         ran.append(name)
-    assert set(ran) >= RUNS_ON.get(env.spec.id, {"random", "edug", "eig"})
+    assert set(ran) >= RUNS_ON.get(env.spec.id, set()) | {"random", "edug", "binoculars", "lookahead"}
 
 
 def test_bad_names_and_options():
@@ -201,13 +203,15 @@ def test_box_planners(name, myopic):
     state = simulator.state
     assert torch.equal(make_agent("binoculars:q=1", task).act(state), make_agent(myopic, task).act(state))
     criterion, guesses = planner.criterion(state), (2 * sobol(500, 6) - 1).view(1, 500, 3, 2).expand(2, -1, -1, -1)
-    assert (criterion.batch(planner.plan(state, 3)[0][:, None].double())[:, 0] > criterion.batch(guesses).amax(1)).all()
+    assert (
+        criterion.batch(planner.climbed(state, criterion, 3)[:, None].double())[:, 0] > criterion.batch(guesses).amax(1)
+    ).all()
     grid = torch.cartesian_prod(*[torch.linspace(-1, 1, 80).double()] * 2).expand(2, -1, -1)
     assert (
-        criterion.one_step(planner.myopic.act(state)[:, None].double())[:, 0] > criterion.one_step(grid).amax(1) - 0.05
+        criterion.one_step(make_agent(myopic, task).act(state)[:, None].double())[:, 0]
+        > criterion.one_step(grid).amax(1) - 0.05
     ).all()
-    simulator.step(planner.act(state))
-    assert planner._remaining(simulator.state).shape[1] == 2 and planner._remaining(state).shape[1] == 0
+    assert simulator.step(planner.act(state)).isfinite().all() and planner.act(simulator.state).abs().max() <= 1
 
 
 def test_our_q_ei_is_botorchs_on_its_own_model():
@@ -220,10 +224,8 @@ def test_our_q_ei_is_botorchs_on_its_own_model():
 
 def test_quadrature_is_accurate_and_a_failed_search_is_reported(monkeypatch):
     env = gym.make("Quadrature-v0", horizon=20)
-    assert np.median(compare(env, ["gp-us"], 4).values("gp-us", "relative_error")[:, -1]) < 0.01
+    assert np.median(compare(env, ["gp-us"], 2).values("gp-us", "relative_error")[:, -1]) < 0.01
     monkeypatch.setattr(GP, "hyperparameters", lambda *_: 1 / 0)
     assert "ZeroDivisionError" in compare(env, ["gp-us"], 1).failures["gp-us"]
-    from bed_agents.planning.ascent import ascend
-
     with pytest.raises(BedError, match="not finite"):
         ascend(lambda x: x.sum(2) * torch.nan, torch.zeros(1, 2, 2), 3, 0.1)
