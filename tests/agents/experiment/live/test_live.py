@@ -11,7 +11,7 @@ import pytest
 import torch
 from scipy import stats
 
-from bed_agents import Live, make_agent
+from bed_agents import TNDP, Live, make_agent
 from bed_envs import BedError
 
 EXAMPLES = sorted((Path(__file__).parents[4] / "examples/live").glob("*.py"))
@@ -62,6 +62,13 @@ def test_every_task_replays_an_episode(env_id, options, tmp_path):
 )
 def test_a_rule_and_a_tndp_give_the_episodes_designs(name, agent, keywords, tmp_path):
     assert replay(gym.make(name, **keywords), agent, tmp_path / "study.json") > 1
+
+
+@pytest.mark.parametrize("name", ["Slope-v0", "Pair-v0"])
+def test_a_trained_run_gives_the_episodes_designs_on_a_users_model(name, tmp_path):
+    env = gym.make(name)
+    TNDP("TNDPPolicy", env, seed=0).learn(200).export(tmp_path / "run")
+    assert replay(env, tmp_path / "run", tmp_path / "study.json") == 10
 
 
 def test_the_posterior_is_the_conjugate_one_in_the_users_units():
