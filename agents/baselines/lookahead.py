@@ -17,6 +17,7 @@ from bed_envs.support.errors import check_int
 
 WORK = 4e7  # numbers that are touched for one design, unless the options ask for more
 _NODES = 20_000  # in the last level of a tree that is searched whole
+_FEW_RESULTS = 4  # of a design, with which pairs of designs are all tried
 _RESERVES = (0.35, 0.6, 0.8, 1.0)  # shares of the budget that a plan may keep for myopic steps
 
 
@@ -93,7 +94,7 @@ class Lookahead(EDUG):
             return super().choose(state)
         tried, finalists = self.foresight.survey(state, self.merit, steps)
         myopic, myopic_worth = self.myopic(state, finalists)
-        paths = narrowed(self.foresight, state, tried, myopic, effort.designs)
+        paths = narrowed(self.foresight, state, tried, myopic, effort.designs, *self._two_steps(state, tried, effort))
         if steps <= _reach(paths.futures, paths.runs.shape[2]):
             worths = optimal_worths(paths, steps)[:, 0]
             place = paths.offers.ranked(worths)[:, :1]
@@ -108,6 +109,16 @@ class Lookahead(EDUG):
         if self.layout.budget is None or self.layout.has_costs:
             return state.steps_left
         return state.steps_left.minimum((state.budget_left[:, 0] * (1 + 1e-6)).long())
+
+    def _two_steps(self, state: State, tried: Offers, effort: Effort) -> list[Tensor]:
+        """The promise `(B, P)` of each design and the best that can follow it, if some must go and it is cheap."""
+        assert self._probe is not None
+        count, results = tried.rows.shape[1], results_listed(self._probe)
+        cost = count * results * (count * self._probe.work + self._probe.size)
+        if self.layout.continuous or count <= effort.designs or results > _FEW_RESULTS or cost > WORK / 8:
+            return []
+        paths = Paths.of(self.task, state, tried, self.foresight.futures(state, tried.menu))
+        return [tried.promise + _promise_after(paths)]
 
     def _by_rollouts(self, paths: Paths, effort: Effort) -> tuple[Tensor, Tensor]:
         """The best plan's first design `(B, 1)` and worth `(B,)`. A plan is a first design and a base rule."""
@@ -139,7 +150,7 @@ class Lookahead(EDUG):
         copies = paths.only(torch.zeros_like(reserves, dtype=torch.long))
         own = base_picks(copies, offers.gains[:, None], offers.promise[:, None], reserves, effort.depth)
         orders = [offers.promise, offers.net]
-        if offers.rows.shape[1] > effort.width and results_listed(paths.futures) <= 4:
+        if offers.rows.shape[1] > effort.width and results_listed(paths.futures) <= _FEW_RESULTS:
             orders.insert(0, offers.promise + _promise_after(paths))
         untried = offers.open.scatter(1, own[:, :1], False)
         count = max(min(effort.width, offers.rows.shape[1] - 1), 1)

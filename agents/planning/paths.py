@@ -126,25 +126,19 @@ class Paths:
         return after, chances.unflatten(1, (paths, designs))
 
 
-def narrowed(foresight: Foresight, state: State, tried: Offers, first: Offers, count: int) -> Paths:
-    """The path of no further results, over `count` designs: the `first`, and a varied best of the `tried`."""
+def narrowed(foresight: Foresight, state: State, tried: Offers, first: Offers, count: int, *merits: Tensor) -> Paths:
+    """The path of no further results, over `count` designs: the `first`, and a varied best of the `tried`.
+
+    They are taken in turn by net gain, by promise, by promise for the cost, by luck, and by any `merits (B, P)`.
+    """
     layout = foresight.task.layout
-    offers = first.joined(tried)
-    is_first = torch.arange(offers.rows.shape[1], device=offers.rows.device).expand_as(offers.rows) == 0
-    may_open = offers.open | layout.restricted
-    usable = (
-        may_open & (offers.designs != first.designs).any(2)
-        if layout.continuous
-        else may_open & (offers.rows != first.rows)
-    )
-    luck = (torch.arange(offers.rows.shape[1], device=usable.device) * 0.618034 + 0.5) % 1
-    orders = [offers.promise, offers.promise / offers.costs.clamp_min(1e-30), offers.promise * luck**4]
-    orders = [
-        offers.net.where(offers.open & usable, -torch.inf),
-        *(order.where(usable, -torch.inf) for order in orders),
-    ]
-    places = in_turn([order.masked_fill(is_first, torch.inf) for order in orders], min(count, tried.rows.shape[1]))
-    offers = offers.but(open=offers.open & (usable | is_first)).only(places)
+    is_new = (tried.designs != first.designs).any(2) if layout.continuous else tried.rows != first.rows
+    usable = is_new & (tried.open | layout.restricted)  # a rule may open a design later
+    luck = (torch.arange(1, usable.shape[1] + 1, device=usable.device) * 0.618034 + 0.5) % 1
+    net = tried.net.where(tried.open, -torch.inf)
+    orders = net, tried.promise, tried.promise / tried.costs.clamp_min(1e-30), tried.promise * luck**4, *merits
+    places = in_turn([order.where(usable, -torch.inf) for order in orders], min(count, usable.shape[1]) - 1)
+    offers = first.joined(tried.but(open=tried.open & is_new).only(places))
     return Paths.of(foresight.task, state, offers, foresight.futures(state, offers.menu))
 
 

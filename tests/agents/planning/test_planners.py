@@ -144,6 +144,15 @@ def test_a_rare_count_is_worth_its_price():
     assert make_agent("edug", task).worth(start(task)).item() == pytest.approx(exact.item(), rel=0.1)
 
 
+def test_a_test_that_only_says_which_test_to_run_is_found_among_many():
+    panel = make_task("Diagnosis-v0").panel
+    assays = panel.p_positive[:, None] * torch.linspace(0.3, 0.6, 5)[:, None] + 0.2
+    useful = make_agent("edug", "Diagnosis-v0").score(start(make_task("Diagnosis-v0")))[0] > 0
+    tests = torch.cat([assays[useful].flatten(0, 1), panel.p_positive])
+    task = make_task("Diagnosis-v0", prior=panel.prior, p_positive=tests, utility=panel.utility)
+    assert len(tests) > 40 and exact_value(task, "lookahead") > 0.915
+
+
 def test_lookahead_is_near_the_optimum_of_a_trial():
     task = make_task("Trial-v0", price=0.005, horizon=20)
     assert exact_value(task, "lookahead") > exact_value(task, "bellman") - 0.001
