@@ -1,8 +1,8 @@
-"""Replays of lab campaigns through `Experiment`: limits on a second outcome, ranges alone, and when to stop."""
+"""Replays of lab campaigns through `Experiment`: limits on a second outcome, and ranges alone."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -12,20 +12,17 @@ import torch
 from botorch.test_functions import Branin, Hartmann, SyntheticTestFunction
 
 from bed_agents import Experiment
-from bed_agents.experiment.answers import Prospect
 from bed_envs.data.encoding import Encoding
 from bed_envs.data.space.search import plan_size
 from bed_envs.data.tables import Table
 from bed_envs.support.files import read_bytes, write_atomically
 from bed_eval.statistics import estimate
 from bed_eval.tables import with_error, with_interval
-from results import page, peers, real_tables
+from results import page, peers
 
 STARTS, BLOCK = 30, 10
 INITIAL, RESULTS = 5, 30
 KINDS = ("a", "b", "c")
-PLATES, PRICES = 8, (0.002, 0.005, 0.01, 0.02)  # a price is a share of the gap from the median row to the best
-STOPPING_TABLES = ("alkox", "fullerenes", "lnp3", "oer_plate_3496", "suzuki")
 
 
 def kept(name: str, compute: Callable[[], object]) -> list:
@@ -226,79 +223,7 @@ def ranges() -> None:
     page.table("ranges", ["Function", "`Experiment`", "BoTorch", "Random", "Minus BoTorch", "Over random"], rows)
 
 
-def plates(frame: pd.DataFrame, starts: range) -> list[list[dict[str, object]]]:
-    """For each start and after each plate, the decision's shortfall from the table's best, and its prospect."""
-    y, replays = frame["result"].to_numpy(), []
-    for start in starts:
-        experiment, answers = begun(frame, ["result"], first_rows(len(y), start)), []
-        for plate in range(PLATES):
-            for run in experiment.ask(INITIAL) if plate else []:
-                experiment.tell(run, y[run.row])
-            decision = experiment.decide()
-            answers.append(
-                {
-                    "shortfall": y.max() - y[decision.rows[0]],
-                    "prospect": decision.prospect and asdict(decision.prospect),
-                }
-            )
-        replays.append(answers)
-    return replays
-
-
-def _told_to_stop(answers: list[dict], price: float) -> int:
-    """The first plate after which the advice is to stop, or the last one."""
-    for plate, answer in enumerate(answers):
-        if answer["prospect"] and not Prospect(**answer["prospect"] | {"price": price}).worthwhile_runs:
-            return plate
-    return PLATES - 1
-
-
-def stopping(data: Path) -> None:
-    """Stopping when told to, against the fixed number of runs that is best in hindsight; and the stated chances."""
-    replays, units = [], []
-    for name in STOPPING_TABLES:
-        frame = real_tables.read(data, name)
-        replays += in_blocks(f"stopping-{name}", partial(plates, frame), STARTS)
-        units += [frame["result"].max() - frame["result"].median()] * STARTS
-    regrets = np.array([[answer["shortfall"] for answer in answers] for answers in replays]) / np.array(units)[:, None]
-    runs, rows = INITIAL * np.arange(1, PLATES + 1), []
-    for price in PRICES:
-        net = -regrets - price * runs
-        stops = np.array([_told_to_stop(answers, price * unit) for answers, unit in zip(replays, units, strict=True)])
-        told, fixed = net[np.arange(len(net)), stops], net.mean(0).argmax()
-        gap = with_interval(estimate(told - net[:, fixed]))
-        rows.append(
-            [price, f"{runs[stops].mean():.1f}", f"{told.mean():.3f}", runs[fixed], f"{net[:, fixed].mean():.3f}", gap]
-        )
-    header = [
-        "Price of a run",
-        "Runs, as told",
-        "Net utility",
-        "Best fixed runs",
-        "Its net utility",
-        "Told minus fixed",
-    ]
-    page.table("stopping", header, rows)
-
-    answers = [answer for answers in replays for answer in answers if answer["prospect"]]
-    said = np.array([answer["prospect"]["probability_right"] for answer in answers])
-    right = np.array([answer["shortfall"] <= answer["prospect"]["tolerance"] for answer in answers])
-    bins = pd.cut(said, [0, 0.3, 0.5, 0.7, 0.85, 0.95, 1], include_lowest=True)
-    rows = [
-        [
-            f"{max(span.left, 0):.0%} to {span.right:.0%}",
-            chosen.sum(),
-            f"{said[chosen].mean():.0%}",
-            f"{right[chosen].mean():.0%}",
-        ]
-        for span in bins.categories
-        if (chosen := bins == span).any()
-    ]
-    page.table("sureness", ["Stated chance", "Answers", "Their mean", "Right"], rows)
-
-
 def redraw(data: Path) -> None:
     """Ranges need no data, so they come first."""
     ranges()
     limits(data)
-    stopping(data)

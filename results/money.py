@@ -55,9 +55,8 @@ def redraw(data: Path) -> None:
         ]
         for agent in comparison.agents
     ]
-    for blind in BLIND:
-        gaps = (regret[AWARE] - regret[blind]).T
-        rows.append([f"`{AWARE}` minus `{blind}`", *(with_interval(comparison.estimate(gap)) for gap in gaps), ""])
+    gaps = (regret[AWARE] - regret["ei"]).T
+    rows.append([f"`{AWARE}` minus `ei`", *(with_interval(comparison.estimate(gap)) for gap in gaps), ""])
     page.table("money", ["Regret", *(f"After {money:g}" for money in SUMS), f"Experiments for {BUDGET:g}"], rows)
     figure, axes = page.panels(1, 1, 6.0, 3.4)
     draw(axes[0, 0], comparison)

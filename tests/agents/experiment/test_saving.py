@@ -133,3 +133,75 @@ def test_a_version_2_file_opens_whole():
     assert experiment.y[:2].tolist() == [71, 40] and experiment.frame()["size"][0] == 95
     assert str(experiment.setup.goal.limits[0]) == "size at most 120" and experiment.budget == 70
     assert experiment.ask()[0].row == 4
+
+
+def in_a_space(path):
+    start = Experiment(None, "yield", space={"heat": {"low": 30, "high": 110}}, budget=20)
+    for run in start.ask(3):
+        start.tell(run, float(run.values["heat"]))
+    start.save(path)
+    return Experiment.load(path), Experiment.load(path)
+
+
+def test_a_row_that_was_not_saved_moves_and_is_still_found(tmp_path):
+    mine, theirs = in_a_space(path := tmp_path / "e.json")
+    (run,), row = mine.ask(), theirs.tell({"heat": 55}, 5.5, new=True)
+    mine.save(path), theirs.save(path)
+    assert (run.row, row) == (3, 3) and theirs.frame()["heat"][3:].tolist() == [run.values["heat"], "55"]
+    with pytest.raises(BedError, match="row 3 was saved as row 4"):
+        theirs.tell(3, 1.0)
+    assert theirs.correct(row, 6.5) == 4 == Experiment.load(path).correct(row, 6.5)
+    assert theirs.tell(theirs.pending[0], 7.0) == 3 and theirs.y[3:].tolist() == [7, 6.5]
+
+
+def test_a_result_that_became_a_replicate_is_corrected_in_its_new_row(path):
+    first, second = Experiment.load(path), Experiment.load(path)
+    (run,) = second.ask()
+    first.tell(int(run.row), 61.0), first.save(path), second.tell(run, 620.0), second.save(path)
+    with pytest.raises(BedError, match="was saved as row 12"):
+        second.correct(int(run.row), 62.0)
+    second.correct(run, 62.0), second.save(path)
+    assert Experiment.load(path).y[[run.row, 12]].tolist() == [61, 62]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_whatever_copies_do_a_saved_row_stays_and_every_run_is_paid_once(tmp_path, seed):
+    copies, rng, told = in_a_space(path := tmp_path / "e.json"), np.random.default_rng(seed), []
+    saved = Experiment.load(path).frame()
+    for turn, copy in enumerate([*(copies[each] for each in rng.integers(2, size=14)), *copies]):
+        told.append(200.0 + turn)
+        copy.tell({"heat": rng.choice([35, 45, 100 + turn / 2])}, told[-1], new=True)
+        if rng.random() < 0.5 or turn >= 14:
+            copy.save(path)
+            before, saved = saved, Experiment.load(path).frame()
+            pd.testing.assert_frame_equal(saved[: len(before)], before)
+    assert sorted(saved["yield"][3:]) == told and Experiment.load(path).budget == 17 - len(told)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_each_copy_s_own_changes_to_the_options_survive(path, order):
+    first, second = Experiment.load(path), Experiment.load(path)
+    first.budget, first.price = 100, 0.3
+    first.tell(5, 1.0), first.save(path.with_name("backup.json"))
+    second.tolerance = 2.0
+    second.tell(3, 61.0)
+    for copy in [first, second][::order] * 2:
+        copy.save(path)
+    merged = Experiment.load(path)
+    assert (merged.budget, merged.price, merged.tolerance) == (98, 0.3, 2)
+
+
+def test_a_run_that_one_copy_withdrew_stays_withdrawn(path):
+    first = Experiment.load(path)
+    kept, withdrawn = first.ask(2)
+    first.save(path)
+    second = Experiment.load(path)
+    first.pending.remove(withdrawn.row), first.save(path), second.save(path)
+    assert Experiment.load(path).pending == [kept.row]
+
+
+def test_a_version_3_file_opens_whole():
+    experiment = Experiment.load(FIXTURES / "v3/experiment.json")
+    assert experiment.setup.goal.label == "yield - 0.1 heat" and experiment.table.shown_as_percent == ["impurity"]
+    assert experiment.y[[0, 2, 4]].tolist() == [20, 45, 47] and list(experiment.ledger.moved.values()) == [4]
+    assert experiment.decide().choices[0].mean == pytest.approx(46 - 5)
