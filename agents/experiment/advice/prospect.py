@@ -75,8 +75,11 @@ def _of_rows(knowledge: Knowledge, budget: float | None) -> Outlook:
 
     order = (np.log(costs.clip(1e-30)) - merit(ranked)[0, 0].numpy()).argsort(kind="stable")
     menu = list(dict.fromkeys([*starts, *order[(is_open & covered(costs, budget))[order]].tolist()]))[:_MENU]
-    played = _played(knowledge, ranked.narrowed(menu), merit, costs[menu], len(starts), budget) if menu else ([], [])
-    return ranked.contenders.shortfalls(), *played
+    shortfalls = ranked.contenders.shortfalls()
+    if not menu:
+        return shortfalls, [], []
+    futures, most = ranked.narrowed(menu), float(shortfalls.mean())
+    return shortfalls, *_played(knowledge, futures, merit, costs[menu], len(starts), budget, most)
 
 
 def _of_treatments(knowledge: Knowledge, budget: float | None) -> Outlook:
@@ -100,9 +103,18 @@ def _of_treatments(knowledge: Knowledge, budget: float | None) -> Outlook:
 
 
 def _played(
-    knowledge: Knowledge, futures: Futures, merit: Callable, costs: np.ndarray, first: int, budget: float | None
+    knowledge: Knowledge,
+    futures: Futures,
+    merit: Callable[..., Tensor],
+    costs: np.ndarray,
+    first: int,
+    budget: float | None,
+    most: float = np.inf,
 ) -> tuple[list[float], list[float]]:
-    """The gain and the cost after each run: the menu's `first` designs, and then the best log `merit` for its cost."""
+    """The gain and the cost after each run: the menu's `first` designs, and then the best log `merit` for its cost.
+
+    What the later runs add levels off towards the `most` that there is to gain.
+    """
     unit, task, alone = costs.max() or 1.0, copy(knowledge.pool), futures.gains()[:, 0]
     steps, limit = (HORIZON, HORIZON) if budget is None else (MOST_RUNS, min(budget / unit, MOST_RUNS))
     task.layout = replace(task.layout, budget=limit, price=1.0)  # so a step's charge is its cost
@@ -121,6 +133,8 @@ def _played(
     taken = rollout(Paths.of(task, state, offers, futures).worlds(_WORLDS, 1), rule, steps, _WORLDS)
     each = [[(part * step.alive).mean() for part in (step.expected + step.charge, step.charge)] for step in taken]
     gains, spent = np.cumsum(each, 0).T
+    later = gains - gains[0]
+    gains = gains[0] + later / (1 + later / max(most - gains[0], 1e-300))
     least = np.zeros(len(gains))  # a plan that holds a run gains no less than that run alone
     least[:first] = (alone * is_open)[0, : min(first, len(gains))]
     return np.maximum.accumulate(np.maximum(gains, least)).tolist(), (unit * spent).tolist()

@@ -116,4 +116,5 @@ class Forecast:
 
     @cached_property
     def _evenly_spaced(self) -> Tensor:
-        return torch.stack([self.quantile((node + 0.5) / _NODES) for node in range(_NODES)])
+        z = torch.special.ndtri((torch.arange(_NODES, device=self.centre.device).to(self.centre) + 0.5) / _NODES)
+        return self.warp.inverse(self.centre + z[:, None, None] * self.deviation).clamp(*self.bounds)
