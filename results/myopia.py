@@ -60,7 +60,7 @@ def rivals() -> None:
     rows = []
     for label, env, rival, episodes, metric in (
         ("Screening-v0, regret", gym.make("Screening-v0"), FUNNEL, 240, "regret"),
-        ("Trial-v0, 4 arms, net utility", gym.make("Trial-v0", **FOUR_ARMS), "binoculars:q=8", 1200, "net_utility"),
+        ("Trial-v0, 4 arms, net utility", gym.make("Trial-v0", **FOUR_ARMS), "binoculars:q=8", 800, "net_utility"),
     ):
         result = page.run(f"rivals-{env.spec.id}", env, ["edug", rival, "lookahead"], episodes)
         edug, theirs, ours = (_score(result, name, metric) for name in result.agents)

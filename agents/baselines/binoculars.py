@@ -66,14 +66,13 @@ class Binoculars(EDUG):
             return super().choose(state)
         assert self._probe is not None
         tried, finalists = self.foresight.survey(state, self.merit, q)
-        myopic, myopic_worth = self.myopic(state, finalists)
-        paths = narrowed(self.foresight, state, tried, myopic, self._sizes(state, self._probe, q)[0])
+        paths = narrowed(self.foresight, state, tried, finalists.first, self._sizes(state, self._probe, q)[0])
         _, beam, _, samples = self._sizes(state, paths.futures, q)
         runs, worth = best_batch(paths, q, beam, samples)
         offers = paths.offers.but(open=paths.offers.open & (runs > 0))
         merit = offers.gains + 1e-9 * runs * offers.gains.amax(1, keepdim=True).clamp_min(1e-200)  # a tie: most runs
         place = offers.ranked(merit)[:, :1] if self.pick == "best" else self._sampled((merit * offers.open).log())
-        return offers.only(place), worth.maximum(myopic_worth)
+        return offers.only(place), worth.maximum(self.net_gain(state, finalists.first, worth > 0))
 
     def plan(self, state: State) -> tuple[Tensor, Tensor]:
         """As any planner's, or by gradient ascent where the paper has a smooth value for a batch of points."""

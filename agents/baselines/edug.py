@@ -27,18 +27,22 @@ class EDUG(Planner):
 
     def choose(self, state: State) -> tuple[Offers, Tensor]:
         """The best design, and its net gain."""
-        return self.myopic(state, self.foresight.survey(state, self.merit)[1])
+        best = self.foresight.survey(state, self.merit)[1].first
+        return best, self.net_gain(state, best)
 
-    def myopic(self, state: State, finalists: Offers) -> tuple[Offers, Tensor]:
-        """The first of the `finalists`, and its net gain. A gain that more draws can't tell from noise counts as 0."""
-        best = finalists.map(lambda part: part[:, :1])
+    def net_gain(self, state: State, best: Offers, goes_on: Tensor | bool = False) -> Tensor:
+        """Of one design, `(B,)`. A gain that more draws can't tell from noise counts as 0.
+
+        That takes time, so it is not asked where the agent `goes_on (B,)` anyway.
+        """
         worth = best.net[:, 0]
-        doubtful = ((worth > 0) & (best.gains < _CLEAR * best.error)[:, 0]).nonzero()[:, 0]
+        is_clear = (best.gains >= _CLEAR * best.error)[:, 0]
+        doubtful = (~(is_clear | (worth <= 0) | goes_on)).nonzero()[:, 0]
         if not len(doubtful):
-            return best, worth
+            return worth
         again = self._finer.offers(state[doubtful], best[doubtful].menu, FULL)
         gains = again.gains.where(again.gains > _CLEAR * again.error, 0.0)
-        return best, worth.index_put((doubtful,), (gains - again.charges)[:, 0])
+        return worth.index_put((doubtful,), (gains - again.charges)[:, 0])
 
     @torch.no_grad()
     def score(self, state: State) -> Tensor:

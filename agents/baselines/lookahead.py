@@ -93,7 +93,7 @@ class Lookahead(EDUG):
         if steps <= 1:
             return super().choose(state)
         tried, finalists = self.foresight.survey(state, self.merit, steps)
-        myopic, myopic_worth = self.myopic(state, finalists)
+        myopic = finalists.first
         paths = narrowed(self.foresight, state, tried, myopic, effort.designs, *self._two_steps(state, tried, effort))
         if steps <= _reach(paths.futures, paths.runs.shape[2]):
             worths = optimal_worths(paths, steps)[:, 0]
@@ -101,6 +101,7 @@ class Lookahead(EDUG):
             worth = worths.gather(1, place)[:, 0]
         else:
             place, worth = self._by_rollouts(paths, effort)
+        myopic_worth = self.net_gain(state, myopic, worth > 0)
         place = place.where((worth > 0)[:, None] | (myopic_worth <= 0)[:, None], 0)
         return paths.offers.only(place), worth.maximum(myopic_worth)
 

@@ -52,6 +52,11 @@ class Offers(Batch):
         """The gain less the charges."""
         return self.gains - self.charges
 
+    @property
+    def first(self) -> Self:
+        """The first offer alone."""
+        return self.map(lambda part: part[:, :1])
+
     def only(self, picks: Tensor) -> Self:
         """The offers at the places `picks (B, Q)`."""
         return self.map(lambda part: take(part, picks))
