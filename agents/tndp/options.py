@@ -69,12 +69,13 @@ class Optimiser:
     batch_size: int = 32  # problems for each update
     pool: int | None = 48  # candidates in a training problem; None for the task's own
     horizon: int | None = 20  # the most steps in a training problem; None for the task's own
+    muon: bool = False  # Muon for the wide matrices, in place of AdamW
     learning_rate: float = 5e-3
     ramp: float = 0.02  # the share of training over which the rate rises; a cosine then brings it down
     weight_decay: float = 0.01
     max_grad_norm: float | None = 1.0
     clip_range: float = 0.2  # PPO's
-    n_epochs: int = 2  # passes over a batch, under PPO or a teacher
+    n_epochs: int = 1  # passes over a batch
     n_minibatches: int = 1  # steps of the optimiser in each pass
 
 

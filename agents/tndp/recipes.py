@@ -24,7 +24,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 _WHOLE = {"pool": None, "horizon": None, "warmup": 0.0}
 _SUMMED = _WHOLE | {"tokens": "summed", "layers": 0, "width": 64, "myopic": 0.0, "weight_decay": 0.0}
-_SUMMED |= {"batch_size": 128, "n_minibatches": 4, "learning_rate": 4e-3}
+_SUMMED |= {"batch_size": 128, "n_minibatches": 4, "learning_rate": 4e-3, "muon": True, "n_epochs": 2}
 # A few numbers decide. Many episodes cost little, so each state tries several designs.
 _OF_LABELS = _SUMMED | {"tries": 4, "explore": 0.5, "label_lambda": 0.8, "policy_coef": 0.1, "vf_coef": 0.2}
 _OF_LABELS |= {"ent_coef": 0.6}
@@ -63,7 +63,7 @@ def make_settings(task: Brief, preset: str = "default", **overrides: Any) -> Set
             raise BadOption(unknown("TNDP setting", name, names))
     head = overrides.get("head", default_head(task, preset))
     chosen = {"head": head, "stop_logit": False, "tokens": "landmarks" if isinstance(task, Mechanistic) else "paper"}
-    chosen |= {"n_minibatches": 2} if overrides.get("algo") == "ppo" else {}
+    chosen |= {"n_minibatches": 2, "n_epochs": 2} if overrides.get("algo") == "ppo" else {}
     chosen |= {} if preset == "paper" else recipe(task, head)
     if overrides.get("tokens", chosen["tokens"]) != chosen["tokens"]:
         chosen |= {"layers": 2, "gp_features": False, "hints": False, "designs": True}
@@ -99,7 +99,6 @@ def check_settings(task: Brief, settings: Settings, changed: dict[str, Any]) -> 
         "relative": (settings.tokens == "paper", "paper tokens"),
         "stop_logit": (False, "a stock algorithm"),
         "clip_range": (settings.algo == "ppo", 'algo="ppo"'),
-        "n_epochs": (settings.algo == "ppo" or settings.teacher, 'algo="ppo" or a teacher'),
         "label_lambda": (head in ("payoffs", "estimates") and not settings.exact_labels, "labels that are drawn"),
         "myopic gae_lambda": (settings.gamma or settings.teacher, "gamma above 0"),
         "teacher": (settings.myopic > settings.warmup or not settings.teacher, "myopic above warmup"),
@@ -127,7 +126,7 @@ def sizes_of(task: Task, settings: Settings) -> Sizes:
     if settings.head in ("payoffs", "estimates") and isinstance(task.utility, Labels):
         truth = task.sample_training(1, stream(0, "sizes"), None).truth
         sizes = replace(sizes, labels=task.utility.true_labels(truth).shape[1])
-    if isinstance(task, Mechanistic):
+    if isinstance(task, Mechanistic) and (settings.head == "parameters" or not _has_likelihood(task)):
         sizes = replace(sizes, parameters=task.model.prior.dim, relabellings=len(task.model.prior.relabellings))
     return sizes
 

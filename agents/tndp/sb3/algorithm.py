@@ -27,7 +27,7 @@ from bed_agents.tndp.sb3.policies import TNDPPolicy
 from bed_agents.tndp.storage import files
 from bed_agents.tndp.training.labels import measure
 from bed_agents.tndp.training.memory import fitting_batch
-from bed_agents.tndp.training.trainer import make_optimizer
+from bed_agents.tndp.training.optimizers import make_optimizer
 from bed_envs.adapters.observations import action_space, observation_space
 from bed_envs.adapters.registry import make_task, task_of
 from bed_envs.core.layout import Layout
@@ -40,7 +40,7 @@ from bed_envs.support.files import PathLike
 from bed_envs.support.seeding import stream
 
 _SETTINGS = [field.name for field in fields(Settings)]
-_FIXED = [field.name for field in fields(Architecture)]
+_FIXED = [*(field.name for field in fields(Architecture)), "muon"]
 _SAVED = ["verbose", "tensorboard_log", "completed", "ep_info_buffer", "ep_success_buffer", "_stats_window_size"]
 _SAVED += ["_episode_num", "_total_timesteps"]  # beside the card's own entries, and any attribute that a user adds
 
@@ -114,7 +114,7 @@ class TNDP(Agent, Learner):
             policy: Any = self.policy_class(self.observation_space, self.action_space, **keywords)
         self.policy = policy.to(self.device)
         chosen, reader = self.policy_kwargs.get("optimizer_class"), policy.network.reader
-        self.policy.optimizer = make_optimizer(policy.network, policy.parameters(), chosen, policy.optimizer_kwargs)
+        self.policy.optimizer = make_optimizer(self.settings, policy.parameters(), chosen, policy.optimizer_kwargs)
         self.predictor = reader.model if self.settings.head == "none" else NeuralPredictor(policy.network, self.card)
         self.learning_rate = self.settings.learning_rate
         self._seed_own_streams()

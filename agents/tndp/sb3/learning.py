@@ -17,8 +17,9 @@ from bed_agents.tndp.options import Settings
 from bed_agents.tndp.sb3.policies import TNDPPolicy
 from bed_agents.tndp.sb3.reporting import Reporter
 from bed_agents.tndp.training.collector import Transition
+from bed_agents.tndp.training.optimizers import cosine_rate
 from bed_agents.tndp.training.ranks import agree
-from bed_agents.tndp.training.trainer import Trainer, cosine_rate
+from bed_agents.tndp.training.trainer import Trainer
 from bed_envs.adapters.registry import task_of
 from bed_envs.support.errors import BedError, check_int, check_number
 from bed_envs.support.seeding import stream

@@ -26,7 +26,7 @@ def card(stored: dict[str, Any]) -> dict[str, Any]:
         now |= {"head": "parameters", "tokens": "landmarks", "teacher": now.get("myopic", 0) > 0}
         now |= {"warmup": 0.0, "horizon": None, "bf16": False, "compile": False}  # they had no effect
     elif now.get("algo") != "ppo":
-        now["n_minibatches"] = 1
+        now |= {"n_minibatches": 1, "n_epochs": 1}
     others = {name: value for name, value in stored.items() if name != "prior"}
     return others | {"version": 3, "settings": now, "sizes": stored.get("prior", {})}
 

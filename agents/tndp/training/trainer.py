@@ -5,7 +5,7 @@ import os
 import shutil
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from typing import Any
 
@@ -19,32 +19,13 @@ from bed_agents.tndp.training.collector import Collector, Rollout, Transition
 from bed_agents.tndp.training.labels import Labels
 from bed_agents.tndp.training.losses import losses
 from bed_agents.tndp.training.memory import KEPT_BYTES, token_bytes
+from bed_agents.tndp.training.optimizers import cosine_rate
 from bed_agents.tndp.training.ranks import average
 from bed_envs.core.task import Task
 from bed_envs.support.errors import BedError
 from bed_envs.support.seeding import stream, uniform
 
 _FEWEST_EPISODES = 16
-
-
-def make_optimizer(
-    network: Network,
-    parameters: Iterable[Tensor] | None = None,
-    kind: Callable[..., torch.optim.Optimizer] | None = None,
-    keywords: Mapping[str, Any] | None = None,
-) -> torch.optim.Optimizer:
-    """An optimiser of `parameters`, by default the network's. AdamW without weight decay is the paper's Adam."""
-    settings = network.settings
-    own = {} if kind else {"weight_decay": settings.weight_decay, "fused": True}
-    options = {"lr": settings.learning_rate, **own, **(keywords or {})}
-    return (kind or torch.optim.AdamW)(parameters or network.parameters(), **options)
-
-
-def cosine_rate(peak: float, ramp: float, progress: float, start: float = 0.0) -> float:
-    """A rate that rises until `progress` is `ramp`, times a cosine that falls from 1 at `start` to 0 at 1."""
-    rise = min(0.1 + 0.9 * progress / ramp, 1.0) if ramp else 1.0
-    along = max(progress - start, 0.0) / (1 - start) if start < 1 else 0.0
-    return peak * rise * (1 + math.cos(math.pi * along)) / 2
 
 
 def has_compiler(device: torch.device) -> bool:
@@ -73,7 +54,7 @@ class Trainer:
             self.forward, acting = torch.compile(network, dynamic=False), lambda inputs: _copied(graphed(inputs))
         self._kept: list[Outputs] = []
         self.kept_bytes, self.tokens = KEPT_BYTES, TOKENS if self.device.type == "cpu" else 10 * TOKENS
-        one_pass = settings.algo == "reinforce" and settings.n_minibatches == settings.tries == 1
+        one_pass = settings.n_epochs == settings.n_minibatches == settings.tries == 1
         if one_pass and not (self.compiled or settings.teacher or network.reader.is_static):
             acting = self._act_and_keep
         self.collector = Collector(task, network, acting)
@@ -101,7 +82,7 @@ class Trainer:
             return None
         rate = cosine_rate(settings.learning_rate, settings.ramp, progress) if rate is None else rate
         update_learning_rate(self.optimizer, rate)
-        for _ in range(settings.n_epochs if settings.algo == "ppo" or settings.taught(progress) else 1):
+        for _ in range(settings.n_epochs):
             for passes, states in self._minibatches(rollout, rng):
                 figures = self._gradient(passes, states, progress)
                 self.optimizer.step()

@@ -182,7 +182,7 @@ def test_in_a_box_gradient_ascent_beats_many_candidates():
         ("Trial-v0", {"pool": 10}),
         ("Dosing-v0", {"pool": 10}),
         ("Dosing-v0", {"hindsight_coef": 1.0}),
-        ("TopK-v0", {"n_epochs": 4}),
+        ("TopK-v0", {"explore": 0.5}),
         ("TopK-v0", {"head": "payoffs"}),
     ],
 )
