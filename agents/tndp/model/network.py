@@ -98,12 +98,13 @@ class Network(nn.Module):
         summary = plan = tokens.first if self.trunk is None else self.trunk.believe(tokens, inputs)
         belief = self._predict(summary, tokens, inputs)
         if self.trunk is not None:
-            plan = self.trunk.plan(summary, self._digest(belief), tokens, inputs)
+            seen = summary if self.free_head is None else summary.detach()  # a density's gradient would swamp it
+            plan = self.trunk.plan(seen, self._digest(belief), tokens, inputs)
         value = self.value_head(plan)[:, 0]
         at_stake, error = torch.zeros_like(value), torch.ones_like(value)
-        if self.settings.head == "estimates":  # the head gives the log of the final loss, which may be tiny
+        if self.settings.head == "estimates":  # the head gives the log of the final loss over the present one
             at_stake = belief.var.detach().mean(1) / self.unit
-            final = value.clamp(-15, 5).exp()
+            final = at_stake * value.clamp(-15, 15).exp()
             value, error = at_stake - final, final.detach()
         elif self.settings.head == "payoffs":  # stopping turns on the sign of a small value
             value = 0.3 * value

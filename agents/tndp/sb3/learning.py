@@ -1,6 +1,7 @@
 """Stable-Baselines3's `learn` over TNDP's trainer: budgets, schedules, callbacks and logs."""
 
 import time
+from copy import copy
 from typing import Any, Self
 
 import numpy as np
@@ -67,7 +68,11 @@ class Learner(BaseAlgorithm):
         if reset_num_timesteps:
             self.seconds, self.completed = 0.0, (0, 0.0)
         limit = None if minutes is None else self.seconds + 60 * check_number("minutes", minutes, 1e-9)
-        total_timesteps, hooks = self._setup_learn(steps, callback, reset_num_timesteps, tb_log_name)
+        env, self.env = self.env, copy(self.env)
+        vars(self.env)["reset"] = dict  # the env is never stepped, and with no likelihood it can't yet be reset
+        total_timesteps = self._setup_learn(steps, None, reset_num_timesteps, tb_log_name)[0]
+        self.env = env
+        hooks = self._init_callback(callback)
         self._restart = _share(self.completed[0], total_timesteps) if limit is None else self.completed[1] / limit
         hooks.on_training_start(locals(), globals())
         wants_locals = callback is not None and getattr(callback, "reads_locals", True)

@@ -29,6 +29,8 @@ def losses(network: Network, outputs: Outputs, labels: Labels, progress: float) 
         objective = clipped_objective(log_ratio.clamp_max(5), labels.advantage, settings.clip_range)
     else:  # the gradient of Eq. 10, except for designs that earlier minibatches have left far behind
         objective = log_ratio.clamp(-1, 1) * labels.advantage
+    if labels.tried.dim() == 3 and not settings.taught(progress):  # a narrow density drifts, unless it is held
+        objective = objective + log_prob
     each = (labels.scatter / (2 * belief.var) - belief.log_density(labels.values)) * labels.weight  # Eq. 7
     miss = (outputs.value - outputs.at_stake - labels.value_target) / outputs.error
     parts = {
