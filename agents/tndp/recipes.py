@@ -48,7 +48,8 @@ def recipe(task: Brief, head: str) -> dict[str, Any]:
         taught = _OF_PARAMETERS | {"n_minibatches": max(2 * task.layout.horizon // 3, 1)}
         return taught if _has_likelihood(task) else taught | {"teacher": False, "myopic": 0.0}
     if head != "outcomes":
-        return _OF_LABELS | {"exact_labels": _is_exact(task)}
+        # Every result improves an estimate, so its immediate gain is a good guide, with little noise.
+        return _OF_LABELS | {"exact_labels": _is_exact(task), "myopic": 0.7 if head == "estimates" else 0.0}
     if _has_gp(task):
         return dict(_FROM_THE_GP)
     return {} if has_targets(task) or task.layout.continuous else dict(_FROM_HINTS)
