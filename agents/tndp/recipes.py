@@ -28,6 +28,8 @@ _SUMMED |= {"batch_size": 128, "n_minibatches": 4, "learning_rate": 4e-3, "muon"
 # A few numbers decide. Many episodes cost little, so each state tries several designs.
 _OF_LABELS = _SUMMED | {"tries": 4, "explore": 0.5, "label_lambda": 0.8, "policy_coef": 0.1, "vf_coef": 0.2}
 _OF_LABELS |= {"ent_coef": 0.6}
+# Every result improves an estimate, so once the head has learned a little, the immediate gain is a good guide.
+_OF_ESTIMATES = _OF_LABELS | {"warmup": 0.1, "myopic": 0.7}
 # The whole posterior decides, and takes long to learn. A teacher is ready at once.
 _OF_PARAMETERS = _WHOLE | {"teacher": True, "myopic": 0.9, "policy_coef": 1.0, "n_epochs": 3}
 # Outcomes decide. The network starts as the rule of the task's own posterior, and corrects it.
@@ -48,8 +50,7 @@ def recipe(task: Brief, head: str) -> dict[str, Any]:
         taught = _OF_PARAMETERS | {"n_minibatches": max(2 * task.layout.horizon // 3, 1)}
         return taught if _has_likelihood(task) else taught | {"teacher": False, "myopic": 0.0}
     if head != "outcomes":
-        # Every result improves an estimate, so its immediate gain is a good guide, with little noise.
-        return _OF_LABELS | {"exact_labels": _is_exact(task), "myopic": 0.7 if head == "estimates" else 0.0}
+        return (_OF_ESTIMATES if head == "estimates" else _OF_LABELS) | {"exact_labels": _is_exact(task)}
     if _has_gp(task):
         return dict(_FROM_THE_GP)
     return {} if has_targets(task) or task.layout.continuous else dict(_FROM_HINTS)
@@ -91,7 +92,7 @@ def check_settings(task: Brief, settings: Settings, changed: dict[str, Any]) -> 
         "hints": (summed and not layout.continuous and not is_model, "summed tokens, and a pool that is no ModelTask"),
         "exact_labels": (_is_exact(task) and not settings.hints, "an exact posterior, and no hints"),
         "hindsight_coef": (layout.ranks, "a ranking"),
-        "teacher": (_has_likelihood(task) and not summed, "a model with a likelihood, and landmark tokens"),
+        "teacher": (_has_likelihood(task), "a model with a likelihood"),
         "explore": (settings.tries > 1, "tries above 1"),
         "bf16": (settings.layers, "layers of attention"),
     }

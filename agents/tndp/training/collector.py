@@ -27,6 +27,7 @@ from bed_envs.support.seeding import uniform
 
 Stacked = TypeVar("Stacked", bound=Batch)
 _LEAST_IN_A_BOX = 0.03  # the least advantage that matters, as a share of `Outputs.error`
+_OUTSIDE = 2.0  # the advantage that a point loses for each unit outside the box
 
 
 class Rollout(NamedTuple):
@@ -196,7 +197,7 @@ class Collector:
 
     def _credit(self, labels: Labels, steps: _Tried, progress: float) -> Labels:
         """The labels with what the policy and the value should learn. The last state has no action."""
-        settings, share = self.settings, steps.share
+        settings, share, in_a_box = self.settings, steps.share, steps.tried.dim() == 4
         if settings.taught(progress):
             target, advantage = steps.reward[..., 0], torch.ones_like(share)
         else:
@@ -208,8 +209,11 @@ class Collector:
             elif settings.baseline and advantage is worth:
                 advantage = advantage - steps.value[..., None]
             if settings.baseline:
-                least = _LEAST_IN_A_BOX if steps.tried.dim() == 4 else 1e-8
-                advantage = standardised(advantage / steps.error[..., None], share, least)
+                advantage = standardised(
+                    advantage / steps.error[..., None], share, _LEAST_IN_A_BOX if in_a_box else 1e-8
+                )
+            if in_a_box:  # all points outside act alike, so nothing else would bring the policy back
+                advantage = advantage - _OUTSIDE * (steps.tried.abs() - 1).clamp(0, 1).sum(3)
         acted = {"tried": steps.tried, "share": share, "log_prob": steps.log_prob}
         acted |= {"advantage": advantage, "value_target": target - steps.at_stake}
         return replace(labels, **{name: torch.cat([part, 0 * part[:, :1]], 1) for name, part in acted.items()})
