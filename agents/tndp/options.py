@@ -1,12 +1,18 @@
 """TNDP's settings, grouped by job."""
 
 from dataclasses import dataclass, fields
+from typing import Annotated, Any, Literal
 
-from bed_envs.support.errors import BedError, check_choice, check_flag, check_int, check_number
+from pydantic import Field, create_model
+
+from bed_envs.support.errors import BedError, check_choice
+from bed_envs.support.files import validated
 
 TOKENS, HEADS = ["paper", "summed", "landmarks"], ["outcomes", "payoffs", "estimates", "parameters"]
 OUTLOOKS = ["trial", "assays", "ranking", "treatments"]  # the tokens of stored weights whose head is "none"
-_SHARES = ("gamma", "gae_lambda", "label_lambda", "warmup", "myopic", "explore", "ramp")
+Count = Annotated[int, Field(ge=1, le=100_000)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Weight = Annotated[float, Field(ge=0, le=1e30)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,11 +30,11 @@ class Architecture:
 
     head: str = "outcomes"  # what it predicts: designs' "outcomes", "payoffs", "estimates" or a model's "parameters"
     tokens: str = "paper"  # how it reads: "paper", "summed" or "landmarks"
-    width: int = 32
-    layers: int = 2  # of attention; summed tokens need none
-    heads: int = 4
-    feedforward: int = 64
-    embedder_depth: int = 2
+    width: Count = 32
+    layers: Annotated[int, Field(ge=0, le=1000)] = 2  # of attention; summed tokens need none
+    heads: Count = 4
+    feedforward: Count = 64
+    embedder_depth: Count = 2
     norm_first: bool = True
     designs: bool = True  # the network sees the design columns; without them it fits any number of columns
     relative: bool = True  # paper tokens: also x - x* and the log of its length, and a flag on targets
@@ -45,20 +51,20 @@ class Objective:
     REINFORCE, on whole discounted returns, is `baseline=False, gae_lambda=1, myopic=0`.
     """
 
-    algo: str = "reinforce"
-    gamma: float = 0.99
-    gae_lambda: float = 0.0
+    algo: Literal["reinforce", "ppo"] = "reinforce"
+    gamma: Share = 0.99
+    gae_lambda: Share = 0.0
     baseline: bool = True  # subtract a learned value, and normalise the advantages
-    tries: int = 1  # designs that are run and valued in each state, of which the episode goes on with one
-    explore: float = 0.0  # the share of steps that go on with a random design, which falls to a tenth of this
-    policy_coef: float = 0.3
-    vf_coef: float = 0.5
-    ent_coef: float = 0.0  # at the start; it falls to 0
-    hindsight_coef: float = 0.0  # rankings: cross-entropy towards the rows that would have improved the top k
+    tries: Count = 1  # designs that are run and valued in each state, of which the episode goes on with one
+    explore: Share = 0.0  # the share of steps that go on with a random design, which falls to a tenth of this
+    policy_coef: Weight = 0.3
+    vf_coef: Weight = 0.5
+    ent_coef: Weight = 0.0  # at the start; it falls to 0
+    hindsight_coef: Weight = 0.0  # rankings: cross-entropy towards the rows that would have improved the top k
     exact_labels: bool = False  # learn to predict the task's exact posterior, in place of one drawn truth
-    label_lambda: float = 1.0  # below 1, a label leans on the network's own later predictions, which has less noise
-    warmup: float = 0.15  # the share of training that fits the predictor (and any hindsight loss) on random designs
-    myopic: float = 0.5  # until this share of training, the policy learns from immediate gains
+    label_lambda: Share = 1.0  # below 1, a label leans on the network's own later predictions, which has less noise
+    warmup: Share = 0.15  # the share of training that fits the predictor (and any hindsight loss) on random designs
+    myopic: Share = 0.5  # until this share of training, the policy learns from immediate gains
     teacher: bool = False  # those gains come from a model's particles, and not from the network's own prediction
 
 
@@ -66,17 +72,17 @@ class Objective:
 class Optimiser:
     """The batches, and the steps taken on them."""
 
-    batch_size: int = 32  # problems for each update
-    pool: int | None = 48  # candidates in a training problem; None for the task's own
-    horizon: int | None = 20  # the most steps in a training problem; None for the task's own
+    batch_size: Count = 32  # problems for each update
+    pool: Count | None = 48  # candidates in a training problem; None for the task's own
+    horizon: Count | None = 20  # the most steps in a training problem; None for the task's own
     muon: bool = False  # Muon for the wide matrices, in place of AdamW
-    learning_rate: float = 5e-3
-    ramp: float = 0.02  # the share of training over which the rate rises; a cosine then brings it down
-    weight_decay: float = 0.01
-    max_grad_norm: float | None = 1.0
-    clip_range: float = 0.2  # PPO's
-    n_epochs: int = 1  # passes over a batch
-    n_minibatches: int = 1  # steps of the optimiser in each pass
+    learning_rate: Weight = 5e-3
+    ramp: Share = 0.02  # the share of training over which the rate rises; a cosine then brings it down
+    weight_decay: Weight = 0.01
+    max_grad_norm: Weight | None = 1.0
+    clip_range: Weight = 0.2  # PPO's
+    n_epochs: Count = 1  # passes over a batch
+    n_minibatches: Count = 1  # steps of the optimiser in each pass
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,19 +98,12 @@ class Settings(Machine, Optimiser, Objective, Architecture):
     """Everything that shapes a TNDP and its training. Each field is a keyword of `TNDP(...)`."""
 
     def __post_init__(self) -> None:
-        check_choice("algo", self.algo, ["reinforce", "ppo"])
+        vars(self).update(validated(_Checked, vars(self), "A TNDP setting", advice=""))
         if not (self.head == "none" and self.tokens in OUTLOOKS):
             check_choice("head", self.head, HEADS)
             check_choice("tokens", self.tokens, TOKENS)
-        for field in fields(self):
-            value = getattr(self, field.name)
-            if field.type is bool:
-                check_flag(field.name, value)
-            elif field.type is int or (field.type == int | None and value is not None):
-                may_be_none = field.name == "layers" and self.tokens == "summed"
-                check_int(field.name, value, 0 if may_be_none else 1, 100_000)
-            elif field.type is float or (field.type == float | None and value is not None):
-                check_number(field.name, value, 0, 1 if field.name in _SHARES else 1e30)
+        if not (self.layers or self.tokens == "summed"):
+            raise BedError('layers=0 needs tokens="summed".')
         if self.layers and self.width % self.heads:
             raise BedError(f"width={self.width} must be a multiple of heads={self.heads}.")
         if not (self.designs or self.gp_features or self.hints):
@@ -113,3 +112,7 @@ class Settings(Machine, Optimiser, Objective, Architecture):
     def taught(self, progress: float) -> bool:
         """Whether the teacher chooses the designs at this share of training."""
         return self.teacher and self.warmup <= progress < self.myopic
+
+
+_TYPES: dict[str, Any] = {field.name: (field.type, ...) for field in fields(Settings)}
+_Checked = create_model("Settings", **_TYPES)

@@ -1,5 +1,6 @@
 """From a task and a preset to TNDP's settings."""
 
+from collections.abc import Collection
 from dataclasses import fields, replace
 from typing import Any
 
@@ -35,6 +36,7 @@ _OF_PARAMETERS = _WHOLE | {"teacher": True, "myopic": 0.9, "policy_coef": 1.0, "
 # Outcomes decide. The network starts as the rule of the task's own posterior, and corrects it.
 _FROM_THE_GP = {"gp_features": True, "warmup": 0.0, "pool": 96, "learning_rate": 2e-3}
 _FROM_HINTS = _SUMMED | {"hints": True, "designs": False, "width": 32, "gae_lambda": 0.7, "ent_coef": 0.02}
+_FROM_HINTS |= {"batch_size": 64}
 
 
 def default_head(task: Brief, preset: str) -> str:
@@ -74,45 +76,44 @@ def make_settings(task: Brief, preset: str = "default", **overrides: Any) -> Set
         ours = {name: value for name, value in ours.items() if name not in ("layers", "bf16")}
     if task.layout.can_stop:  # it stops by its value
         ours.pop("vf_coef", None)
-    settings = Settings(**chosen | ours | overrides)
-    check_settings(
-        task, settings, {name: value for name, value in overrides.items() if (chosen | ours).get(name) != value}
-    )
+    defaults = chosen | ours
+    if overrides.get("hints"):
+        defaults["exact_labels"] = False
+    settings = Settings(**defaults | overrides)
+    changed = [name for name, value in overrides.items() if defaults.get(name) != value]
+    check_settings(task, settings, ["head", "tokens", *changed])
     return settings
 
 
-def check_settings(task: Brief, settings: Settings, changed: dict[str, Any]) -> None:
-    """Refuse settings that can't work on a task, and any of the `changed` ones that would have no effect."""
+def check_settings(task: Brief, settings: Settings, changed: Collection[str]) -> None:
+    """Refuse any of the `changed` settings that would have no effect, and settings that can't work on a task."""
     layout, is_model, head = task.layout, isinstance(task, Mechanistic), settings.head
     summed, of_outcomes = settings.tokens == "summed", head == "outcomes"
-    needs = {
-        "head": (head in (default_head(task, "default"), "parameters" if is_model else "outcomes"), "another task"),
-        "tokens": (settings.tokens != ("landmarks" if of_outcomes else "paper"), "another head"),
-        "gp_features": (_has_gp(task) and settings.tokens == "paper", "paper tokens, and a GP for a ranking or for x*"),
-        "hints": (summed and not layout.continuous and not is_model, "summed tokens, and a pool that is no ModelTask"),
-        "exact_labels": (_is_exact(task) and not settings.hints, "an exact posterior, and no hints"),
-        "hindsight_coef": (layout.ranks, "a ranking"),
-        "teacher": (_has_likelihood(task), "a model with a likelihood"),
-        "explore": (settings.tries > 1, "tries above 1"),
-        "bf16": (settings.layers, "layers of attention"),
-    }
-    effects = {
-        "heads feedforward norm_first": (settings.layers, "layers of attention"),
-        "relative": (settings.tokens == "paper", "paper tokens"),
-        "stop_logit": (False, "a stock algorithm"),
-        "clip_range": (settings.algo == "ppo", 'algo="ppo"'),
-        "label_lambda": (head in ("payoffs", "estimates") and not settings.exact_labels, "labels that are drawn"),
-        "myopic gae_lambda": (settings.gamma or settings.teacher, "gamma above 0"),
-        "teacher": (settings.myopic > settings.warmup or not settings.teacher, "myopic above warmup"),
-        "pool": (_cuts_pools(task), "a task that can draw smaller pools"),
-    }
-    defaults = Settings()
-    unmet = [(name, need) for name, (met, need) in needs.items() if getattr(settings, name) and not met]
-    for names, (met, need) in effects.items():
-        unmet += [(name, need) for name in names.split() if name in changed and not met]
-    for name, need in unmet:
-        if name in needs or changed[name] != getattr(defaults, name):
-            raise BedError(f"{name}={getattr(settings, name)} has no effect here, on {task.env_id}. It needs {need}.")
+    heads = default_head(task, "default"), "parameters" if is_model else "outcomes"
+    drawn_labels = head in ("payoffs", "estimates") and not settings.exact_labels
+    needs = [
+        (["head"], head in heads, "another task"),
+        (["tokens"], settings.tokens != ("landmarks" if of_outcomes else "paper"), "another head"),
+        (["gp_features"], _has_gp(task) and settings.tokens == "paper", "paper tokens, and a task with a GP"),
+        (["relative"], settings.tokens == "paper", "paper tokens"),
+        (["hints"], summed and not (layout.continuous or is_model), "summed tokens, and a pool that is no ModelTask"),
+        (["heads", "feedforward", "norm_first", "bf16"], settings.layers, "layers of attention"),
+        (["exact_labels"], _is_exact(task) and not settings.hints, "an exact posterior, and no hints"),
+        (["label_lambda"], drawn_labels, "labels that are drawn"),
+        (["hindsight_coef"], layout.ranks, "a ranking"),
+        (["teacher"], _has_likelihood(task) and settings.myopic > settings.warmup, "a likelihood, and myopic > warmup"),
+        (["explore"], settings.tries > 1, "tries above 1"),
+        (["clip_range"], settings.algo == "ppo", 'algo="ppo"'),
+        (["myopic", "gae_lambda"], settings.gamma or settings.teacher, "gamma above 0"),
+        (["pool"], _cuts_pools(task), "a task that can draw smaller pools"),
+    ]
+    for names, is_met, need in needs:
+        for name in sorted({*names} & {*changed}):
+            value = getattr(settings, name)
+            if not is_met and (name in ("head", "tokens") or value != getattr(Settings, name)):
+                raise BedError(f"{name}={value} has no effect here, on {task.env_id}. It needs {need}.")
+    if settings.stop_logit and "stop_logit" in changed:
+        raise BedError("stop_logit=True has no effect here: it is for a stock algorithm, and TNDP stops by its value.")
     if of_outcomes and (layout.result_shape or (summed and has_targets(task))):
         raise BedError('head="outcomes" needs results of one number, and with summed tokens a decision about rows.')
     if layout.can_stop and not settings.vf_coef:

@@ -164,7 +164,7 @@ class Network(nn.Module):
         elif self.prediction_head is not None:
             queries = tokens.queries if self.trunk is None else tokens.queries + summary[:, None]
             shift, spread = self.prediction_head(queries).unbind(-1)
-            centre, scale, _ = inputs.anchor.unbind(-1)
+            centre, scale = inputs.anchor[..., :2].unbind(-1)
             mean, sd = centre + scale * shift, scale * (0.01 + softplus(spread + 0.525))  # the factor is 1 at 0
         else:
             mean = sd = summary[:, :0]

@@ -150,7 +150,7 @@ class TNDP(Agent, Learner):
             if value != getattr(self.settings, name):
                 settings = replace(self.settings, **{name: value})
                 if self.env is not None and name not in _FIXED and settings.head != "none":
-                    check_settings(task_of(self.env), settings, {name: value})
+                    check_settings(task_of(self.env), settings, [name])
                 self.settings = settings
         else:
             super().__setattr__(name, value)

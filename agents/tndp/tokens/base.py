@@ -37,7 +37,7 @@ class Inputs(Batch):
     context: Tensor  # (E, G)
     mask: Tensor  # (B, C), the results that each state has
     clock: Tensor  # (B, K), such as the steps left and the price
-    anchor: Tensor  # (B, Q, 3): the mean, deviation and logit that the heads correct
+    anchor: Tensor  # (B, Q, 3): the mean, deviation and logit that the heads correct; with hints, also the gain
     rows: Tensor  # (B, P), of the pool
     available: Tensor  # (B, P)
 

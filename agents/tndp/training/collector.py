@@ -97,22 +97,25 @@ class Collector:
                 break
             if teacher is None:
                 tried, share = self._choose(rng, state, inputs, outputs, 1 if warming else settings.tries, straying)
-                run, taught_gain = tried, None
+                run, credited = tried, None
             else:
-                tried, share, taught_gain = teacher.choose(state, outputs.policy)
+                tried, share, credited = teacher.choose(state, outputs.policy)
                 run = tried[:, :1]
             count, before, acts = run.shape[1], outputs, (state.steps_left[:, None] > 0) & (not warming)
             action = (inputs.rows.gather(1, run) if run.dim() == 2 else run.clamp(-1, 1)).flatten(0, 1)
             state, charge, length = self._run(_repeated(state, count), copies(truth, count), action)
+            expected = inputs.anchor[..., 3].gather(1, run) if settings.hints else None
             inputs, outputs = self.eyes.look(state)
             decision, after = self._decide(state, outputs)
             reward = self._gain(before, outputs, after - worth.repeat_interleave(count), state) - charge
+            if expected is not None:  # it has the reward's mean, and none of its noise
+                credited = (expected.flatten() * state.history_mask[:, -1] - charge).view(-1, count)
             goes_on = (state.steps_left > 0) & ((outputs.value > 0) | (not self.task.layout.can_stop))
             step = _Tried(
                 tried=tried,
                 share=share * acts,
                 log_prob=before.policy.log_prob(tried),
-                reward=(reward.view(-1, count) if taught_gain is None else taught_gain).float() / unit,
+                reward=(reward.view(-1, count) if credited is None else credited).float() / unit,
                 later=(outputs.value * goes_on).view(-1, count),
                 length=length.view(-1, count),
                 goes_on=goes_on[::count],
