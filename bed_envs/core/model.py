@@ -14,7 +14,7 @@ from bed_envs.core.layout import MAX_MAGNITUDE, Layout
 from bed_envs.core.parts import Values
 from bed_envs.core.prior import Prior
 from bed_envs.core.state import Belief, take
-from bed_envs.support.densities import compact, log_density
+from bed_envs.support.densities import compact, log_density, on_device
 from bed_envs.support.distributions import quantile, seeded, validation
 from bed_envs.support.errors import BedError
 from bed_envs.support.seeding import stream
@@ -51,14 +51,15 @@ def moments(values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     centre = take(values, weights.argmax(1, keepdim=True)).mT
     offsets = values.mT.contiguous() - centre
     shift = (offsets * weights[:, None]).sum(2, keepdim=True)
-    return (centre + shift)[..., 0], ((offsets - shift).square() * weights[:, None]).sum(2)
+    return (centre + shift)[..., 0], offsets.sub_(shift).square_().mul_(weights[:, None]).sum(2)
 
 
 def systematic(weights: Tensor, count: int, offset: float) -> Tensor:
     """The rows `(B, count)` that systematic resampling of `weights (B, S)` keeps."""
-    levels = (torch.arange(count, device=weights.device) + offset) / count
     total = weights.cumsum(1)
-    return torch.searchsorted(total, levels * total[:, -1:]).clamp_max(weights.shape[1] - 1)
+    first_after = (total * (count / total[:, -1:])).add_(1 - offset).long().clamp_(0, count)  # the level past each row
+    passed = first_after.new_zeros(len(weights), count + 1).scatter_add_(1, first_after, torch.ones_like(first_after))
+    return passed[:, :-1].cumsum(1).clamp_max_(weights.shape[1] - 1)
 
 
 def pick(points: Tensor, rows: Tensor) -> Tensor:
@@ -215,7 +216,8 @@ class Model:
         )
         return self.fault(
             f"gives the result {result} at the design [{design}] no chance under any of {among}"
-            f"{' that fit the earlier results' * (len(y) > 1)}. Check the result, or widen the prior or the noise."
+            f"{' that fit the earlier results' * (len(y) > 1)}, so it is impossible. "
+            "Check the result, or widen the prior or the noise."
         )
 
     def _each(self, values: Values, x: Tensor, y: Tensor, count: int) -> Tensor:
@@ -236,7 +238,7 @@ class Model:
         seed = int(noise.double().sum() * 2**24)
         with seeded(seed, x.device):  # for those who call `Distribution.sample`
             if self.likelihood is not None:
-                return self._outcomes(_with_axes(values, 2), x, 1).sample()[:, :, 0].float()
+                return on_device(self._outcomes(_with_axes(values, 2), x, 1), x.device).sample()[:, :, 0].float()
             y = self._run(values, x, stream(seed, "simulator", device=x.device))
         if y.shape != noise.shape:
             raise self.fault(f"gave results of shape {tuple(y.shape[2:])}, and earlier of {self.result_shape}.")

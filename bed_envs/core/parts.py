@@ -1,13 +1,15 @@
 """The independent parts of a prior. Each maps some free real coordinates to the values of its named parameters."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributions import Categorical, Distribution, Independent, Normal, VonMises, biject_to, constraints
+from torch import distributions as td
+from torch.distributions import Categorical, Distribution, Independent, VonMises, biject_to, constraints
+from torch.nn.functional import logsigmoid
 
 from bed_envs.support.densities import ends_of, log_density, on_device, support_of
 from bed_envs.support.distributions import seeded
@@ -94,8 +96,8 @@ class Continuous(Part):
 
     def log_density(self, free: Tensor) -> Tensor:
         """With the Jacobian. Near the end of a range, only float64 tells a value from the end itself."""
-        if isinstance(self.distribution, Normal):
-            return self._total(log_density(self.distribution, free), free)
+        if formula := _FREE_DENSITIES.get(type(self.distribution)):
+            return self._total(formula(self.distribution, free), free)
         value = self.bijection(wide := free.double())
         stretch = self.bijection.log_abs_det_jacobian(wide, value)
         return (self._total(log_density(self.distribution, value), free) + self._total(stretch, free)).float()
@@ -106,6 +108,37 @@ class Continuous(Part):
 
     def _free(self, value: Tensor) -> Tensor:
         return self.bijection.inv(value).nan_to_num(0.0, _EDGE, -_EDGE)
+
+
+class Shares(Continuous):
+    """A Dirichlet. It has torch's stick-breaking coordinates, and keeps each share contiguous, which is faster."""
+
+    distribution: td.Dirichlet
+
+    def __init__(self, name: str, distribution: td.Dirichlet) -> None:
+        self.is_sharp = bool(distribution.concentration.amax() > 1000)
+        super().__init__(name, distribution)
+
+    def values(self, free: Tensor) -> Values:
+        """The shares."""
+        return {self.name: self._logs(free).clamp_min(-80).exp()}
+
+    def log_density(self, free: Tensor) -> Tensor:
+        """The Jacobian is the product of the shares. Large counts need float64."""
+        counts = self.distribution.concentration.double()
+        constant = counts.sum(-1).lgamma().sum() - counts.lgamma().sum()
+        logs = self._logs(free.double() if self.is_sharp else free)
+        return (self._total(counts.to(logs) * logs, free) + constant).float()
+
+    @staticmethod
+    def _logs(free: Tensor) -> Tensor:
+        """The logs of the shares, `(..., K)` for `free (..., K - 1)`."""
+        logs, rest = [], torch.zeros_like(free[..., 0])
+        for place, coordinate in enumerate(free.unbind(-1)):
+            odds = coordinate - math.log(free.shape[-1] - place)
+            logs.append(rest + logsigmoid(odds))
+            rest = logs[-1] - odds
+        return torch.stack([*logs, rest]).movedim(0, -1)
 
 
 class Discrete(Part):
@@ -179,7 +212,7 @@ def part_of(name: str, distribution: Distribution) -> Part:
     if support is constraints.one_hot:
         return Rows({name: torch.eye(inner.event_shape[0])}, Categorical(inner.probs))  # type: ignore[attr-defined]
     if not support.is_discrete:
-        return Continuous(name, distribution)
+        return Shares(name, distribution) if type(distribution) is td.Dirichlet else Continuous(name, distribution)
     if inner.event_shape:
         raise BedError(f"The prior's {type(inner).__name__} ties several counts together. Give a table of its draws.")
     return Discrete(name, inner)
@@ -210,6 +243,20 @@ def numbers_of(what: str, cells: Any) -> Tensor:
             f"{what} must be finite numbers, but has {float(numbers[*place])}{f' at {place}' * bool(place)}."
         )
     return numbers
+
+
+def _log_half_normal(distribution: td.HalfNormal, free: Tensor) -> Tensor:
+    scaled = free - distribution.scale.log()
+    return scaled - (2 * scaled).exp() / 2 + math.log(2 / math.pi) / 2
+
+
+# The log density of the free coordinates, where it has a closed form: several times faster than the general way.
+_FREE_DENSITIES: dict[type, Callable[[Any, Tensor], Tensor]] = {
+    td.Normal: log_density,
+    td.LogNormal: lambda distribution, free: log_density(distribution.base_dist, free),
+    td.Uniform: lambda _, free: 2 * logsigmoid(free) - free,
+    td.HalfNormal: _log_half_normal,
+}
 
 
 def _is_angle(distribution: Distribution) -> bool:

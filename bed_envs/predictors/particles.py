@@ -2,25 +2,31 @@
 
 import math
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 from torch import Tensor
+from torch.nn.functional import threshold_
 
 from bed_envs.core.model import Draws, Model, chunk_size, name_of, pick, systematic
-from bed_envs.core.prior import FAR, by_coordinate
 from bed_envs.core.state import Batch, State
+from bed_envs.predictors.moves import Chains, Moves
 from bed_envs.predictors.recall import Recall
 from bed_envs.support.errors import check_int
-from bed_envs.support.seeding import integers, normal, stream, uniform
+from bed_envs.support.seeding import stream, uniform
 
 MAX_PARTICLES = 100_000
 RESAMPLE_BELOW = 0.5  # the effective share of the particles under which they are resampled and moved
 TEMPER_TO = 0.25  # a result is taken in stages, none of which leaves a smaller effective share than this
 MAX_STAGES = 50
-SUSPICIOUS = 12  # stages; a result that needs more may show that the particles had lost the truth
+RUGGED = 0.45  # the share of the particles that leapt, under which the posterior may have peaks that the particles miss
+SURPRISE, SLACK = 4.0, 0.5  # nats: the most `strain`, with one more for each coordinate; what each result takes off it
+FEW_COORDINATES = 3
+CROWDS = (4, False), (16, False)  # the tries: how many times the particles, and whether all results come at once
+CROWDS_FOR_FEW = (32, True), (32, False)
 DISAGREEMENT = 5.0  # nats, between two estimates of one log evidence
-ACCEPTANCE = 0.3  # the rate at which the size of the moves aims
+_LEAST = -40.0  # a log weight that counts for nothing
 
 
 class CollapseWarning(UserWarning):
@@ -35,7 +41,10 @@ class _Swarm(Batch):
     log_weights: Tensor  # (G, S), normalised
     log_joint: Tensor  # (G, S), the log prior plus the log likelihood of the results taken in whole
     log_evidence: Tensor  # (G,)
-    stride: Tensor  # (G,), the typical move as a share of the distance between two particles
+    stride: Tensor  # (G,), the typical step as a share of the distance between two particles
+    one_peak: Tensor  # (G,), as for `Chains`
+    fit: Tensor  # (G,), the share of the particles that leapt after the last resampling
+    strain: Tensor  # (G,), how far recent results have lowered the fit to the earlier ones, which is 0 on average
 
 
 class Particles:
@@ -43,7 +52,8 @@ class Particles:
 
     The draws are a function of the history and `seed` alone, so a result that tells nothing pays nothing. Recent
     answers are kept: a state that follows one of them costs one update, and any other is worked up from the prior.
-    `moves` is the number of Metropolis moves after each resampling; by default twice the parameters, and at least 8.
+    `moves` is the number of local moves after a resampling, where draws from a fitted mixture are seldom accepted. By
+    default it is twice the parameters, and at least 8.
     """
 
     label = "particle posterior"
@@ -60,111 +70,127 @@ class Particles:
         """The posterior of each episode's parameters. It needs no `targets`."""
         swarm = self._recall(state)
         log_posterior = swarm.log_joint - swarm.log_evidence[:, None]
-        return Draws.of(swarm.coordinates.mT, swarm.log_weights.exp(), log_posterior.clamp_min(-1e30))
+        return Draws.of(swarm.coordinates.mT, _weights(swarm.log_weights), log_posterior.clamp_min(-1e30))
 
-    def _from_prior(self, device: torch.device) -> _Swarm:
-        points = self.model.prior.sample(self.n_particles, stream(self.seed, "particles")).to(device)[None]
+    def _from_prior(self, device: torch.device, times: int = 1, *salt: int) -> _Swarm:
+        count = times * self.n_particles
+        points = self.model.prior.sample(count, stream(self.seed, "particles", *salt)).to(device)[None]
         log_prior = self.model.prior.log_density(points)
-        even = torch.full_like(log_prior, -math.log(self.n_particles))
-        return _Swarm(points.mT, even, log_prior, log_prior.new_zeros(1), log_prior.new_full((1,), 0.5))
+        even, zero = torch.full_like(log_prior, -math.log(count)), log_prior.new_zeros(1)
+        tuning = {"stride": zero + 0.5, "one_peak": zero == 0, "fit": zero + 1, "strain": zero}
+        return _Swarm(points.mT, even, log_prior, log_evidence=zero, **tuning)
 
     def _update_all(self, swarm: _Swarm, x: Tensor, y: Tensor) -> _Swarm:
-        results = torch.cat([x, y.reshape(*x.shape[:2], -1)], 2)
-        size = chunk_size(self.n_particles * x.shape[1], x.device)
+        size = chunk_size(self.n_particles, x.device)
         parts = [slice(start, start + size) for start in range(0, len(x), size)]
-        return _Swarm.cat([self._update(swarm[rows].map(torch.clone), results[rows]) for rows in parts])
+        return _Swarm.cat([self._update(swarm[rows], x[rows], y[rows]) for rows in parts])
 
-    def _apart(self, results: Tensor) -> tuple[Tensor, Tensor]:
-        shape = self.model.result_shape
-        x, y = results.split([results.shape[2] - math.prod(shape), math.prod(shape)], 2)
-        return x, y.reshape(*x.shape[:2], *shape)
+    def _update(self, before: _Swarm, x: Tensor, y: Tensor) -> _Swarm:
+        """Take in the last of the results `y (G, C)` at `x (G, C, D)`, and start afresh where a mode may be lost.
 
-    def _update(self, swarm: _Swarm, results: Tensor) -> _Swarm:
-        """Take in the last of `results (G, C, D + 1)`.
-
-        Where that was a struggle, all the results are also taken in at once, from the prior, and the swarm that
-        explains them better is kept.
+        That is so if results keep drawing the particles away from what the earlier ones favoured. With few coordinates,
+        where more particles can cover the prior, it is also so if there were more peaks than a mixture could fit.
         """
-        swarm, stages = self._temper(swarm, results, known=results.shape[1] - 1)
-        doubtful = (stages > SUSPICIOUS).nonzero()[:, 0]
-        if not len(doubtful):
-            return swarm
-        fresh = self._from_prior(results.device)[torch.zeros_like(doubtful)]
-        fresh, fresh_stages = self._temper(fresh, results[doubtful], known=0)
-        lead = fresh.log_evidence - swarm.log_evidence[doubtful]
-        if (lead.abs() > DISAGREEMENT).any() or (fresh_stages == MAX_STAGES).any():
-            self._warn("a result lay far from all of them, and a second try from the prior did not confirm the first")
-        return swarm.put(doubtful[lead > 0], fresh[lead > 0])
+        dim = self.model.prior.dim
+        swarm, worst_fit, height = self._temper(before.map(torch.clone), x, y, known=y.shape[1] - 1)
+        expected = _height(before) + before.strain - SLACK
+        swarm.strain[:] = (expected - height).clamp_min(0)
+        doubtful = (swarm.strain > SURPRISE + dim) | ((worst_fit < RUGGED) & (dim <= FEW_COORDINATES))
+        for row in doubtful.nonzero():
+            swarm = swarm.put(row, self._afresh(swarm[row], x[row], y[row], float(expected[row])))
+        return swarm
 
-    def _temper(self, swarm: _Swarm, results: Tensor, known: int) -> tuple[_Swarm, Tensor]:
+    def _afresh(self, best: _Swarm, x: Tensor, y: Tensor, expected: float) -> _Swarm:
+        """One episode's results again from the prior, with more particles, until the earlier ones fit as `expected`.
+
+        The crowd is believed unless the swarm before it explains the results far better.
+        """
+        dim, count = self.model.prior.dim, y.shape[1]
+        for times, at_once in CROWDS_FOR_FEW if dim <= FEW_COORDINATES else CROWDS:
+            times = max(min(times, MAX_PARTICLES // self.n_particles), 1)
+            crowd = self._from_prior(x.device, times, count).map(torch.clone)
+            for known, end in [(0, count)] if at_once else pairwise(range(count + 1)):
+                crowd = self._temper(crowd, x[:, :end], y[:, :end], known)[0]
+            lead = float(crowd.log_evidence - best.log_evidence)
+            if lead > -DISAGREEMENT:
+                best = self._thinned(crowd)
+                last = self.model.log_likelihood(best.coordinates.mT, x[:, -1:], y[:, -1:])
+                if expected - float(_height(best.but(log_joint=best.log_joint - last))) < SURPRISE + dim:
+                    return best
+        if abs(lead) > DISAGREEMENT:
+            self._warn("a result lay far from all of them, and further tries from the prior gave other answers")
+        return best.but(strain=torch.zeros_like(best.strain))
+
+    def _temper(self, swarm: _Swarm, x: Tensor, y: Tensor, known: int) -> tuple[_Swarm, Tensor, Tensor]:
         """Raise the likelihood of all but the `known` first results to a power that goes from 0 to 1.
 
-        Returns the new swarm, for which the old one is used up, and the stages `(G,)` that each episode took.
+        Returns the new swarm, for which the old one is used up; the least `fit (G,)` before or after any resampling;
+        and the mean log density `(G,)` of the prior and the known results.
         """
-        x, y = self._apart(results)
-        news = self.model.log_likelihood(swarm.coordinates.mT, x[:, known:], y[:, known:])
+        size = chunk_size(swarm.log_joint.shape[1] * (y.shape[1] - known) * 2, x.device)
+        parts = zip(swarm.coordinates.mT.split(size), x[:, known:].split(size), y[:, known:].split(size), strict=True)
+        news = torch.cat([self.model.log_likelihood(*part) for part in parts])
         self._check_explained(swarm.log_weights + news, x, y)
-        power, rows = torch.zeros_like(x[:, 0, 0]), torch.arange(len(y), device=y.device)
-        stages = torch.zeros_like(rows)
+        power, rows = torch.zeros_like(swarm.fit), torch.arange(len(y), device=y.device)
+        worst_fit = torch.ones_like(power)
         for stage in range(MAX_STAGES):
-            stages[rows], left = stage + 1, 1 - power[rows]
-            rise = left if stage == MAX_STAGES - 1 else _largest_rise(swarm.log_weights[rows], news[rows], left)
-            log_weights = swarm.log_weights[rows] + rise[:, None] * news[rows]
-            gained = log_weights.logsumexp(1)
+            left, log_weights, theirs = 1 - power[rows], swarm.log_weights[rows], news[rows]
+            rise, share = _largest_rise(log_weights, theirs, left, force=stage == MAX_STAGES - 1)
+            log_weights = log_weights.addcmul_(rise[:, None], theirs)
+            gained = _log_sum(log_weights)
             swarm.log_weights[rows] = log_weights - gained[:, None]
             swarm.log_evidence[rows] += gained
             power[rows] = torch.where(rise < left, power[rows] + rise, 1.0)
-            if len(rows := rows[(_effective_share(log_weights) < RESAMPLE_BELOW) | (power[rows] < 1)]):
-                rng = stream(self.seed, "moves", y.shape[1], stage)
-                moved, news[rows] = self._rejuvenate(swarm[rows], news[rows], power[rows], results[rows], known, rng)
-                swarm = swarm.put(rows, moved)
+            if len(rows := rows[(share < RESAMPLE_BELOW) | (rise < left)]):
+                moves = Moves(self.model, known, news.shape[1], self.moves, (self.seed, y.shape[1], stage), x.device)
+                fit_before = swarm.fit[rows]
+                self._rejuvenate(swarm, news, rows, moves, power[rows, None], x[rows], y[rows])
+                worst_fit[rows] = worst_fit[rows].minimum(fit_before).minimum(swarm.fit[rows])
             if not len(rows := rows[power[rows] < 1]):
                 break
-        return replace(swarm, log_joint=swarm.log_joint + news), stages
+        return swarm.but(log_joint=swarm.log_joint + news), worst_fit, _height(swarm)
 
     def _rejuvenate(
-        self, swarm: _Swarm, news: Tensor, power: Tensor, results: Tensor, known: int, rng: torch.Generator
-    ) -> tuple[_Swarm, Tensor]:
-        """Resample, and then move each particle along the differences between others (differential evolution)."""
-        model, count, (x, y) = self.model, self.n_particles, self._apart(results)
-        rows = systematic(swarm.log_weights.exp(), count, float(uniform(rng, 1)))
-        points = others = pick(swarm.coordinates.mT, rows)
-        log_joint, news, stride = swarm.log_joint.gather(1, rows), news.gather(1, rows), swarm.stride
-        log_prior, moved = model.prior.log_density(points), torch.zeros_like(news, dtype=torch.bool)
-        for pair, length, jump, threshold in zip(*self._luck(rng, points.device), strict=True):
-            first, second = (pick(others, partner.expand(len(points), -1)) for partner in pair)
-            proposal = points + stride[:, None, None] * length * (first - second) + jump
-            proposed_prior = model.prior.log_density(proposal)
-            sane = (proposed_prior - log_prior).abs() < FAR  # the likelihood never sees absurd parameters
-            proposal = _where(sane, proposal, points)
-            each = model.log_prob(model.outcomes(proposal, x), y[:, :, None])
-            proposed_joint, proposed_news = proposed_prior + each[:, :known].sum(1), each[:, known:].sum(1)
-            accept = sane & (proposed_joint - log_joint + power[:, None] * (proposed_news - news) > threshold)
-            points, log_prior = _where(accept, proposal, points), torch.where(accept, proposed_prior, log_prior)
-            log_joint, news = torch.where(accept, proposed_joint, log_joint), torch.where(accept, proposed_news, news)
-            stride = (stride * (2 * (accept.float().mean(1) - ACCEPTANCE)).exp()).clamp(1e-4, 1.5)
-            moved |= accept
-        distinct = (moved[:, 1:] | (rows.diff(dim=1) > 0)).float().mean(1).amin()
-        if distinct < 0.1 or _effective_share(swarm.log_weights).amin() * count < 3:
+        self, swarm: _Swarm, news: Tensor, rows: Tensor, moves: Moves, power: Tensor, x: Tensor, y: Tensor
+    ) -> None:
+        """Resample and move the episodes `rows`, in place. They leap, and those of which few could also walk."""
+        count, offset = moves.count, float(uniform(stream(self.seed, "resampling", *moves.key[1:]), 1))
+        weights = _weights(swarm.log_weights[rows])
+        kept = systematic(weights, count, offset)
+        points = pick(swarm.coordinates[rows].mT, kept)
+        copies = count * weights.square().sum(1)  # of a typical particle
+        chains = Chains(
+            coordinates=points.mT,
+            log_joint=swarm.log_joint[rows].gather(1, kept),
+            news=news[rows].gather(1, kept),
+            log_prior=self.model.prior.log_density(points),
+            log_proposal=torch.zeros_like(weights),
+            moved=torch.zeros_like(weights),
+            enough=1 - (0.4 / copies.clamp_min(3)).sqrt(),  # those that stay then add about 0.4 to the variance
+            stride=swarm.stride[rows],
+            one_peak=swarm.one_peak[rows],
+            power=power,
+            x=x,
+            y=y,
+        )
+        swarm.fit[rows] = moves(chains)
+        distinct = chains.moved[:, 1:].maximum(kept.diff(dim=1).clamp_max(1)).mean(1).amin()
+        if distinct < 0.1 or copies.amax() > count / 3:
             self._warn("they descend from too few ancestors")
-        even = torch.full_like(log_joint, -math.log(count))
-        return _Swarm(points.mT, even, log_joint, swarm.log_evidence, stride), news
+        swarm.coordinates[rows], swarm.log_joint[rows], news[rows] = chains.coordinates, chains.log_joint, chains.news
+        swarm.log_weights[rows], swarm.stride[rows] = -math.log(count), chains.stride
+        swarm.one_peak[rows] = chains.one_peak
 
-    def _luck(self, rng: torch.Generator, device: torch.device) -> list[Tensor]:
-        """The random numbers of all the moves. Episodes share them, so that none depends on the rest of its batch.
-
-        A move changes one block of coordinates or all of them. A tenth of the moves are a random walk at any scale up
-        to the prior's, which can leave a subspace that the particles have fallen into.
-        """
-        prior, shape = self.model.prior, (self.moves, self.n_particles)
-        blocks = torch.cat([prior.blocks, torch.ones_like(prior.blocks)])
-        changed = by_coordinate(blocks[integers(rng, len(blocks), *shape)])
-        walks = uniform(rng, *shape, 1) < 0.1
-        length = changed * ~walks * (0.7 * normal(rng, *shape, 1)).exp()
-        reach = walks * 10 ** uniform(rng, *shape, 1, low=-3, high=0)
-        jump = changed * reach * prior.sd * normal(rng, self.moves, prior.dim, self.n_particles).mT
-        pairs = integers(rng, self.n_particles, self.moves, 2, self.n_particles)
-        return [part.to(device) for part in (pairs, length, jump, uniform(rng, *shape).log())]
+    def _thinned(self, swarm: _Swarm) -> _Swarm:
+        """A swarm of `n_particles`, from one that may have more."""
+        if swarm.log_joint.shape[1] == self.n_particles:
+            return swarm
+        kept = systematic(_weights(swarm.log_weights), self.n_particles, 0.5)
+        return swarm.but(
+            coordinates=pick(swarm.coordinates.mT, kept).mT,
+            log_weights=torch.full_like(kept, -math.log(self.n_particles), dtype=torch.float32),
+            log_joint=swarm.log_joint.gather(1, kept),
+        )
 
     def _check_explained(self, log_weights: Tensor, x: Tensor, y: Tensor) -> None:
         if (lost := log_weights.amax(1) == -math.inf).any():
@@ -179,24 +205,40 @@ class Particles:
         )
 
 
-def _where(condition: Tensor, these: Tensor, others: Tensor) -> Tensor:
-    """Points `(G, S, P)` by a `condition (G, S)`, with each coordinate contiguous."""
-    return torch.where(condition[:, None], these.mT, others.mT).mT
+def _weights(log_weights: Tensor) -> Tensor:
+    """Normalised `log_weights` as weights. None is denormal, which would be slow, and the impossible get 0."""
+    return threshold_(log_weights.clamp_min(_LEAST - 1).exp_(), math.exp(_LEAST), 0.0)
+
+
+def _log_sum(log_weights: Tensor) -> Tensor:
+    """`logsumexp` over S, without denormal numbers."""
+    top = log_weights.amax(1)
+    return (log_weights - top[:, None]).clamp_min_(_LEAST).exp_().sum(1).log() + top
+
+
+def _height(swarm: _Swarm) -> Tensor:
+    """The mean `log_joint`, `(G,)`."""
+    return (_weights(swarm.log_weights) * swarm.log_joint.clamp_min(-1e30)).sum(1)
 
 
 def _effective_share(log_weights: Tensor) -> Tensor:
-    """The effective sample size over S, `(...)`, of unnormalised `log_weights (..., S)`."""
-    weights = (log_weights - log_weights.amax(-1, keepdim=True)).clamp_min(-40).exp()
-    return weights.sum(-1).square() / weights.square().sum(-1) / weights.shape[-1]
+    """The effective sample size over S, `(G,)`, of unnormalised `log_weights (G, S)`, which are used up."""
+    weights = log_weights.sub_(log_weights.amax(1, keepdim=True)).clamp_min_(_LEAST).exp_()
+    return weights.sum(1).square() / weights.square_().sum(1) / weights.shape[1]
 
 
-def _largest_rise(log_weights: Tensor, news: Tensor, left: Tensor) -> Tensor:
-    """The largest rise in power `(G,)`, up to `left`, that keeps the effective share at `TEMPER_TO`."""
-    whole = _effective_share(log_weights + left[:, None] * news) >= TEMPER_TO
-    if whole.all():
-        return left
-    log_share = torch.full_like(left, -64.0)
+def _largest_rise(log_weights: Tensor, news: Tensor, left: Tensor, force: bool) -> tuple[Tensor, Tensor]:
+    """The largest rise in power `(G,)`, up to `left`, that keeps the effective share at `TEMPER_TO`.
+
+    Also the share that all that is `left` would give. With `force`, the rise is all that is left.
+    """
+    share = _effective_share(log_weights.addcmul(left[:, None], news))
+    rows = (share < TEMPER_TO).nonzero()[:, 0]
+    if force or not len(rows):
+        return left, share
+    log_weights, news = log_weights[rows], left[rows, None] * news[rows]
+    log_part = torch.full_like(left[rows], -64.0)
     for step in (32, 16, 8, 4, 2, 1, 0.5, 0.25):  # bisection
-        rise = left * (log_share + step).exp()
-        log_share = log_share + step * (_effective_share(log_weights + rise[:, None] * news) >= TEMPER_TO)
-    return torch.where(whole, left, left * log_share.exp())
+        tried = log_weights.addcmul((log_part + step).exp()[:, None], news)
+        log_part += step * (_effective_share(tried) >= TEMPER_TO)
+    return left.index_put((rows,), left[rows] * log_part.exp()), share

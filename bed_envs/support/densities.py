@@ -3,13 +3,13 @@
 import math
 from collections.abc import Callable
 from typing import Any
-from weakref import ReferenceType
 
 import torch
 from torch import Tensor
 from torch import distributions as td
 from torch.distributions import Distribution, Transform, constraints
 from torch.distributions.constraints import Constraint
+from torch.distributions.transforms import _InverseTransform
 
 _TAIL = -12.0  # below this, erfc leaves float32
 _LEAST_LOG_MASS = -700.0  # of a tail, below which float64 can't tell
@@ -28,13 +28,15 @@ def on_device(part: Any, device: torch.device, dtype: torch.dtype = torch.float3
         return compact(part).to(device, dtype if part.is_floating_point() else part.dtype).expand(part.shape)
     if isinstance(part, list):
         return [on_device(each, device, dtype) for each in part]
-    if isinstance(part, ReferenceType):  # a transform's inverse, which it makes again when asked
-        return None
     if not isinstance(part, Distribution | Transform):
         return part
+    if isinstance(part, td.MixtureSameFamily):  # it can't sample unless its weights have its whole batch shape
+        part = part.expand(part.batch_shape)
     clone = object.__new__(type(part))
-    vars(clone).update({name: on_device(value, device, dtype) for name, value in vars(part).items()})
-    vars(clone)["_validate_args"] = False
+    fields = vars(part) | {"_validate_args": False}
+    if isinstance(part, Transform) and not isinstance(part, _InverseTransform):
+        fields["_inv"] = None  # its inverse points back at it, and is made again when asked for
+    vars(clone).update({name: on_device(value, device, dtype) for name, value in fields.items()})
     return clone
 
 

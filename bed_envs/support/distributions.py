@@ -13,10 +13,11 @@ from torch.distributions import (
     Distribution,
     Independent,
     MultivariateNormal,
+    Normal,
     constraints,
 )
 
-from bed_envs.support.densities import OWN_FORMULAS, by_scipy, ends_of, log_density, log_tail, support_of
+from bed_envs.support.densities import OWN_FORMULAS, by_scipy, ends_of, log_density, log_tail, on_device, support_of
 from bed_envs.support.errors import BedError
 from bed_envs.support.seeding import integers
 
@@ -70,8 +71,12 @@ class Censored(Distribution):
     def log_prob(self, value: Tensor) -> Tensor:
         """The base's log density inside, and the log of the mass beyond at an end."""
         log_prob = log_density(self.base, value)
-        for end, side in ((self.low, 1), (self.high, -1)):
-            if (clipped := value == end).any():
+        at_low, at_high = value == self.low, value == self.high
+        ends = [(at_low, 1), (at_high, -1)]
+        if isinstance(self.base, Normal):  # by symmetry, both tails take one pass
+            ends = [(at_low | at_high, 1 - 2.0 * at_high)]  # type: ignore[list-item]
+        for clipped, side in ends:
+            if clipped.any():
                 log_prob = torch.where(clipped, log_tail(self.base, value, side), log_prob)
         outside = (value < self.low) | (value > self.high)
         return log_prob.masked_fill(outside, -math.inf) if outside.any() else log_prob
@@ -185,4 +190,4 @@ def sample_at(distribution: Distribution, level: Tensor) -> Tensor:
         return quantile(distribution, level.clamp(1e-6, 1 - 1e-6), thorough=False).float()
     except NotImplementedError:
         with seeded(int(level.flatten()[0] * 2**24), level.device):
-            return distribution.sample().float()
+            return on_device(distribution, level.device).sample().float()

@@ -23,9 +23,10 @@ END = 15.249238  # the logit of the slider's last position, 1 - 2^-22
 def worth(theta: dict[str, Tensor], basket: Tensor) -> Tensor:
     """(sum of alpha_i z_i^rho)^(1 / rho) for a `basket (..., 3)`."""
     logs = basket.clamp_min(1e-30).log().masked_fill(basket <= 0, -1e4)
-    powers = ((theta["rho"] * log).clamp_min(-60).exp() for log in logs.unbind(-1))
-    first, second, third = (share * power for share, power in zip(theta["alpha"].unbind(-1), powers, strict=True))
-    return ((first + second + third).log() / theta["rho"]).clamp_min(-60).exp()
+    rho, total = theta["rho"], logs.new_zeros(())
+    for share, log in zip(theta["alpha"].unbind(-1), logs.unbind(-1), strict=True):
+        total = torch.addcmul(total, share, (rho * log).clamp_min(-60).exp())
+    return (total.log() / rho).clamp_min(-60).exp()
 
 
 def rating(theta: dict[str, Tensor], baskets: Tensor) -> Censored:

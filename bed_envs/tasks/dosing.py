@@ -25,7 +25,7 @@ def concentration(logs: Tensor, hours: Tensor | float) -> Tensor:
     """The concentration after the test dose, for `logs (..., 3)` of the absorption and elimination rates and volume."""
     ka, ke, volume = logs.exp().unbind(-1)
     gap = (ka - ke).abs().clamp_min(1e-6)
-    return TEST_DOSE / volume * ka / gap * (-torch.minimum(ka, ke) * hours).exp() * -(-gap * hours).expm1()
+    return -TEST_DOSE / volume * ka / gap * (-torch.minimum(ka, ke) * hours).exp() * (-gap * hours).expm1()
 
 
 def assay(logs: Tensor, time: Tensor) -> Normal:

@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 def signal(sources: Tensor, sensor: Tensor) -> Normal:
     """The log intensity at `sensor (..., 2)` of `sources (..., 2, 2)`: a background and two inverse squares."""
     east, north = sources[..., 0] - sensor[..., :1], sources[..., 1] - sensor[..., 1:]
-    first, second = (1e-4 + east.square()).addcmul(north, north).reciprocal().unbind(-1)
-    return Normal((0.1 + first + second).log(), 0.5)
+    first, second = torch.addcmul(east.new_tensor(1e-4), east, east).addcmul_(north, north).unbind(-1)
+    return Normal(torch.addcdiv(east.new_tensor(0.1), first + second, first * second).log(), 0.5)
 
 
 class LocationFinding(ModelTask):

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor
 
 from bed_envs.core.model import Draws, Model, checked, chunk_size, moments
@@ -14,8 +13,6 @@ from bed_envs.core.protocols import Predictor
 from bed_envs.core.state import Belief, State, Truth
 from bed_envs.core.utility import Utility
 from bed_envs.support.errors import BedError
-
-Valuation = Callable[[Tensor], Tensor]  # weights (B, R, S) that sum to 1, to the best expected utilities (B, R)
 
 
 @dataclass(frozen=True)
@@ -28,17 +25,13 @@ class Forecast(Draws):
 
 @dataclass(frozen=True, eq=False)
 class ParameterUtility(Utility):
-    """A utility of (decision, parameters). A subclass gives `choose`, `realised` and `valuation`."""
+    """A utility of (decision, parameters). A subclass gives `choose` and `realised`."""
 
     model: Model
 
     @abstractmethod
     def choose(self, draws: Draws) -> tuple[Tensor, Tensor]:
         """The best decision and its expected utility `(B,)`."""
-
-    @abstractmethod
-    def valuation(self, points: Tensor, draws: Draws) -> Valuation:
-        """What reweighting `points (B, S, P)`, an even sample of `draws`, would be worth, up to a constant."""
 
     def targets(self, state: State) -> Tensor:
         """No designs, `(B, 0, D)`: the belief is about the parameters."""
@@ -141,17 +134,8 @@ class Information(ParameterUtility):
         """The log likelihood of the true parameters, less the log evidence."""
         return self._log_likelihood(self.true_values(truth), state)[:, 0] - decision
 
-    def valuation(self, points: Tensor, draws: Draws) -> Valuation:
-        """Minus the entropy of the weights."""
-        return negative_entropy
-
     def _log_likelihood(self, values: Values, state: State) -> Tensor:
         return self.model.log_likelihood_of(values, state.history_x, state.history_y, state.history_mask)
-
-
-def negative_entropy(weights: Tensor) -> Tensor:
-    """The sum of w ln w over the last axis."""
-    return (weights * weights.clamp_min(1e-30).log()).sum(-1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -178,12 +162,6 @@ class Estimate(Labelled):
     def realised(self, decision: Tensor, state: State, truth: Truth) -> Tensor:
         """Minus the mean squared error."""
         return -(decision - self.true_labels(truth)).square().mean(1)
-
-    def valuation(self, points: Tensor, draws: Draws) -> Valuation:
-        """The squared move of the mean, whose expectation is the fall in variance."""
-        values = self.labels(points)
-        centred = values - values.mean(1, keepdim=True)
-        return lambda weights: (weights @ centred).square().mean(2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -218,20 +196,9 @@ class Choice(Labelled):
         """The payoff under the true parameters."""
         return self._payoffs(decision[:, None], self.true_values(truth))[:, 0, 0]
 
-    def valuation(self, points: Tensor, draws: Draws) -> Valuation:
-        """The largest expected payoff."""
-        return best_of(self.labels(points).mT)
-
     def _payoffs(self, options: Tensor, values: Values) -> Tensor:
         """`(B, K, S)` for `options (B or 1, K, ...)` and `values (B, S, ...)`."""
         first = next(iter(values.values()))
         parameters = self.model.prior.in_form({name: value[:, None] for name, value in values.items()})
         shape = len(first), options.shape[1], first.shape[1]
         return checked(self.payoff, shape, options.to(first.device)[:, :, None], parameters)
-
-
-def best_of(payoffs: Tensor) -> Valuation:
-    """The valuation of a choice among options with `payoffs (B, K, S)`, less that of the option that leads now."""
-    leader = payoffs.mean(2).argmax(1)
-    advantage = payoffs - payoffs[torch.arange(len(payoffs), device=payoffs.device), leader][:, None]
-    return lambda weights: (weights @ advantage.mT).amax(2)

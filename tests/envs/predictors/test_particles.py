@@ -150,5 +150,5 @@ def test_a_mode_that_was_lost_is_found_again():
 
     task = task_of(Normal(1.0, 0.6), reading, n_particles=100)  # the first result leaves no particle at -1
     assert (task.predictor(history([0], [1])).points > 0).all()
-    with pytest.warns(CollapseWarning):
+    with warnings.catch_warnings(action="error"):
         assert moments(task, history([0, 1], [1, -1]))[0].item() == pytest.approx(-1, abs=0.01)
