@@ -153,9 +153,7 @@ class Experiment(Bookkeeping):
     @property
     def knowledge(self) -> Knowledge:
         """The models of the results so far."""
-        knowledge = self._knowledge(self.setup, self.ledger, self.pool)
-        knowledge.ledger = self.ledger  # the same results, and perhaps other pending rows
-        return knowledge
+        return self._knowing(self.ledger)
 
     @property
     def agent(self) -> Agent:
@@ -196,8 +194,9 @@ class Experiment(Bookkeeping):
         rows = [ledger.handle(next(added) if pick.row is None else pick.row) for pick in picks]
         ledger.pending += rows
         ledger.screening |= {row for row, pick in zip(rows, picks, strict=True) if pick.is_cheap}
-        self.ledger, self._shortfall = ledger, (ledger, batch.why_fewer(len(rows), n))
-        return explaining.suggestions(self.knowledge, rows)
+        why_fewer, found = batch.why_fewer(len(rows), n), explaining.suggestions(self._knowing(ledger), rows)
+        self.ledger, self._shortfall = ledger, (ledger, why_fewer)
+        return found
 
     @torch.no_grad()
     def decide(self) -> Decision:
@@ -250,6 +249,11 @@ class Experiment(Bookkeeping):
         self._pool, self._knowledge = LastCall(Designs), LastCall(Knowledge, _results_key)
         self._shortfall: tuple[object, list[str]] = None, []  # the ledger after a short batch, and why it was short
         self.pool  # noqa: B018
+
+    def _knowing(self, ledger: Ledger) -> Knowledge:
+        knowledge = self._knowledge(self.setup, ledger, self._pool(self.setup, ledger.table))
+        knowledge.ledger = ledger  # the same results, and perhaps other pending rows
+        return knowledge
 
     def _shared(self, same: Names) -> list[str]:
         names = self.table.select(same)

@@ -18,6 +18,7 @@ from bed_agents.planning.foresight import Offers
 from bed_agents.planning.paths import Paths
 from bed_agents.planning.rollout import rollout
 from bed_envs.core.futures import Futures, Menu, in_turn
+from bed_envs.data.space.space import distinct
 from bed_envs.predictors.gp.futures import explained_shares, gaussian_futures
 from bed_envs.predictors.gp.improvement import log_expected_improvement
 from bed_envs.predictors.table.futures import BestMean, Contenders, Ranked, best_value, deviations
@@ -54,20 +55,13 @@ def expected_gains(knowledge: Knowledge, rows: list[int]) -> list[float]:
 
 
 def _of_rows(knowledge: Knowledge, budget: float | None) -> Outlook:
-    pool, setup, agent = knowledge.pool, knowledge.setup, TableEI(knowledge.pool)
-    pending = [] if setup.cheap else knowledge.ledger.pending[:MOST_RUNS]
-    picks = [] if pending or setup.cheap else list(Batch(knowledge, agent, 0, budget, []).picks(1))
-    first = pool.design_of[pending + [pick.row for pick in picks if pick.row is not None]]
-    points, new = [pick.point for pick in picks if pick.point is not None], pool.runs.only([])
-    if setup.space:
-        new = setup.runs_at(np.vstack([*points, near_the_best(knowledge, np.random.default_rng(0), {})[:_NEAR]]))
-    ranked, places = _ranked(knowledge, np.concatenate([first, _hopeful(knowledge)]), new.only(new.allowed))
-
-    designs, size = ranked.menu.rows[0].numpy(), ranked.menu.rows.shape[1]
-    sampled = ~pool.marks(np.arange(len(pool.design_of))) & pool.runs.allowed
-    is_open = np.where(designs < 0, True, (pool.marks(knowledge.blank) | sampled)[designs])
-    costs = np.concatenate([pool.runs.costs[designs[designs >= 0]], new.costs[new.allowed]])
-    starts = list(dict.fromkeys([*places[: len(first)].tolist(), *[size - int(new.allowed.sum())] * len(points)]))
+    pool, agent = knowledge.pool, TableEI(knowledge.pool)
+    first, new, starts_new = _first_runs(knowledge, agent, budget)
+    ranked, places = _ranked(knowledge, np.concatenate([first, _hopeful(knowledge)]), new)
+    designs = ranked.menu.rows[0, : ranked.menu.rows.shape[1] - len(new.x)].numpy()
+    starts = [len(designs)] if starts_new else list(dict.fromkeys(places[: len(first)].tolist()))
+    can_run = pool.marks(knowledge.blank) | (pool.runs.allowed & ~pool.marks(np.arange(len(pool.design_of))))
+    is_open, costs = np.append(can_run[designs], new.allowed), np.append(pool.runs.costs[designs], new.costs)
 
     def merit(futures: Ranked) -> Tensor:
         logs = agent.merit(futures.contenders.posterior, futures.belief, futures.bar - futures.contenders.lift)
@@ -80,6 +74,22 @@ def _of_rows(knowledge: Knowledge, budget: float | None) -> Outlook:
         return shortfalls, [], []
     futures, most = ranked.narrowed(menu), float(shortfalls.mean())
     return shortfalls, *_played(knowledge, futures, merit, costs[menu], len(starts), budget, most)
+
+
+def _first_runs(knowledge: Knowledge, agent: TableEI, budget: float | None) -> tuple[np.ndarray, Runs, bool]:
+    """The designs that are pending or would be suggested; new runs of a space; and whether the first of those is."""
+    pool, setup = knowledge.pool, knowledge.setup
+    pending = [] if setup.cheap else knowledge.ledger.pending[:MOST_RUNS]
+    picks = [] if pending or setup.cheap else list(Batch(knowledge, agent, 0, budget, []).picks(1))
+    first = pool.design_of[pending + [pick.row for pick in picks if pick.row is not None]]
+    if not setup.space:
+        return first, pool.runs.only([]), False
+    points = [pick.point for pick in picks if pick.point is not None]
+    runs = setup.runs_at(distinct(np.vstack([*points, near_the_best(knowledge, np.random.default_rng(0), {})])))
+    in_pool = {x.tobytes(): design for design, x in enumerate(pool.runs.x)}
+    designs = np.array([in_pool.get(x.tobytes(), -1) for x in runs.x], int)
+    new = runs.only(np.flatnonzero(runs.allowed & (designs < 0))[:_NEAR])
+    return (designs[:1], new, False) if points and designs[0] >= 0 else (first, new, bool(points))
 
 
 def _of_treatments(knowledge: Knowledge, budget: float | None) -> Outlook:

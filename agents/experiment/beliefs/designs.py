@@ -38,7 +38,7 @@ class Designs(Brief):
         in_order = np.sort(first)  # the table's own, so that a tie goes to the earlier row
         design = np.searchsorted(in_order, first)[design.ravel()]
         self.runs = every.only(in_order)._replace(allowed=np.bincount(design, every.allowed) > 0)
-        self.design_of, self.x = design[: len(table)], torch.tensor(self.runs.x)
+        self.design_of, self.x = design[: len(table)], torch.from_numpy(self.runs.x)
         if target is None and setup.top > len(first):
             raise BedError(f"top={setup.top} is above the table's {len(first)} distinct designs. Ask for fewer.")
         self.layout = Layout(

@@ -47,7 +47,7 @@ class Bookkeeping:
         self.setup, self.ledger, self._notes = setup, ledger, list(options.notes)
         vars(self).update(options.model_dump(exclude={"notes"}))
         self._seen: dict[Path, _Seen] = {}
-        self._rows = LastCall(Setup.runs_of)
+        self._costs = LastCall(_costs_of)
         _check_counts(ledger)
 
     @property
@@ -167,7 +167,7 @@ class Bookkeeping:
 
     def _cost(self, entered: Entered, ledger: Ledger) -> float:
         """What it cost to get these results. Further outcomes of a run are free."""
-        costs, total = self._rows(self._covering(ledger), ledger.table).costs, 0.0
+        costs, total = self._costs(self._covering(ledger), ledger.table), 0.0
         for row, names in entered.items():
             asked = self.setup.cheap if row in self.ledger.screening else self.outcome
             assays = [asked] if FAILED in names else names
@@ -179,6 +179,11 @@ class Bookkeeping:
             return None
         left = max(budget - cost, 0)
         return float(f"{left:.12g}") if self.setup.costed else int(left)
+
+
+def _costs_of(setup: Setup, table: Table) -> np.ndarray:
+    """Each row's cost. A row that is no valid run is refused."""
+    return setup.runs_of(table).costs
 
 
 def _check_counts(ledger: Ledger) -> None:

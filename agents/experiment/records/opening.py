@@ -108,7 +108,8 @@ class Request:
             raise BedError(f"The outcome {outcome!r} has the weight 1. Weigh the other columns against it.")
         limits = parse_limits(self.require, partial(as_shown, table))
         limits = [replace(limit, column=table.find(limit.column)) for limit in limits]
-        stated = [cost, *(map(table.find, self.space.names) if self.space else table.select(self.keep))]
+        kept = [name for name in listed(self.keep) if "*" not in str(name)]
+        stated = [cost, *map(table.find, self.space.names if self.space else kept)]
         open_ones = [] if self.space else [name for name in dict.fromkeys(named) if name not in [outcome, *stated]]
         found, notes = self._conditions(table, outcome, open_ones)
         known = {*stated, *found} - {outcome}
@@ -128,11 +129,11 @@ class Request:
             return [], []
         results, ignored = table.results(outcome, self.failed), table.select(self.ignore)
         to_come = np.isnan(results.values) & ~results.failed
-        others = Encoding.informative(table, [outcome, *names, *ignored, self.cheap and table.find(self.cheap)])
-        alike = table.cells.groupby(others).ngroup() if others else pd.Series(0, table.cells.index)
-        found = []
-        for name in names:
-            values = table.fields[name].values
+        inputs = Encoding.informative(table, [outcome, *ignored, self.cheap and table.find(self.cheap)])
+        found: list[str] = []
+        for name in sorted(names, key=lambda each: np.isnan(table.fields[each].values).any()):
+            values, others = table.fields[name].values, [each for each in inputs if each in found or each not in names]
+            alike = table.cells.groupby(others).ngroup() if others else pd.Series(0, table.cells.index)
             filled, scatter = np.isfinite(values), _scatter(values, alike)
             in_advance = filled[to_come].mean() if to_come.any() else 1.0
             if name in ignored:

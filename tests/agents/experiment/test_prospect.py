@@ -94,3 +94,13 @@ def test_the_default_rule_is_whatever_is_registered_as_table_ei(monkeypatch):
     register_agent("table-ei", Random)
     table = hills(8)[0][["a", "b", "y"]]
     assert Experiment(table, "y").ask(3) == Experiment(table, "y", agent="random").ask(3)
+
+
+def test_a_space_that_was_run_whole_has_nothing_left_to_gain():
+    experiment = Experiment(None, "y", space={"a": [1, 2, 3], "b": ["p", "q"]}, price=0.0)
+    for run in experiment.ask(5):
+        experiment.tell(run, float(run.values["a"]) + (run.values["b"] == "p"))
+    assert len(experiment.decide().prospect.gains) == 1
+    experiment.tell(experiment.ask()[0], 2.5)
+    decision = experiment.decide()
+    assert (decision.advice, decision.prospect.probability_right, decision.prospect.gains) == ("stop", 1, [])
