@@ -20,10 +20,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("bed-eval", description="Compare agents on the same held-out problems.")
     add_env_arguments(parser)
     add = parser.add_argument
-    add(
+    what = parser.add_mutually_exclusive_group(required=True)
+    what.add_argument(
+        "--sizes", nargs="+", type=int, metavar="N", help="a ModelTask: the value of each design, run N times"
+    )
+    what.add_argument(
         "--agents",
         nargs="+",
-        required=True,
         metavar="NAME",
         help="names (binoculars:q=4), run folders or module:factory",
     )
@@ -61,6 +64,8 @@ def _evaluate(arguments: argparse.Namespace) -> int:
     set_threads(arguments.threads)
     out = arguments.out or next(path for n in count(1) if not (path := Path(f"runs/eval-{n}")).exists())
     env = make_env(arguments.env_id, default_split="test", **parse_options(arguments.env_kwargs))
+    if arguments.sizes:
+        return _value(env, arguments)
     names = "predictor", "resume", "overwrite", "batch", "device", "contrastive"
     options = {name: getattr(arguments, name) for name in names}
     options |= {"scenarios": _scenarios(arguments.scenarios)} if arguments.scenarios else {}
@@ -76,6 +81,17 @@ def _evaluate(arguments: argparse.Namespace) -> int:
             print(f"  {exact_value(env, name):.4f}  {name}")
     print(f"\nResults and figures are in {out}")
     return 1 if comparison.failures else 0
+
+
+def _value(env: Any, arguments: argparse.Namespace) -> int:
+    from bed_eval.information import value_of_information
+
+    for name in ("scenarios", "predictor", "out", "resume", "overwrite", "batch", "contrastive", "exact"):
+        if getattr(arguments, name):
+            raise BedError(f"--{name} is for comparing --agents, so it can't go with --sizes.")
+    studies = {} if arguments.episodes is None else {"studies": arguments.episodes}
+    print(value_of_information(env, arguments.sizes, seed=arguments.seed, **studies))
+    return 0
 
 
 def _scenarios(words: Sequence[str]) -> dict[str, Any]:

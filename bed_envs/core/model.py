@@ -57,7 +57,8 @@ def moments(values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
 def systematic(weights: Tensor, count: int, offset: float) -> Tensor:
     """The rows `(B, count)` that systematic resampling of `weights (B, S)` keeps."""
     total = weights.cumsum(1)
-    first_after = (total * (count / total[:, -1:])).add_(1 - offset).long().clamp_(0, count)  # the level past each row
+    share = total / total[:, -1:]
+    first_after = (share * count - offset).ceil_().add_(share.floor()).long().clamp_(0, count)  # each row's next level
     passed = first_after.new_zeros(len(weights), count + 1).scatter_add_(1, first_after, torch.ones_like(first_after))
     return passed[:, :-1].cumsum(1).clamp_max_(weights.shape[1] - 1)
 

@@ -46,6 +46,10 @@ class _Swarm(Batch):
     fit: Tensor  # (G,), the share of the particles that leapt after the last resampling
     strain: Tensor  # (G,), how far recent results have lowered the fit to the earlier ones, which is 0 on average
 
+    def draws(self) -> Draws:
+        log_posterior = self.log_joint - self.log_evidence[:, None]
+        return Draws.of(self.coordinates.mT, _weights(self.log_weights), log_posterior.clamp_min(-1e30))
+
 
 class Particles:
     """A `Predictor` whose belief is `n_particles` weighted draws of the parameters, on the state's device.
@@ -68,9 +72,13 @@ class Particles:
     @torch.no_grad()
     def __call__(self, state: State, targets: Tensor | None = None) -> Draws:
         """The posterior of each episode's parameters. It needs no `targets`."""
-        swarm = self._recall(state)
-        log_posterior = swarm.log_joint - swarm.log_evidence[:, None]
-        return Draws.of(swarm.coordinates.mT, _weights(swarm.log_weights), log_posterior.clamp_min(-1e30))
+        return self._recall(state).draws()
+
+    @torch.no_grad()
+    def at_once(self, x: Tensor, y: Tensor) -> Draws:
+        """The posterior after all the results `y (B, C)` at `x (B, C, D)`. For a long history it is far quicker."""
+        start = self._from_prior(x.device)[torch.zeros(len(x), dtype=torch.long, device=x.device)]
+        return self._temper(start, x, y, known=0)[0].draws()
 
     def _from_prior(self, device: torch.device, times: int = 1, *salt: int) -> _Swarm:
         count = times * self.n_particles

@@ -152,3 +152,13 @@ def test_a_mode_that_was_lost_is_found_again():
     assert (task.predictor(history([0], [1])).points > 0).all()
     with warnings.catch_warnings(action="error"):
         assert moments(task, history([0, 1], [1, -1]))[0].item() == pytest.approx(-1, abs=0.01)
+
+
+@pytest.mark.parametrize("env_id", ["LocationFinding-v0", "CES-v0"])
+def test_an_episode_alone_has_the_very_particles_that_it_has_in_a_batch(env_id):
+    task = make_task(env_id, n_particles=300)
+    simulator = played(task, 12, 5)
+    for row in (0, 11):
+        alone = Particles(task.model, 300)(simulator.state[row : row + 1])
+        assert torch.equal(alone.points[0], simulator.belief.points[row])
+        assert torch.equal(task.utility.choose(alone)[0][0], simulator.decision[row])
