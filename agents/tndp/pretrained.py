@@ -35,12 +35,12 @@ def find_variant(env_id: str, **variant: Any) -> Path:
 
 
 def find_for(task: Brief, myopic: bool) -> Path:
-    """The folder of the model made for a task, or else the general one if the task is a ranking."""
+    """The folder of the model made for a task, or else the general one if the task ranks a pool."""
     cards = {folder: card for folder, card in shipped().items() if myopic in card.get("variant", {}).get("myopic", [])}
     layouts = {folder: Layout(**card["layout"]) for folder, card in cards.items()}
     reasons = []
     for folder in sorted(cards, key=lambda folder: (not layouts[folder].costed, bool(layouts[folder].price_range))):
-        if layouts[folder].can_stop == task.layout.can_stop:
+        if (layouts[folder].can_stop, layouts[folder].continuous) == (task.layout.can_stop, task.layout.continuous):
             if (reason := mismatch(cards[folder], task)) is None:
                 return folder
             reasons += [f" `{folder.name}` doesn't fit: {reason}."] * (cards[folder]["env_id"] == task.env_id)

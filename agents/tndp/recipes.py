@@ -46,7 +46,7 @@ def default_head(task: Brief, preset: str) -> str:
     return "parameters" if isinstance(task, Mechanistic) else "outcomes"
 
 
-def recipe(task: Brief, head: str) -> dict[str, Any]:
+def recipe(task: Brief, head: str, gp_features: bool) -> dict[str, Any]:
     """What trains a kind of head best, where that differs from the defaults."""
     if head == "parameters":  # about 48 states in a minibatch
         taught = _OF_PARAMETERS | {"n_minibatches": max(2 * task.layout.horizon // 3, 1)}
@@ -54,7 +54,7 @@ def recipe(task: Brief, head: str) -> dict[str, Any]:
     if head != "outcomes":
         return (_OF_ESTIMATES if head == "estimates" else _OF_LABELS) | {"exact_labels": _is_exact(task)}
     if _has_gp(task):
-        return dict(_FROM_THE_GP)
+        return dict(_FROM_THE_GP) if gp_features else {}
     return {} if has_targets(task) or task.layout.continuous else dict(_FROM_HINTS)
 
 
@@ -68,7 +68,7 @@ def make_settings(task: Brief, preset: str = "default", **overrides: Any) -> Set
     head = overrides.get("head", default_head(task, preset))
     chosen = {"head": head, "stop_logit": False, "tokens": "landmarks" if isinstance(task, Mechanistic) else "paper"}
     chosen |= {"n_minibatches": 2, "n_epochs": 2} if overrides.get("algo") == "ppo" else {}
-    chosen |= {} if preset == "paper" else recipe(task, head)
+    chosen |= {} if preset == "paper" else recipe(task, head, overrides.get("gp_features", True))
     if overrides.get("tokens", chosen["tokens"]) != chosen["tokens"]:
         chosen |= {"layers": 2, "gp_features": False, "hints": False, "designs": True}
     ours = dict(PRESETS[preset])

@@ -1,14 +1,19 @@
 """Training speed: updates against the dense network, and time from scratch to a given accuracy."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from stable_baselines3.common.callbacks import BaseCallback
+from torch import Tensor
+from torch.nn.functional import pad
 from torch.utils.flop_counter import FlopCounterMode
 
+from bed_agents.tndp.model.encoder import Encoder
 from bed_agents.tndp.sb3.algorithm import TNDP
+from bed_agents.tndp.training.memory import KEPT_BYTES
 from bed_agents.tndp.training.trainer import Trainer
 from bed_envs.adapters.registry import make_env, make_task
 from bed_envs.support.devices import resolve_device
@@ -17,21 +22,32 @@ from bed_train.bench.timing import clock, median_seconds
 from bed_train.supervisor import validate
 
 ENV_ID, LEVELS = "DecisionAL-v0", (0.85, 0.93)
+# With the GP's features, which are the default, a network starts above both levels.
+FROM_SCRATCH: dict[str, Any] = {"gp_features": False}
+
+
+def dense_pass(encoder: Encoder, tokens: Tensor, visible: Tensor) -> Tensor:
+    """`encoder.linear_pass` through the stock forward pass and an L x L mask."""
+    length, alike = tokens.shape[1], bool(visible.all())  # one shared mask is faster, which is fairer to time
+    seen = pad(visible[:1] if alike else visible, (0, length - visible.shape[1]))
+    hidden = ~(seen[:, None] | torch.eye(length, device=tokens.device).bool())
+    return encoder(tokens, mask=hidden[0] if alike else hidden.repeat_interleave(encoder.heads, 0))
 
 
 def updates(preset: str, device: str, seconds: float) -> dict[str, float]:
     """Whole updates (sampling, rollout, backward pass and optimiser), with the linear encoder and the dense one."""
-    agent = TNDP("TNDPPolicy", make_env(ENV_ID), preset, seed=0, device=device, warmup=0.0)
+    agent = TNDP("TNDPPolicy", make_env(ENV_ID), preset, seed=0, device=device, warmup=0.0, **FROM_SCRATCH)
     episodes = agent.settings.batch_size
 
     trainer = Trainer(make_task(ENV_ID), agent.policy.network, agent.policy.optimizer)
-    rng = stream(0, "bench", device=agent.device)
+    rng, encoder = stream(0, "bench", device=agent.device), agent.policy.network.encoder
 
     def update() -> None:
         trainer.update(rng, 0.0, lambda _: True)
 
     def timed(dense: bool) -> float:
-        agent.policy.network.dense = dense
+        vars(encoder)["linear_pass"] = partial(dense_pass if dense else Encoder.linear_pass, encoder)
+        trainer.kept_bytes = 0 if dense else KEPT_BYTES
         return median_seconds(update, seconds, agent.device)
 
     # The two take turns, so that a change in the machine's speed falls on both.
@@ -79,7 +95,7 @@ def learning(preset: str, device: str, seeds: int, steps: int, episodes: int) ->
     runs = []
     for seed in range(seeds):
         watch = _Stopwatch(clock(), 15.0 if resolve_device(device).type == "cpu" else 3.0, episodes)
-        TNDP("TNDPPolicy", make_env(ENV_ID), preset, seed=seed, device=device).learn(steps, watch)
+        TNDP("TNDPPolicy", make_env(ENV_ID), preset, seed=seed, device=device, **FROM_SCRATCH).learn(steps, watch)
         if math.isinf(watch.reached[LEVELS[-1]]):
             watch.check()
         runs.append(watch.reached)

@@ -57,13 +57,6 @@ class Encoder(nn.TransformerEncoder):
                 tokens = layer.norm2(tokens + _feed_forward(layer, tokens))
         return tokens if self.norm is None else self.norm(tokens)
 
-    def dense_pass(self, tokens: Tensor, visible: Tensor) -> Tensor:
-        """The same function through the stock forward pass and an L x L mask: the reference for tests and timing."""
-        length, alike = tokens.shape[1], bool(visible.all())  # one shared mask is faster, which is fairer to time
-        seen = pad(visible[:1] if alike else visible, (0, length - visible.shape[1]))
-        hidden = ~(seen[:, None] | torch.eye(length, device=tokens.device).bool())
-        return self(tokens, mask=hidden[0] if alike else hidden.repeat_interleave(self.heads, 0))
-
 
 def _feed_forward(layer: nn.TransformerEncoderLayer, tokens: Tensor) -> Tensor:
     """In two dimensions, where the product is no view and so ReLU can work in place at no cost."""

@@ -49,7 +49,6 @@ class Network(nn.Module):
         super().__init__()
         width, summed = settings.width, settings.tokens == "summed"
         self.reader: Reader = _READERS.get(settings.tokens, OutlookReader)(layout, settings, gp)
-        self.dense = False  # run the reference encoder
         layers = (width, settings.layers, settings.heads, settings.feedforward, settings.norm_first)
         self.encoder = Encoder(*layers) if settings.layers else None
         self.trunk = Trunk(width, layout.capacity, 2 * sizes.labels + self.reader.clock_size) if summed else None
@@ -148,9 +147,8 @@ class Network(nn.Module):
         if self.encoder is None:
             return tokens
         sequence = torch.cat([tokens.first[:, None], tokens.results, tokens.queries], 1)
-        encode = self.encoder.dense_pass if self.dense else self.encoder.linear_pass
         with torch.autocast(sequence.device.type, torch.bfloat16, enabled=self.settings.bf16):
-            sequence = encode(sequence, pad(inputs.mask, (1, 0), value=True))
+            sequence = self.encoder.linear_pass(sequence, pad(inputs.mask, (1, 0), value=True))
         first, results, queries = sequence.float().split([1, inputs.mask.shape[1], tokens.queries.shape[1]], 1)
         if any(self.reader.direct):
             return Tokens(torch.cat([first[:, 0], inputs.context], 1), torch.cat([results, inputs.history], 2), queries)

@@ -12,7 +12,7 @@ FEATURES, SHORTLIST = 10, 12
 
 
 def read(task: Brief, state: State, whole: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """Rows `(B, P)`, their features `(B, P, F)`, and the anchor `(B, P, 4)`, whose logit is the greedy rule's."""
+    """Rows `(B, P)`, their features `(B, P, F)`, and the anchor `(B, P, 4)`, whose logit is a simple rule's."""
     rows, gain, promise, mean, spread = hints(task, state, None if whole else SHORTLIST)
     is_open, one = state.action_mask.gather(1, rows), torch.ones_like(gain)
     shift, scale = state.outcome_scale() if task.layout.unknown_scale else (0.0, 1.0)
@@ -39,4 +39,6 @@ def read(task: Brief, state: State, whole: bool) -> tuple[Tensor, Tensor, Tensor
         cost.log(),
         affords.floor() - (affords - cost).floor(),  # 1 if the budget would cover one of the dearest rows fewer
     ]
-    return rows, torch.stack(features, 2).clamp(-8, 8).float(), torch.stack([mean, spread, behind(gain), gain], 2).float()
+    # With costs, the greedy rule is a trap: no single cheap result pays, so a policy that starts there never leaves.
+    logit = 3 * behind(promise / cost) if task.layout.has_costs else behind(gain)
+    return rows, torch.stack(features, 2).clamp(-8, 8).float(), torch.stack([mean, spread, logit, gain], 2).float()

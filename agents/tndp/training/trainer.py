@@ -93,7 +93,7 @@ class Trainer:
         """A rollout's pass. While they fit, it keeps its graph, which saves the gradient a second pass."""
         memory = inputs.mask.shape[1]
         tokens = (len(self._kept) + 1) * len(inputs) * (memory + inputs.queries.shape[1])
-        if self.network.dense or tokens * token_bytes(self.settings, memory) > self.kept_bytes:
+        if tokens * token_bytes(self.settings, memory) > self.kept_bytes:
             return self.network(inputs)
         with torch.enable_grad():
             self._kept.append(self.network(inputs))

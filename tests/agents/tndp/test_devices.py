@@ -65,9 +65,7 @@ def test_a_rollout_never_waits_for_the_host(env, monkeypatch):
 
 def test_kept_graphs_one_batched_pass_and_a_pass_for_each_step_are_equal():
     env = gym.make("DecisionAL-v0", horizon=4)
-    kept, dense = gradient(trainer(env, gp_features=False)), trainer(env, gp_features=False)
-    dense.network.dense = True
-    torch.testing.assert_close(gradient(dense), kept, atol=1e-5, rtol=1e-3)
+    kept = gradient(trainer(env, gp_features=False))
     for kept_bytes, tokens in [(5e6, 6000), (0, 6000), (0, 1)]:  # the first keeps some steps
         learner = trainer(env, gp_features=False)
         learner.kept_bytes, learner.tokens = kept_bytes, tokens

@@ -10,6 +10,7 @@ from bed_agents.tndp.model.encoder import Encoder
 from bed_agents.tndp.training.collector import Collector
 from bed_envs import Problem, make_task
 from bed_envs.support.seeding import normal, stream
+from bed_train.bench.training import dense_pass
 
 close = torch.testing.assert_close
 
@@ -33,7 +34,7 @@ def test_equal_to_the_stock_encoder_under_the_dense_mask(norm_first):
     real = torch.cat([visible, torch.ones(2, 7).bool()], 1)
     expected, got = stock(tokens, mask=~allowed.repeat_interleave(8, 0))[real], ours.linear_pass(tokens, visible)[real]
     close(got, expected)
-    close(ours.dense_pass(tokens, visible)[real], expected)
+    close(dense_pass(ours, tokens, visible)[real], expected)
     for output in (expected, got):
         (output * weights[real]).sum().backward()
     close([p.grad for p in ours.parameters()], [p.grad for p in stock.parameters()])
