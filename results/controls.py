@@ -14,7 +14,7 @@ from bed_envs.data.hpob import SPACES
 from bed_envs.support.seeding import stream
 from bed_eval.playing import batch_size
 from bed_eval.statistics import Estimate, estimate
-from bed_eval.tables import number, with_interval
+from bed_eval.tables import with_interval
 from results import page
 
 STEP = 10
@@ -24,7 +24,6 @@ class Trial(NamedTuple):
     """A model, and where it is tried."""
 
     model: Path
-    label: str
     env_id: str
     options: dict[str, Any]
     episodes: int | None = None  # by default, the task's own evaluation set
@@ -32,18 +31,17 @@ class Trial(NamedTuple):
 
 def trials(data: Path) -> Iterator[Trial]:
     """Every model with `gp_features` whose results are published."""
-    yield Trial(FOLDER / "routes", "routes", "TopKRoutes-v0", {"data": data / "routes", "split": "test"})
+    yield Trial(FOLDER / "routes", "TopKRoutes-v0", {"data": data / "routes", "split": "test"})
     yields = {"outcome": "yield", "data": data / "reactions/buchwald_hartwig.csv"}
     halides = yields | {"task_column": "Aryl_halide_SMILES", "split": "test"}
-    yield Trial(page.EXTRA / "buchwald-hartwig", "5 new halides", "Table-v0", halides, 100)
+    yield Trial(page.EXTRA / "buchwald-hartwig", "Table-v0", halides, 100)
     arylation = yields | {"data": data / "reactions/direct_arylation.csv"}
-    yield Trial(FOLDER / "general", "direct_arylation", "Table-v0", arylation, 50)
-    yield Trial(FOLDER / "decision-al-dim5", "DecisionAL-v0, `dim=5`", "DecisionAL-v0", {"dim": 5}, 300)
+    yield Trial(FOLDER / "general", "Table-v0", arylation, 50)
+    yield Trial(FOLDER / "decision-al-dim5", "DecisionAL-v0", {"dim": 5}, 300)
     for model in ("top-k", "top-k-myopic"):
-        yield Trial(FOLDER / model, "TopK-v0", "TopK-v0", {}, 200)
-    yield Trial(FOLDER / "bayes-opt", "BayesOpt-v0", "BayesOpt-v0", {}, 60)
+        yield Trial(FOLDER / model, "TopK-v0", {}, 200)
     for space in SPACES:
-        yield Trial(FOLDER / f"hpo-{space}", f"HPO-B, {space}", "TopKHPO-v0", hpob(data, space))
+        yield Trial(FOLDER / f"hpo-{space}", "TopKHPO-v0", hpob(data, space))
 
 
 def hpob(data: Path, space: str) -> dict[str, Any]:
@@ -84,15 +82,9 @@ def row(trial: Trial) -> list[object]:
     """One line of the table."""
     paired = Paired(make_task(trial.env_id, **trial.options), trial.episodes)
     trained, untrained = (paired.utility(f"{name}:path={trial.model}") for name in ("tndp", "tndp-untrained"))
-    gap = paired.difference(trained, untrained)
-    verdict = "yes" if gap.low > 0 else "no"
-    means = number(trained.mean()), number(untrained.mean())
-    return [f"`{trial.model.name}`", trial.label, len(trained), *means, with_interval(gap), verdict]
-
-
-HEADER = ["Model", "Task", "Episodes", "Trained", "Untrained", "Difference", "Clear of zero"]
+    return [f"`{trial.model.name}`", len(trained), with_interval(paired.difference(trained, untrained))]
 
 
 def redraw(data: Path) -> None:
     """All models."""
-    page.table("controls", HEADER, map(row, trials(data)))
+    page.table("controls", ["Model", "Problems", "Trained minus untrained"], map(row, trials(data)))

@@ -15,10 +15,9 @@ ENV_ID = "TargetedRegression-v0"
 
 @torch.no_grad()
 def redraw(data: Path) -> None:
-    """The first three problems of a batch, and how much of the policy's mass lies near x* over the whole batch."""
-    state, truth = make_task(ENV_ID).sample(2000, stream(0, "figure"))
-    policy = TNDP.pretrained(ENV_ID, device="cpu").policy.logits_and_value(state)[0].softmax(1)
-    near = (state.candidates[..., 0] - state.context).abs() < 0.25
+    """The policy on three problems, and the gain from one query."""
+    state, truth = make_task(ENV_ID).sample(3, stream(0, "figure"))
+    policy = TNDP.pretrained(ENV_ID, device="cpu").policy.scores(state)[0].softmax(1)
     figure, axes = page.panels(2, 3, height=1.9)
     for index, (top, bottom) in enumerate(axes.T):
         x, order = state.candidates[index, :, 0].sort()
@@ -35,8 +34,6 @@ def redraw(data: Path) -> None:
     axes[0, 0].set_ylabel("y")
     axes[1, 0].set_ylabel("policy")
     page.publish(figure, "regression")
-    mass = [["`tndp`", f"{(policy * near).sum(1).mean():.1%}"], ["uniform", f"{near.float().mean():.1%}"]]
-    page.table("regression-mass", ["Policy", "Mass within 0.25 of x*"], mass)
     comparison = page.run("regression", ENV_ID, ["random", "gp-us", "gp-teig", "tndp"], 4000)
-    page.steps_table("regression", comparison, [0, 1], "random")
+    page.steps_table("regression", comparison, [1], "random")
     page.score_card("targeted-regression", page.final(comparison, "tndp"))

@@ -1,10 +1,16 @@
-"""The built wheel, outside the checkout and without the extras. Dependencies come from this environment."""
+"""The wheel and a git URL, installed outside the checkout and without extras. Dependencies are this environment's."""
 
+import json
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
 
+import pytest
+
+OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation", "--no-compile"]
 USE = """
 import json, sys
 sys.modules.update(rdkit=None, pfns=None, sb3_contrib=None, dask=None, distributed=None)
@@ -20,11 +26,18 @@ for command in main.values():
         assert stop.code == 0
 assert not {"torch", "matplotlib", "stable_baselines3", "pandas"} & set(sys.modules)
 
-assert main["bed-train"](["DecisionAL-v0", "--steps", "40", "--out", "run", "--validation-episodes", "0"]) == 0
-assert main["bed-eval"](["DecisionAL-v0", "--agents", "tndp", "run", "--episodes", "2"]) == 0
-assert main["bed-eval"](["Trial-v0", "--agents", "tndp-myopic", "tndp", "bellman", "--episodes", "9", "--exact"]) == 0
+for program, *arguments in json.loads(sys.argv[2]):
+    assert main[program](arguments) == 0
+assert main["bed-study"](["--suite", "planning", "--agent", "random", "--out", "suite", "--workers", "0"]) == 0
+assert "scaled" in open("suite/scores.csv").readline()
+
+live = bed_agents.Live("Trial-v0", agent="tndp")
+live.tell(live.ask(), 1)
+assert live.decide().expected_utility > 0.66
+open("log.csv", "w").write("arm,success\\n0,1\\n1,0\\n")
+assert main["bed-suggest"](["log.csv", "--task", "Trial-v0", "--report", "live.html"]) == 0
+
 assert main["bed-suggest"](["planned.csv", "--outcome", "yield", "--report", "report.html"]) == 0
-assert main["bed-suggest"](["planned.csv", "--outcome", "yield", "--agent", "tndp"]) == 0
 json.dump([{"type": "mol", "smiles": "C"}], open("routes.json", "w"))
 assert main["bed-eval"](["TopKRoutes-v0", "--agents", "ei", "--env-kwargs", "data=routes.json"]) == 2
 open("pfn.pt", "w").write("cpfns.train\\nMainConfig\\n.")  # a pickle that names a class of the missing extra
@@ -32,29 +45,58 @@ assert main["bed-eval"](["TopK-v0", "--agents", "pfns4bo:path=pfn.pt"]) == 2
 """
 
 
-def test_the_wheel_works_alone(root, tmp_path):
-    source, site = tmp_path / "source", tmp_path / "site"
-    for name in ("bed_envs", "agents", "eval", "train"):
-        shutil.copytree(root / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(root / name, source)
-    shutil.copy(root / "examples/planned.csv", tmp_path)
-    subprocess.run(
-        [sys.executable, "-m", "build", "--wheel", "--no-isolation", source], check=True, capture_output=True
-    )
-    wheel = next(source.glob("dist/*.whl"))
-    assert wheel.stat().st_size < 15e6
-    subprocess.run(
-        [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--target", site, wheel],
-        check=True,
-        capture_output=True,
-    )
-    done = subprocess.run(
-        [sys.executable, "-c", USE, site],
-        cwd=tmp_path,
-        env=os.environ | {"PYTHONPATH": str(site)},
-        capture_output=True,
-        text=True,
-    )
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stderr
+    return done
+
+
+def install(what, site):
+    run(sys.executable, "-m", "pip", "install", *OFFLINE, "-t", site, what)
+    return site
+
+
+def files_of(site):
+    paths = (path for path in site.glob("bed_*/**/*") if "dist-info" not in str(path) and path.suffix != ".pyc")
+    return {path.relative_to(site): path.read_bytes() for path in paths if path.is_file()}
+
+
+def demo(root):
+    """The commands of `make demo`, with small budgets."""
+    recipe = re.search(r"(?m)^demo:.*\n((?:\t.*\n)+)", (root / "Makefile").read_text())[1]
+    recipe = re.sub(r"--(steps|minutes) \S+", "--steps 40 --validation-episodes 2", recipe)
+    recipe = re.sub(r"--episodes \S+", "--episodes 9", recipe).replace("$(BIN)/", "").replace("$(RUN)", "demo")
+    return [shlex.split(line.replace("--exact", "")) for line in recipe.splitlines()]
+
+
+@pytest.fixture(scope="module")
+def source(root, tmp_path_factory):
+    """A repository of what a build reads."""
+    folder = tmp_path_factory.mktemp("source")
+    for name in ("bed_envs", "agents", "eval", "train"):
+        shutil.copytree(root / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(root / name, folder)
+    git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.org", "-c", "commit.gpgsign=0"]
+    for arguments in (["init"], ["add", "."], ["commit", "-m", "All"]):
+        run(*git, *arguments)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def site(source, tmp_path_factory):
+    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", source)
+    (wheel,) = source.glob("dist/*.whl")
+    assert wheel.stat().st_size < 15e6
+    return install(wheel, tmp_path_factory.mktemp("site"))
+
+
+def test_the_wheel_runs_the_demo_a_suite_and_a_live_study(root, site, tmp_path):
+    shutil.copy(root / "examples/planned.csv", tmp_path)
+    alone = os.environ | {"PYTHONPATH": str(site)}
+    done = run(sys.executable, "-c", USE, site, json.dumps(demo(root)), cwd=tmp_path, env=alone)
     assert 'pip install ".[routes]"' in done.stderr and 'pip install ".[pfn]"' in done.stderr
+
+
+def test_a_git_url_installs_the_same_files(source, site, tmp_path):
+    assert files_of(install(f"git+{source.as_uri()}", tmp_path)) == files_of(site) != {}

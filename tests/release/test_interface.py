@@ -10,7 +10,7 @@ from tests.release.record import FOLDER, arguments, fixed_plan, flags
 
 RECORD = json.loads((FOLDER / "record.json").read_text())
 # Names that a later release has changed on purpose. docs/changes.md gives the upgrade step for each.
-CHANGED = set()
+CHANGED = {"bed_agents:TNDPPolicy.logits_and_value"}
 PROGRAMS = ["README.md", "docs/extending.md", "docs/environments.md", "docs/spaces.md", "docs/your-data.md"]
 
 
