@@ -4,14 +4,13 @@ import math
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from bed_agents.baselines.tuned import UntilBar, tune
 from bed_agents.core.agent import best_row
 from bed_agents.core.needs import PRICE, Need
 from bed_envs.core.state import State
-from bed_envs.predictors.ability import Ability, chance_right, fisher_information
+from bed_envs.predictors.ability import Ability, fisher_information, log_likelihood
 from bed_envs.support.errors import check_choice, check_number
 
 _EXAM = Need("an item bank, as Exam-v0 has", lambda task: isinstance(task.predictor, Ability))
@@ -66,7 +65,5 @@ def _doubt(model: Ability, at: str, state: State) -> tuple[Tensor, Tensor]:
 def _undecided(model: Ability, margin: float, state: State) -> tuple[Tensor, Tensor]:
     """The most informative items at the cut `(B,)`, and minus the size of the log likelihood ratio `(B,)`."""
     abilities = model.cut + state.history_y.new_tensor([[-margin, 0, margin]])
-    right = chance_right(state.history_x, abilities)
-    log_chances = right.where(state.history_y[..., None] > 0.5, 1 - right).log()
-    log_ratio = ((log_chances[..., 2] - log_chances[..., 0]) * state.history_mask).sum(1)
-    return best_row(fisher_information(state.candidates, abilities[:, 1:2])[..., 0], state), -torch.abs(log_ratio)
+    below, _, above = log_likelihood(state, abilities).T
+    return best_row(fisher_information(state.candidates, abilities[:, 1:2])[..., 0], state), -(above - below).abs()

@@ -22,6 +22,12 @@ def chance_right(items: Tensor, ability: Tensor) -> Tensor:
     return torch.addcmul(c, d - c, (a * (ability[:, None] - b)).sigmoid()).clamp(1e-6, 1 - 1e-6)
 
 
+def log_likelihood(state: State, ability: Tensor) -> Tensor:
+    """Of the answers so far, `(B, S)`, at each `ability (1, S)`."""
+    right = chance_right(state.history_x, ability)
+    return (right.where(state.history_y[..., None] > 0.5, 1 - right).log() * state.history_mask[..., None]).sum(1)
+
+
 def fisher_information(items: Tensor, ability: Tensor) -> Tensor:
     """The squared slope of `chance_right`, over the answer's variance, `(B, P, S)`."""
     a, b, c, d = items[..., :4, None].unbind(2)
@@ -52,9 +58,12 @@ class Ability:
     def weights(self, state: State) -> Tensor:
         """P(ability | answers) on the grid, `(B, S)`."""
         grid = self.grid(state.history_y.device)
-        right = chance_right(state.history_x, grid[:1])
-        log_chances = right.where(state.history_y[..., None] > 0.5, 1 - right).log()
-        return (grid[1] + (log_chances * state.history_mask[..., None]).sum(1)).softmax(1)
+        return (grid[1] + log_likelihood(state, grid[:1])).softmax(1)
+
+    def evenly(self, state: State) -> tuple[Tensor, Tensor]:
+        """For intervals and pictures: evenly spaced abilities `(1, S)`, and their posterior weights `(B, S)`."""
+        ability = torch.linspace(-_REACH, _REACH, 2401, device=state.history_y.device)[None]
+        return ability, (log_likelihood(state, ability) - ability.square() / 2).softmax(1)
 
     def __call__(self, state: State, targets: Tensor) -> Belief:
         """The mean and variance of each of `targets (B, M, D)`: an item's answer, or a decision's payoff."""

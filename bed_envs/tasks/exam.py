@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from bed_envs.core.layout import Layout, Price
-from bed_envs.core.state import Belief, Problem, State, Truth
+from bed_envs.core.state import Problem, State, Truth
 from bed_envs.core.task import Task
 from bed_envs.core.vocabulary import Unknowns, Vocabulary
 from bed_envs.predictors.ability import Ability, chance_right
@@ -85,26 +85,19 @@ class Exam(Task):
 
     def vocabulary(self) -> Vocabulary:
         """Items by their names or rows, answers as 0 or 1, and the decision as a word."""
-
-        def unknowns(state: State, belief: Belief) -> Unknowns:
-            grid = self.predictor.grid(state.history_y.device)
-            return Unknowns(["ability"], grid[:1], self.predictor.weights(state))
-
         return Vocabulary(
             design=["item"],
             result=["right"],
             rows=self.names,
             outcomes=(0, 1),
             decision=lambda passes: "pass" if passes else "fail",
-            unknowns=unknowns,
+            unknowns=lambda state, belief: Unknowns(["ability"], *self.predictor.evenly(state)),
         )
 
     def draw(self, axes: Axes, state: State, truth: Truth) -> None:
         """The posterior of the ability, and each item that was asked, at its difficulty."""
-        ability = self.predictor.grid(state.history_y.device)[0].numpy()
-        density = self.predictor.weights(state)[0].numpy() / np.gradient(ability)
-        smooth = abs(ability - self.cut) > 0.1  # the nodes crowd at the cut
-        axes.plot(ability[smooth], density[smooth], color=COLOURS[0], label="posterior")
+        ability, weights = (each[0] for each in self.predictor.evenly(state))
+        axes.plot(ability, weights / (ability[1] - ability[0]), color=COLOURS[0], label="posterior")
         axes.axvline(self.cut, color="black", label="cut")
         axes.axvline(float(truth.parameters[0, 0]), color=COLOURS[0], linestyle=":", label="true ability")
         difficulty, answers = state.history_x[state.history_mask][:, 1], state.history_y[state.history_mask]

@@ -45,6 +45,7 @@ def test_the_posterior_is_that_of_quadrature(cut, decision):
     assert live.decide().decision == decision
     assert live.decide().expected_utility == pytest.approx(max(above, 1 - above), abs=1e-5)
     assert live.posterior().loc["ability", "mean"] == pytest.approx(mass(answers, power=1) / mass(answers), abs=1e-4)
+    assert mass(answers, high=live.posterior().loc["ability", "low"]) / mass(answers) == pytest.approx(0.025, abs=5e-4)
 
 
 def test_edug_asks_the_item_with_the_largest_exact_gain():

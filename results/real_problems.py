@@ -1,0 +1,179 @@
+"""Exam-v0, Workup-v0 and Search-v0, on their synthetic priors and on real data."""
+
+from collections.abc import Mapping, Sequence
+from copy import copy
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+
+from bed_agents import TNDP, make_agent
+from bed_agents.core.agent import Agent
+from bed_envs.core.state import State
+from bed_envs.data.citeseer import read_citeseer
+from bed_envs.data.uci import read_heart, read_thyroid
+from bed_envs.predictors.neighbours import Graph, places_among
+from bed_envs.support.errors import MissingFile
+from bed_eval import Comparison
+from bed_eval.statistics import estimate
+from results.page import final, run, score_card, table
+
+Column = dict[str, np.ndarray]  # each agent's score in each problem
+SEEDS, FOLDS = (0, 1, 2), 5
+STEPS = {"exam": 400_000, "thyroid": 400_000, "search": 100_000}
+WORKUP_RULES = ["edug", "no-tests", "all-tests", "fixed-set", "threshold"]
+SEARCH_RULES = ["edug", "ens", "ens:floor=0.8"]
+
+
+class Binned(Agent):
+    """`lookahead` on a Workup-v0, many times faster: patients whose results fall in the same bins are planned once."""
+
+    def __init__(self, env: gym.Env) -> None:
+        task = copy(env.unwrapped.task)
+        task.predictor = replace(task.predictor, exact=True)
+        self.tables, self.planner = task.predictor.tables, make_agent("lookahead", task)
+
+    def act(self, state: State, deterministic: bool = True) -> torch.Tensor:
+        """The same rows `(B,)`, since the model sees only the bins."""
+        bins = (state.history_y[..., None] > self.tables.cuts[state.history_row]).sum(2)
+        return self.planner.act(state.but(history_y=self.tables.typical[state.history_row, bins] * state.history_mask))
+
+
+def redraw(data: Path) -> None:
+    """The shipped models' cards, and then the tables."""
+    for env_id, episodes in (("Exam-v0", 4000), ("Workup-v0", 4000), ("Search-v0", 200)):
+        score_card(env_id[:-3].lower(), final(run(env_id, env_id, ["tndp"], episodes), "tndp", _metric(env_id)))
+    if not (data / "adaptive-test").is_dir():
+        raise MissingFile(f"{data} lacks the real problems' data.")
+    publish("real-exam", {"Net utility": exam(data)}, "threshold", 4)
+    thyroids = {f"Thyroid, ${cost:,}": thyroid(data, cost) for cost in (1000, 3000)}
+    publish("real-workup", thyroids | {"Heart, $1,000": heart(data)}, "edug", 3)
+    publish("real-search", {"CiteSeer": citeseer(data), "Antibiotics": antibiotics(data)}, "edug", 1)
+
+
+def trained(name: str, env: gym.Env, steps: int) -> dict[str, TNDP]:
+    """A TNDP for each seed, and an untrained control."""
+    agents = {f"tndp {seed}": TNDP("TNDPPolicy", env, seed=seed).learn(steps) for seed in SEEDS}
+    print(f"{name}: {[round(agent.seconds) for agent in agents.values()]} s of training")
+    return agents | {"tndp-untrained": TNDP("TNDPPolicy", env, seed=0)}
+
+
+def exam(data: Path) -> Column:
+    """Each decision is scored by its exact chance of being right, which has the mean of the outcome and less noise."""
+    env = gym.make("Exam-v0", data=data / "adaptive-test" / "tcals.txt")
+    agents = _named(["edug", "threshold", "sprt", "lookahead"]) | trained("exam", env, STEPS["exam"])
+    comparison, task = run("exam", env, agents, 5000, batch=5000), env.unwrapped.task
+    start, scores = task.sample(5000, torch.Generator()).state, {}
+    for name in agents:
+        rows, designs, answers, decisions = map(torch.from_numpy, comparison.record(name))
+        state = start.with_results(designs.nan_to_num(), answers.nan_to_num(), rows >= 0)
+        right = task.utility.believe(state, task.predictor).mean.gather(1, decisions[:, None])[:, 0]
+        scores[name] = (right - task.layout.price * (rows >= 0).sum(1)).numpy()
+    return scores
+
+
+def thyroid(data: Path, error_cost: int) -> Column:
+    """The 3,428 test patients."""
+    name, env = f"thyroid-{error_cost}", gym.make("Workup-v0", **read_thyroid(data / "workup"), price=1 / error_cost)
+    agents = _named(WORKUP_RULES) | {"lookahead": Binned(env)} | trained(name, env, STEPS["thyroid"])
+    return _last(run(name, env, agents, batch=env.unwrapped.task.n_cases))
+
+
+def heart(data: Path) -> Column:
+    """Cross-validation, so that each of the 303 patients is tested once."""
+    options, folds = read_heart(data / "workup"), []
+    patients = options.pop("data")
+    for fold in range(FOLDS):
+        tested = patients.index % FOLDS == fold
+        env = gym.make("Workup-v0", data=patients[~tested], held_out=patients[tested], **options)
+        folds.append(_last(run(f"heart-{fold}", env, _named(WORKUP_RULES) | {"lookahead": Binned(env)})))
+    return {name: np.concatenate([fold[name] for fold in folds]) for name in folds[0]}
+
+
+def citeseer(data: Path) -> Column:
+    """Venue 3 is a hit."""
+    papers = read_citeseer(data / "search")
+    return search("citeseer", data=papers.assign(venue=papers["venue"] == 3), outcome="venue", scale=False)
+
+
+def antibiotics(data: Path) -> Column:
+    """Also prints how the rate of hits falls with a molecule's likeness to its neighbours."""
+    options = {"data": data / "search" / "s_aureus.csv.gz", "outcome": "ACTIVITY"}
+    task = gym.make("Search-v0", **options).unwrapped.task
+    hits, is_close = task.sample(1, torch.Generator()).truth.outcomes[0], _in_a_close_family(task.predictor.graph)
+    rates = f"{hits[is_close].mean():.2%} are hits, against {hits[~is_close].mean():.2%} of the others"
+    print(f"{is_close.float().mean():.0%} of the molecules are in close families; {rates}")
+    return search("antibiotics", **options)
+
+
+def search(name: str, **options: Any) -> Column:
+    """100 queries from each of 50 hits. TNDP is trained on the synthetic pool alone."""
+    learners = trained("search", gym.make("Search-v0", horizon=100), STEPS["search"])
+    scores = {}
+    for prior, suffix, agents in ((0.05, "", _named(SEARCH_RULES) | learners), (None, ", fitted", ["edug", "ens"])):
+        env = gym.make("Search-v0", horizon=100, prior=prior, **options)
+        comparison, model = run(f"{name}-{prior}", env, agents, 50), env.unwrapped.task.predictor
+        starts = env.unwrapped.task.cases(0, 50, torch.Generator()).state.history_row
+        for agent, found in _last(comparison).items():
+            scores[agent + suffix], record = found, comparison.record(agent)
+            rows = torch.cat([starts, torch.from_numpy(record.rows)], 1)
+            promised = [
+                np.mean([*map(_promised, [replace(model, prior=each)] * 50, rows, record.outcomes)])
+                for each in (0.05, None)
+            ]
+            print(
+                f"{name}, {agent}{suffix}: found {found.mean():.1f}; the chances, fixed and fitted, summed to "
+                f"{np.round(promised, 1)}; {_in_a_close_family(model.graph)[rows].float().mean():.0%} of the queries "
+                f"in close families; {1e3 * comparison.agents[agent].design_seconds:.1f} ms a design"
+            )
+    return scores
+
+
+def publish(name: str, columns: Mapping[str, Column], against: str, digits: int) -> None:
+    """Each agent's mean, with the 95% interval of its paired difference from one agent."""
+
+    def cell(column: Column, agent: str) -> str:
+        seeds = [values for each, values in column.items() if each.startswith("tndp ")]
+        if agent == "tndp, each seed":
+            return ", ".join(f"{values.mean():.{digits}f}" for values in seeds)
+        if (values := np.mean(seeds, 0) if agent == "tndp" and seeds else column.get(agent)) is None:
+            return ""
+        gap = estimate(values - column[against])
+        return f"{values.mean():.{digits}f}" + f" [{gap.low:+.{digits}f}, {gap.high:+.{digits}f}]" * (agent != against)
+
+    rules = [agent for agent in next(iter(columns.values())) if not agent.startswith("tndp")]
+    rows = [
+        [f"`{agent}".replace(",", "`,") + "`" * ("," not in agent), *(cell(each, agent) for each in columns.values())]
+        for agent in [*rules, "tndp", "tndp, each seed", "tndp-untrained"]
+    ]
+    table(name, ["Agent", *columns], rows)
+
+
+def _promised(model: Any, rows: torch.Tensor, results: np.ndarray) -> float:
+    """The sum of the chances that `model` gave the queries `rows (1 + T,)` before their `results (T,)`."""
+    graph, count = model.graph, len(rows)
+    places, own = places_among(rows[None], graph.nearest[rows][None], len(graph.first))[0], torch.arange(count)[:, None]
+    among = Graph.of(places.where(places < count, own), graph.likeness[rows] * (places < count))
+    known, slots = torch.ones(count - 1, count).tril().bool(), own.T.expand(count - 1, -1)
+    y, pool = torch.from_numpy(np.append(1, results)).float().expand_as(known), torch.zeros(count - 1, count, 1)
+    state = State.start(pool, 1).with_results(pool, y, known, slots)
+    return float(replace(model, graph=among).tally(state).chances.diagonal(1).sum())
+
+
+def _in_a_close_family(graph: Graph) -> torch.Tensor:
+    return graph.likeness.mean(1) > 0.6
+
+
+def _metric(env_id: str) -> str:
+    return "utility" if env_id == "Search-v0" else "net_utility"
+
+
+def _named(agents: Sequence[str]) -> dict[str, Any]:
+    return {name: name for name in agents}
+
+
+def _last(comparison: Comparison) -> Column:
+    return {name: comparison.values(name)[:, -1] for name in comparison.agents}
