@@ -57,7 +57,7 @@ def allowed_points(task: Brief, state: State) -> tuple[Tensor, Tensor]:
     for problem in (must_go_on & ~allowed[:, 0]).nonzero()[:1, 0].tolist():
         raise BedError(
             f"The rule `allowed` of {task.env_id} allows none of {points.shape[1]:,} points of the box for row "
-            f"{int(count[problem]) + 1} of the study. Let it allow more, or list the designs as candidates."
+            f"{int(count[problem])} of the study. Let it allow more, or list the designs as candidates."
         )
     return take(points, order), allowed
 

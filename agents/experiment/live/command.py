@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import sys
 from dataclasses import asdict
 from typing import Any
@@ -74,4 +75,5 @@ def _as_text(live: Live, log: Log, notes: list[str]) -> str:
 def _as_json(live: Live, runs: list[dict[str, Any]], notes: list[str]) -> str:
     verdict, posterior = live.decide(), live.posterior().rename(index=str).to_dict("index")
     worth = wording.worth_of(live)
-    return json.dumps({"next": runs, **asdict(verdict), "worth": worth, "posterior": posterior, "notes": notes})
+    standing = asdict(verdict) | ({"expected_utility": None} if math.isnan(verdict.expected_utility) else {})
+    return json.dumps({"next": runs, **standing, "worth": worth, "posterior": posterior, "notes": notes})

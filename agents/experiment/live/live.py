@@ -30,7 +30,7 @@ class Verdict:
     """The decision on the results so far.
 
     Attributes:
-        decision: one of the task's decisions, or the estimate.
+        decision: one of the task's decisions, or the estimate. None if it must name more results than there are.
         expected_utility: what it is expected to earn, before any price or harm.
         spent: the cost of the experiments so far.
         advice: with a price, whether the agent would "go on" or "stop"; otherwise None.
@@ -52,6 +52,10 @@ class Live:
         seed: of the agent, and of the pool of a task that draws one.
         options: the task's, as in `gym.make`, if `env` is an id.
     """
+
+    progress: Progress
+    _start: Progress
+    _on_disk: saved.Saved | None  # the file as this study last read or wrote it
 
     def __init__(
         self,
@@ -102,9 +106,10 @@ class Live:
     def decide(self) -> Verdict:
         """The best decision on the results so far, and with a price whether to go on."""
         progress, layout = self.progress, self.task.layout
+        decision, expected_utility = self.translator.standing(progress.now)
         return Verdict(
-            decision=self.translator.decision(progress.now.decision[0]),
-            expected_utility=float(progress.now.expected_utility),
+            decision=decision,
+            expected_utility=expected_utility,
             spent=float(progress.now.spent if layout.costed else len(progress.courses) - 1),
             advice=(STOP if self.ask() is None else GO_ON) if layout.can_stop else None,
         )
@@ -138,7 +143,7 @@ class Live:
         study = saved.Saved(
             task=self._env_id if has_name else None,
             options=options or {},
-            fingerprint=fingerprint(self.task) if has_name else None,
+            fingerprint=saved.Fingerprint(**fingerprint(self.task)) if has_name else None,
             agent=self._agent_name,
             seed=self.seed,
             replayed=self._replayed,
@@ -180,7 +185,7 @@ class Live:
         known = translator.known(known)
         first = Course(self.task, first_state(translator, known, seed, replayed), predictor)
         self._start = self.progress = Progress(translator, (first,), known)
-        self._on_disk: saved.Saved | None = None
+        self._on_disk = None
 
     def _told(self) -> list[tuple[Any, Any]]:
         return [(row.design, row.result) for row in self.progress.rows]

@@ -41,7 +41,7 @@ def render(live: "Live", first: Course) -> str:
         charts=[(now.iloc[place], _marginal(prior, posterior, place)) for place in charted],
         chances=[(now.index[place], before["mean"].iloc[place], now["mean"].iloc[place]) for place in listed],
         unlisted=len(now) - len(charted) - len(listed),
-        progress=_progress([float(first.expected_utility), *rows["expected_utility"]]),
+        progress=_progress([live.translator.standing(first)[1], *rows["expected_utility"]]),
         rows=live.progress.rows,
     )
 
@@ -55,7 +55,7 @@ def _marginal(prior: Unknowns, posterior: Unknowns, place: int) -> str:
     for (values, weights), (label, colour, side) in zip(parts, _STYLES, strict=True):
         if 1 < len(levels) <= _BINS:
             width = max(0.4 * np.diff(levels).min(), np.ptp(levels) / 100)
-            chances = [weights[values == level].sum() for level in levels]
+            chances = (values == levels[:, None]) @ weights
             axes.bar(levels + side * width / 2, chances, width, color=colour, label=label)
         else:
             chances, _ = np.histogram(values, edges, weights=weights)

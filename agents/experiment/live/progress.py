@@ -80,7 +80,7 @@ class Progress:
                 later = self._after(_Step(action, number))
         except BedError as error:
             raise BedError(f"Row {len(self.rows)} of the study: {error}") from error
-        row = Row(design, result, translator.decision(later.now.decision[0]), float(later.now.expected_utility))
+        row = Row(design, result, *translator.standing(later.now))
         return replace(later, rows=(*self.rows, row))
 
     def _after(self, step: _Step) -> Self:

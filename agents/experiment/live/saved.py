@@ -16,7 +16,9 @@ from bed_envs.support.files import PathLike, exclusive, read_document, real_path
 KIND, VERSION = "bed-envs live study", 1
 
 
-class _Fingerprint(BaseModel):
+class Fingerprint(BaseModel):
+    """What `core.fingerprint` gives."""
+
     sizes: dict[str, int]
     parts: dict[str, list[float]]
 
@@ -26,7 +28,7 @@ class Saved(BaseModel):
 
     task: str | None
     options: dict[str, Any]
-    fingerprint: _Fingerprint | None
+    fingerprint: Fingerprint | None
     agent: str | None
     seed: NonNegativeInt
     replayed: NonNegativeInt | None  # the seed of the simulated episode that the study took over

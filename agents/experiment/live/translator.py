@@ -1,5 +1,6 @@
 """Between a user's designs, results and decisions, and the tensors of one problem."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from bed_envs.core.course import Course
 from bed_envs.core.layout import MAX_MAGNITUDE
 from bed_envs.core.task import Task
+from bed_envs.core.utility import EXCLUDED
 from bed_envs.core.vocabulary import Speaks, Unknowns, Vocabulary
 from bed_envs.data.tables import plain
 from bed_envs.support.errors import BedError, unknown
@@ -30,7 +32,7 @@ class Translator:
     def __init__(self, task: Task) -> None:
         self.task, layout = task, task.layout
         self.words = words = task.vocabulary() if isinstance(task, Speaks) else Vocabulary()
-        self.rows = list(range(layout.n_candidates) if words.rows is None else words.rows)
+        self.rows: list[Any] = list(range(layout.n_candidates) if words.rows is None else words.rows)
         self.has_labels = any(isinstance(row, str) for row in self.rows)
         ends = np.tile([-1, 1], (layout.design_dim, 1)) if words.bounds is None else words.bounds.numpy(force=True)
         self.low, self.high = ends.astype(str).astype(float).T  # through text, float32's 0.1 is the user's 0.1
@@ -95,9 +97,14 @@ class Translator:
                 raise BedError(f"What is known of {name!r}: {error}") from error
         return found
 
-    def decision(self, decision: Tensor) -> Any:
-        """One problem's decision, in the user's words."""
-        return self.words.decision(decision) if self.words.decision else self.task.report(decision[None])[0].tolist()
+    def standing(self, course: Course) -> tuple[Any, float]:
+        """The decision in the user's words, and its expected utility; or None and NaN if too little is measured."""
+        utility = float(course.expected_utility)
+        if utility < EXCLUDED / 2:
+            return None, math.nan
+        if self.words.decision:
+            return self.words.decision(course.decision[0]), utility
+        return self.task.report(course.decision)[0].tolist(), utility
 
     def unknowns(self, course: Course) -> Unknowns:
         """What the study learns about."""
@@ -126,6 +133,7 @@ def summary(unknowns: Unknowns, level: float) -> pd.DataFrame:
     """Each unknown's `mean` and `sd`, and the central interval from `low` to `high` that holds `level` of it."""
     shape = len(unknowns.names), unknowns.values.shape[1]
     values, weights = (part.double().cpu().expand(shape) for part in (unknowns.values, unknowns.weights))
+    weights = weights / weights.sum(1, keepdim=True)
     mean = (weights * values).sum(1)
     variance = (weights * (values - mean[:, None]).square()).sum(1)
     ordered, order = values.sort(1)
@@ -142,6 +150,8 @@ def _names(given: Sequence[str], stem: str, count: int) -> list[str]:
 
 def _numbers(what: str, given: Any, columns: Sequence[str]) -> np.ndarray:
     """A number for each of `columns`, which are `given` in order or by name. Yes is 1 and no is 0."""
+    if given is None:
+        raise BedError(f"the {what} is None. Tell only what was run, once it has its result.")
     if isinstance(given, Mapping | pd.Series):
         if set(given.keys()) != set(columns):
             raise BedError(f"the {what} has the names {list(given.keys())}, and must have {list(columns)}.")

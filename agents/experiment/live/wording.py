@@ -1,5 +1,6 @@
 """A live study's answer in sentences, for the terminal and the report."""
 
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -46,10 +47,13 @@ def answer(live: "Live", columns: Sequence[str]) -> list[str]:
     """The next design, under the names `columns`; the decision; and whether going on is worth its price."""
     design, verdict = live.ask(), live.decide()
     results = counted(sum(row.result != SKIPPED for row in live.progress.rows), "result")
-    decision = (
-        f"After {results}" if verdict.decision is None else f"Decision after {results}: {shown(verdict.decision)}"
-    )
-    standing = f"{decision}. Expected utility: {amount(verdict.expected_utility, 4)}."
+    utility = f"Expected utility: {amount(verdict.expected_utility, 4)}."
+    if math.isnan(verdict.expected_utility):
+        standing = f"There is no decision after {results}."
+    elif verdict.decision is None:
+        standing = f"After {results}. {utility}"
+    else:
+        standing = f"Decision after {results}: {shown(verdict.decision)}. {utility}"
     if design is None:
         over = "the horizon, the budget or the rule leaves nothing to run"
         return [f"Stop: {over if is_over(live.task, live.state) else 'going on is not worth its price'}.", standing]

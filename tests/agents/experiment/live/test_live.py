@@ -82,6 +82,17 @@ def test_the_posterior_is_the_conjugate_one_in_the_users_units():
     )
     assert live.decide().decision == pytest.approx(exact.mean(), abs=0.02)
 
+    exam, ability = (
+        Live("Exam-v0", "edug", data=pd.DataFrame({"a": [3.0, 2.0], "b": [0.5, 1.0]})),
+        np.linspace(-6, 6, 9999),
+    )
+    exam.tell(0, 1), exam.tell(1, 0)
+    below = (
+        stats.norm.pdf(ability) * stats.logistic.cdf(3 * ability - 1.5) * stats.logistic.sf(2 * ability - 2)
+    ).cumsum()
+    interval = np.interp([0.025, 0.975], below / below[-1], ability)
+    assert exam.posterior().loc["ability", ["low", "high"]].tolist() == pytest.approx(interval, abs=0.01)
+
     trial = Live("Trial-v0", "edug")
     trial.tell(1, 1), trial.tell(1, "yes"), trial.tell(1, False)
     assert trial.posterior().loc["rate[1]", ["low", "high"]].tolist() == pytest.approx(stats.beta(3, 2).interval(0.95))
@@ -197,6 +208,7 @@ def test_a_search_starts_from_the_hits_that_are_known():
 
 def test_a_new_study_has_no_simulated_result_and_never_runs_the_users_function(tmp_path):
     live = Live("BayesOpt-v0", "ei", function=lambda x: pytest.fail("it was run"), bounds=[(10, 20), (0, 1)])
+    assert live.decide().decision is None
     for _ in range(3):
         x = live.ask()
         live.tell(x, -abs(x[0] - 12))
