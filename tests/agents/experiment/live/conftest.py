@@ -22,6 +22,13 @@ def cohort(theta, dose):
 def models():
     return {
         "Slope-v0": lambda: ModelTask(Normal(0.0, 2.0), line, bounds={"volts": (0.1, 5)}, estimate=lambda slope: slope),
+        "Simulated-v0": lambda: ModelTask(
+            Normal(0.0, 1.0),
+            simulate=lambda mean, design, rng: mean + design[..., 0] * torch.randn(mean.shape, generator=rng),
+            bounds=[(0.5, 2)],
+            estimate=lambda mean: mean,
+            horizon=3,
+        ),
         "Pair-v0": lambda: ModelTask(
             Normal(-1.0, 1.0),
             two_outcomes,
@@ -44,7 +51,7 @@ def models():
 
 @pytest.fixture(autouse=True)
 def own_tasks():
-    """Three users' models, which are registered for one test."""
+    """Users' models, which are registered for one test."""
     for env_id, factory in models().items():
         register_task(env_id, factory)
     yield

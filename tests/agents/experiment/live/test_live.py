@@ -71,6 +71,18 @@ def test_a_trained_run_gives_the_episodes_designs_on_a_users_model(name, tmp_pat
     assert replay(env, tmp_path / "run", tmp_path / "study.json") == 10
 
 
+def test_with_a_simulator_the_agents_head_decides():
+    agent = TNDP("TNDPPolicy", "Simulated-v0", seed=0).learn(400)
+    env, live = gym.make("Simulated-v0", predictor=agent.predictor), Live("Simulated-v0", agent)
+    observation, _ = env.reset(seed=0)
+    while (design := live.ask()) is not None:
+        observation, *_, info = env.step(agent.predict(observation, deterministic=True)[0])
+        live.tell(design, env.unwrapped.history()[1][-1])
+    assert live.decide().decision == pytest.approx(info["decision"]) and len(live.posterior()) == 1
+    with pytest.raises(BedError, match="bed-train"):
+        Live("Simulated-v0", "random")
+
+
 def test_the_posterior_is_the_conjugate_one_in_the_users_units():
     live = Live("Slope-v0", "edug")
     assert 4 < live.ask() <= 5
