@@ -44,7 +44,7 @@ def measure(arguments: argparse.Namespace) -> int:
         task, where, preset = "DecisionAL-v0", ["--device", device], ["--preset", "gpu"]
         sizes = QUICK if arguments.quick else FULL
         parts = {
-            "tests": ["pytest", "-q", "-k", "cuda", "tests/agents/test_devices.py"],
+            "tests": ["pytest", "-q", "-k", "cuda", "tests/agents/tndp/test_devices.py"],
             "benchmark": ["bed_train.bench.cli", "--out", bench, *preset, *where],
             "training": ["bed_train.cli", task, "--out", model, *preset, *where],
             "evaluation": ["bed_eval.cli", task, "--agents", model, "--out", scores, *where],
