@@ -67,18 +67,18 @@ class Mixture(Batch):
         top = terms.detach().amax(1, keepdim=True)
         return (terms - top).clamp_min(-30).exp().sum(1).log() + top[:, 0]  # the clamp avoids slow subnormal numbers
 
-    def place(self, components: Tensor, noise: Tensor) -> Tensor:
-        """The points `(B, S, E)` of `components (B, S)` that standard normal `noise (..., S, E)` stands for."""
-        mean, log_scale, shear = (take(part, components) for part in (self.mean, self.log_scale, self.shear))
+    def placed(self, noise: Tensor) -> Tensor:
+        """The points `(B, K, S, E)` of each component that standard normal `noise (..., S, E)` stands for."""
         columns: list[Tensor] = []
-        for row in range(mean.shape[2]):  # forward substitution
-            known = sum(shear[..., row, before] * column for before, column in enumerate(columns))
-            columns.append(noise[..., row].expand_as(components) - known)
-        return mean + log_scale.exp() * torch.stack(columns, 2)
+        for row in range(self.mean.shape[2]):  # forward substitution
+            known = sum(self.shear[..., row, before, None] * column for before, column in enumerate(columns))
+            columns.append(noise[..., row].expand(*self.mean.shape[:2], -1) - known)
+        return self.mean[..., None].addcmul(self.log_scale.exp()[..., None], torch.stack(columns, 2)).mT
 
     def quantiles(self, levels: Tensor) -> Tensor:
         """The draws `(B, S, E)` that uniform `levels (B, S, 1 + E)` stand for. The first picks the component."""
         total = self.log_shares.exp().cumsum(1)
         components = torch.searchsorted(total, (levels[..., 0] * total[:, -1:]).contiguous())
         noise = torch.special.ndtri(levels[..., 1:].clamp(1e-6, 1 - 1e-6))
-        return self.place(components.clamp_max(total.shape[1] - 1), noise)
+        chosen = self.map(lambda part: take(part, components.clamp_max(total.shape[1] - 1)))
+        return chosen.placed(noise[:, :, None])[:, :, 0]

@@ -1,19 +1,21 @@
 """A network's prediction head as the predictor of an env, or of a decision."""
 
 from collections.abc import Mapping
+from copy import copy
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from bed_agents.tndp.compatibility import another_model
-from bed_agents.tndp.model.network import BELIEF_COMPONENTS, Network
+from bed_agents.tndp.model.network import Network
 from bed_agents.tndp.tokens.paper import PaperReader
 from bed_envs.core.model import Draws
 from bed_envs.core.state import Belief, State
 from bed_envs.core.task import Brief
 from bed_envs.support.errors import BedError
 from bed_envs.support.seeding import sobol
+from bed_envs.utilities.parameters import Information
 
 DRAWS_EACH = 32
 
@@ -27,6 +29,7 @@ class NeuralPredictor:
     """
 
     label = "TNDP"
+    _density = True  # at the draws; it is slow, and only information needs it
 
     def __init__(self, network: Network, card: Mapping[str, Any] | None = None) -> None:
         self.network, self.card = network, card
@@ -34,16 +37,18 @@ class NeuralPredictor:
         self.gives_draws = network.settings.head == "parameters"
         if network.prior is not None:
             noise = torch.special.ndtri(sobol(DRAWS_EACH // 2, len(network.prior.centre))).float()
-            self._noise = torch.cat([noise, -noise]).repeat(BELIEF_COMPONENTS, 1)
+            self._noise = torch.cat([noise, -noise])
 
     def adopt(self, task: Brief) -> Self:
-        """Refuse a task that the head was not made for."""
+        """The predictor for a task. One that the head was not made for is refused."""
         reason = self.card and self.network.settings.head != "outcomes" and another_model(self.card, task)
         if reason:
             raise BedError(f"This TNDP's head can't be the predictor of {task.env_id}: {reason}.")
         if self.network.settings.hints and self.network.reader.task is None:
             self.network.reader.serve(task)
-        return self
+        adopted = copy(self)
+        adopted._density = isinstance(task.utility, Information)
+        return adopted
 
     @torch.no_grad()
     def __call__(self, state: State, targets: Tensor | None = None) -> Belief:
@@ -70,11 +75,10 @@ class NeuralPredictor:
         """Fixed quasi-random draws of each component of the mixture, with its share."""
         network, posterior = self.network, self.network.posterior(summary)
         assert network.prior is not None
-        components = (torch.arange(len(self._noise), device=summary.device) // DRAWS_EACH).expand(len(summary), -1)
         low, high = (network.prior.centre + reach * network.prior.spread for reach in (-7, 7))
-        points = posterior.place(components, self._noise.to(summary.device)).clamp(low, high)
-        weights = posterior.log_shares.exp().gather(1, components) / DRAWS_EACH
-        return Draws.of(points, weights, network.log_posterior(posterior, points))
+        points = posterior.placed(self._noise.to(summary.device)).clamp(low, high).flatten(1, 2)
+        weights = posterior.log_shares.exp().repeat_interleave(DRAWS_EACH, 1) / DRAWS_EACH
+        return Draws.of(points, weights, network.log_posterior(posterior, points) if self._density else weights.log())
 
     def _placed(self, state: State) -> State:
         return state.to(next(self.network.parameters()).device)

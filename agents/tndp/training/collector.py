@@ -78,7 +78,7 @@ class Collector:
         self.horizon = min(task.layout.horizon, self.settings.horizon or task.layout.horizon)
         follows = network.reader.is_static and not self.settings.compile
         self.eyes = (Following if follows else Reading)(task, network, forward)
-        self.predictor = NeuralPredictor(network)
+        self.predictor = NeuralPredictor(network).adopt(task)
 
     @torch.no_grad()
     def episodes(self, rng: torch.Generator, progress: float, on_step: Callable[[Transition], bool]) -> Rollout | None:
