@@ -69,7 +69,8 @@ def _of_rows(knowledge: Knowledge, budget: float | None) -> Outlook:
 
     order = (np.log(costs.clip(1e-30)) - merit(ranked)[0, 0].numpy()).argsort(kind="stable")
     menu = list(dict.fromkeys([*starts, *order[(is_open & covered(costs, budget))[order]].tolist()]))[:_MENU]
-    shortfalls = ranked.contenders.shortfalls()
+    unexplored = (knowledge.score.counts == 0)[pool.runs.allowed & ~knowledge.failed].sum() / pool.runs.allowed.sum()
+    shortfalls = ranked.contenders.shortfalls((~ranked.named[0, 0]).nonzero()[:, 0], unexplored)
     if not menu:
         return shortfalls, [], []
     futures, most = ranked.narrowed(menu), float(shortfalls.mean())

@@ -88,8 +88,10 @@ def rows_meant(
 
 def row_to_correct(setup: Setup, ledger: Ledger, run: Run) -> int:
     """The one row that `run` means, which must have a result or have failed."""
-    by_conditions = isinstance(run, Mapping | pd.Series)
-    rows = rows_meant(setup, ledger, run, False)[0] if by_conditions else [row_number(ledger, run, correcting=True)]
+    if isinstance(run, Mapping | pd.Series):
+        rows = rows_meant(setup, ledger, run, False)[0]
+    else:
+        rows = [row_number(ledger, run, correcting=True)]
     rows = [row for row in rows if not ledger.has_room(setup.outcomes)[row]]
     if not rows:
         raise BedError("That run has no result to correct. Use tell() for a new one.")

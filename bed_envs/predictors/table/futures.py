@@ -26,8 +26,9 @@ from bed_envs.support.seeding import normal, stream
 from bed_envs.utilities.best_arm import normal_cdf
 from bed_envs.utilities.ranking import TopPredicted
 
-_TABLE_HEADROOM, _TABLE_SPREAD = 10.0, 1.27  # the multiple in h, and the factor on the model's deviations
+_TABLE_HEADROOM, _TABLE_SPREAD = 7.0, 1.27  # the multiple in h, and the factor on the model's deviations
 _RUN_HEADROOM, _RUN_SPREAD = 3.0, (0.6, 12.0)  # the same for one run, whose factor is a + b / n
+_BLIND_SHARE, _BLIND_HEADROOM = 0.1, 30.0  # of tables whose best row the model can't foresee; and their multiple
 _FEWEST = 5  # results. The constants were not fitted below this.
 _WORLDS, _NODES = 1024, 6
 
@@ -64,11 +65,18 @@ class Contenders:
         """The n of the formulas, after so many `further` results."""
         return max(int(self.posterior.fitted.history_mask.sum()) + further, _FEWEST)
 
-    def shortfalls(self) -> Tensor:
-        """How far the first k designs fall short of the best k, in each of many worlds."""
-        moves = deviations(self.cov)
-        ceiling = self.mean[0].max() + self.headrooms(_TABLE_HEADROOM, _WORLDS)[:, None]
+    def shortfalls(self, untried: Tensor, unexplored: float) -> Tensor:
+        """How far the first k designs fall short of the best k, in each of many worlds.
+
+        Where the model is blind, the best row is any row. So with the chance `unexplored`, the share of the pool that
+        was never run, it is one of the designs at the places `untried`.
+        """
+        moves, top = deviations(self.cov), self.mean[0].max()
+        ceiling = top + self.headrooms(_TABLE_HEADROOM, _WORLDS)[:, None]
         scores = (self.mean[0] + _TABLE_SPREAD * moves[0]).minimum(ceiling)
+        if len(untried) and (blind := round(_BLIND_SHARE * unexplored * _WORLDS)):
+            turn = torch.arange(blind, device=untried.device)
+            scores[turn * _WORLDS // blind, untried[turn % len(untried)]] = top + self.headrooms(_BLIND_HEADROOM, blind)
         limited, (low, high) = self.mean[1:, None] + moves[1:], self.ends[:, :, None]
         worth = self.worth(scores) * ((low <= limited) & (limited <= high)).all(0)
         return best_value(self.utility, worth) - worth[:, : self.utility.k].sum(1)

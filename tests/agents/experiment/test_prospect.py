@@ -67,7 +67,7 @@ def test_one_blank_row_has_the_documented_gain_and_chance():
         return stats.norm.sf(x, gap, spread * sd) / (1 + x / (multiple * spacing))
 
     assert run.expected_gain == pytest.approx(integrate.quad(beats_by, 0, 50, (0.6 + 12 / 12, 3))[0], rel=0.04)
-    assert experiment.decide().prospect.probability_right == pytest.approx(1 - beats_by(0.02, 1.27, 10), abs=0.03)
+    assert experiment.decide().prospect.probability_right == pytest.approx(1 - beats_by(0.02, 1.27, 7), abs=0.03)
 
 
 def test_a_treatment_s_closed_form_is_the_general_gain():
