@@ -17,11 +17,12 @@ from bed_envs.data.space.search import plan_size
 from bed_envs.data.tables import Table
 from bed_envs.support.files import read_bytes, write_atomically
 from bed_eval.statistics import estimate
-from bed_eval.tables import with_error, with_interval
+from bed_eval.tables import with_interval
 from results import page, peers
 
 STARTS, BLOCK = 30, 10
 INITIAL, RESULTS = 5, 30
+AGENTS = ("ours", "botorch", "random")
 KINDS = ("a", "b", "c")
 
 
@@ -125,21 +126,18 @@ def limited_tables(data: Path) -> dict[str, Limited]:
     return tables
 
 
-def limits(data: Path) -> None:
-    """Regret under a limit, averaged over the picks and after the last."""
-    rows, agents, pooled = [], ("ours", "botorch", "random"), []
-    for name, table in limited_tables(data).items():
-        pooled.append([table.regrets(kept(f"limits-{name}-{agent}", getattr(table, agent))) for agent in agents])
-        rows.append(_compared(f"{name}, {table.picks} picks", [regrets.mean(1) for regrets in pooled[-1]]))
-    for label, score in (("All five", lambda r: r.mean(1)), ("All five, after the last pick", lambda r: r[:, -1])):
-        rows.append(_compared(label, np.mean([[score(regrets) for regrets in each] for each in pooled], 0)))
-    page.table("limits", ["Table", "`Experiment`", "BoTorch", "Random", "Minus BoTorch", "Over random"], rows)
+def limits(data: Path) -> list[str]:
+    """Regret under a limit after the last pick, over all the tables."""
+    regrets = [
+        [table.regrets(kept(f"limits-{name}-{agent}", getattr(table, agent)))[:, -1] for agent in AGENTS]
+        for name, table in limited_tables(data).items()
+    ]
+    return _compared("lnp3 and four Suzuki campaigns, with a limit", np.mean(regrets, 0))
 
 
 def _compared(label: str, regrets: Sequence[np.ndarray]) -> list[str]:
     ours, peer, random = regrets
-    means = [with_error(estimate(each)) for each in regrets]
-    return [label, *means, with_interval(estimate(ours - peer)), f"{ours.mean() / random.mean():.2f}"]
+    return [label, f"{ours.mean():.3f}", f"{random.mean():.3f}", with_interval(estimate(ours - peer))]
 
 
 @dataclass(frozen=True)
@@ -211,19 +209,12 @@ class Ranged:
 RANGED = {"Branin": Ranged(Branin(), 5.0), "Hartmann-6": Ranged(Hartmann(6), 0.3)}
 
 
-def ranges() -> None:
+def ranges(name: str) -> list[str]:
     """The regret of the best of 30 results."""
-    rows = []
-    for name, problem in RANGED.items():
-        results = [
-            in_blocks(f"ranges-{name}-{agent}", getattr(problem, agent), STARTS)
-            for agent in ("ours", "botorch", "random")
-        ]
-        rows.append(_compared(name, np.min(results, 2)))
-    page.table("ranges", ["Function", "`Experiment`", "BoTorch", "Random", "Minus BoTorch", "Over random"], rows)
+    results = [in_blocks(f"ranges-{name}-{agent}", getattr(RANGED[name], agent), STARTS) for agent in AGENTS]
+    return _compared(f"{name}, with a label", np.min(results, 2))
 
 
 def redraw(data: Path) -> None:
-    """Ranges need no data, so they come first."""
-    ranges()
-    limits(data)
+    """One table for both."""
+    page.table("campaigns", ["Regret", "`Experiment`", "Random", "Minus BoTorch"], [limits(data), *map(ranges, RANGED)])

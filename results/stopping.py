@@ -13,7 +13,7 @@ from bed_eval.tables import with_interval
 from results import page, real_tables
 from results.campaigns import INITIAL, begun, first_rows, in_blocks
 
-PLATES, STARTS = 8, 20
+PLATES, STARTS = 8, 10
 PRICES = (0.002, 0.005, 0.01, 0.02)  # shares of the gap from a table's median row to its best
 BANDS = (0, 0.3, 0.5, 0.7, 0.85, 0.95, 1)
 RUNS = INITIAL * np.arange(1, PLATES + 1)
