@@ -77,7 +77,7 @@ class Contrastive(Agent):
         """The next points `(B, D)`."""
         network = self.network.to(state.history_x.device)
         summary = (network.encode(state.history_x, state.history_y) * state.history_mask[..., None]).sum(1)
-        return nearest_allowed(self.task, state, network(summary, state.history_mask.sum(1)))
+        return nearest_allowed(self.task, state, network(summary, state.history_mask.sum(1)))  # type: ignore[arg-type]
 
     @torch.enable_grad()
     def _learn(self, steps: int, batch: int, contrastive: int) -> None:

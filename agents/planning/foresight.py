@@ -111,7 +111,8 @@ class Foresight:
         sampled, finalists = isinstance(self.task, Mechanistic), _PARENTS if layout.continuous else _FINALISTS
         searches = sampled and menu.rows.shape[1] > finalists
         offers, rng = self.offers(state, menu, self.quick if searches else FULL), stream(0, "search")
-        for _ in range(((layout.design_dim + 1) // 2 if self.rounds is None else self.rounds) * layout.continuous):
+        rounds = (layout.design_dim + 1) // 2 if self.rounds is None else self.rounds
+        for _ in range(rounds if layout.continuous else 0):
             parents = take(offers.designs, offers.ranked(merit(offers))[:, :_PARENTS])
             nearby = around(parents, max(self._count // (3 * _PARENTS), 1), rng)
             offers = offers.joined(self.offers(state, Menu.of_points(nearby), self.quick))
@@ -153,7 +154,8 @@ class Foresight:
         if isinstance(self.task, Mechanistic):
             draws = task.utility.believe(state, task.predictor)
             parts = [task.propose(draws.thinned(self._count, 0.75), stream(0, "proposals"))]
-            parts += [task.cheapest_design.to(parts[0]).expand(len(state), 1, -1)] * task.layout.has_costs
+            if task.layout.has_costs:
+                parts.append(task.cheapest_design.to(parts[0]).expand(len(state), 1, -1))
         else:
             parts = [raw_points(state).float()]
         if names_best_point(task):
@@ -169,17 +171,11 @@ class Foresight:
         if layout.costed:
             costs = (task.cost_of(menu.designs) if layout.continuous else state.costs.gather(1, menu.rows)).double()
         if layout.has_harm:
-            followed, belief = futures.harm(), task.utility.believe(state, task.predictor)
-            harm = (task.expected_harm(state, belief, menu.designs) if followed is None else followed[:, 0]).double()
-        if not layout.continuous:
-            is_open = state.action_mask.gather(1, menu.rows)
-        else:
-            is_open = task.allowed(state, menu.designs) if layout.restricted else costs >= 0
-            is_open = is_open & affordable(costs, state.budget_left, 0 * costs) if layout.costed else is_open
+            harm = self._harm(state, futures).double()
         error = futures.error() if layout.can_stop and detail is FULL else None
         return Offers(
             *menu,
-            open=is_open,
+            open=self._open(state, menu, costs),
             gains=gains,
             error=0 * gains if error is None else error[:, 0].double(),
             promise=futures.promise()[:, 0].double(),
@@ -187,6 +183,20 @@ class Foresight:
             harm=harm,
             charges=price_of(layout, state) * costs + harm,
         )
+
+    def _harm(self, state: State, futures: Futures) -> Tensor:
+        if (followed := futures.harm()) is not None:
+            return followed[:, 0]
+        belief = self.task.utility.believe(state, self.task.predictor)
+        return self.task.expected_harm(state, belief, futures.menu.designs)
+
+    def _open(self, state: State, menu: Menu, costs: Tensor) -> Tensor:
+        if not self.task.layout.continuous:
+            return state.action_mask.gather(1, menu.rows)
+        allowed = self.task.allowed(state, menu.designs)
+        if not self.task.layout.costed:
+            return allowed
+        return allowed & affordable(costs, state.budget_left, torch.zeros_like(costs))
 
 
 def names_best_point(task: Brief) -> bool:

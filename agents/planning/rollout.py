@@ -33,19 +33,21 @@ def rollout(paths: Paths, rule: Rule, depth: int, worlds: int) -> list[Step]:
     """
     designs = paths.runs.shape[2]
     levels = _levels(worlds, designs * depth, paths.runs.device).repeat(paths.runs.shape[1] // worlds, 1)
-    levels, alive, steps = levels.expand(len(paths.runs), -1, -1), paths.open.any(2), []
+    levels, alive = levels.expand(len(paths.runs), -1, -1), paths.open.any(2)
+    steps: list[Step] = []
     value = paths.futures.value() if paths.futures.steady else None
     while len(steps) < depth and (not steps or alive.any()):
         gains, promise = paths.futures.gains(), paths.futures.promise()
         picks = rule(paths, gains, promise)
         charge, gain = paths.of_picks(paths.charges, picks), at(gains, picks)
-        paths = paths.after(picks, paths.futures.draw(picks, at(levels, at(paths.runs, picks) * designs + picks)))
-        before, value = value, None if value is None else paths.futures.value()
-        earned = gain if before is None or value is None else value - before
-        regret = None if before is None else -before
-        expected = gain - charge
-        net = expected if regret is None else earned - charge
-        steps.append(Step(alive, net, expected, charge, at(promise, picks), regret))
+        noise = at(levels, at(paths.runs, picks) * designs + picks)
+        paths = paths.after(picks, paths.futures.draw(picks, noise))
+        earned = expected = gain - charge
+        regret = None
+        if value is not None:
+            regret, value = -value, paths.futures.value()
+            earned = value + regret - charge
+        steps.append(Step(alive, earned, expected, charge, at(promise, picks), regret))
         alive = alive & paths.open.any(2)
     return steps
 

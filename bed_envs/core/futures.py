@@ -75,7 +75,8 @@ class Futures(ABC):
 
     def paths(self, index: Tensor) -> Self:
         """Only the paths `index (B, V)`, which may repeat."""
-        return replace(self, **{name: take(getattr(self, name), index) for name in self.per_path})
+        kept: dict[str, Any] = {name: take(getattr(self, name), index) for name in self.per_path}
+        return replace(self, **kept)
 
     def worlds(self, count: int) -> Self:
         """`count` copies of the one path, for sampling. Each may be tied to a world, from which `draw` then draws."""

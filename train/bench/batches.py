@@ -44,7 +44,7 @@ def against_cold_start(states: int) -> dict[str, float]:
         ours, seconds = agent.climbed(state, agent.criterion(state), Q)[0].double(), time.perf_counter() - start
         with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
             torch.manual_seed(index)
-            model = as_botorch(agent.task.predictor.fit(state), state)
+            model = as_botorch(agent.task.predictor.fit(state), state)  # type: ignore[attr-defined]
             value, judge = (
                 qLogExpectedImprovement(
                     model, model.train_targets.max(), SobolQMCNormalSampler(torch.Size([n]), seed=n)

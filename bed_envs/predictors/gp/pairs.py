@@ -25,7 +25,7 @@ class Paired(Found):
         places = torch.arange(partner.shape[1], device=partner.device).expand_as(partner)
         cov = dense.cov.gather(3, torch.stack([places, partner], 2)[:, None])
         cov[..., 1] *= (partner != places)[:, None]
-        return cls(**vars(dense) | {"cov": cov}, partner=partner)
+        return cls(**vars(replace(dense, cov=cov)), partner=partner)
 
     @property
     def work(self) -> float:
