@@ -23,7 +23,7 @@ from results.page import final, run, score_card, table
 
 Column = dict[str, np.ndarray]  # each agent's score in each problem
 SEEDS, FOLDS = (0, 1, 2), 5
-STEPS = {"exam": 400_000, "thyroid": 400_000, "search": 100_000}
+TRAINING = {"exam": (400_000, {}), "thyroid": (400_000, {}), "search": (60_000, {"batch_size": 16})}
 WORKUP_RULES = ["edug", "no-tests", "all-tests", "fixed-set", "threshold"]
 SEARCH_RULES = ["edug", "ens", "ens:floor=0.8"]
 
@@ -49,14 +49,14 @@ def redraw(data: Path) -> None:
     if not (data / "adaptive-test").is_dir():
         raise MissingFile(f"{data} lacks the real problems' data.")
     publish("real-exam", {"Net utility": exam(data)}, "threshold", 4)
-    thyroids = {f"Thyroid, ${cost:,}": thyroid(data, cost) for cost in (1000, 3000)}
-    publish("real-workup", thyroids | {"Heart, $1,000": heart(data)}, "edug", 3)
+    publish("real-workup", thyroid(data) | {"Heart, $1,000": heart(data)}, "edug", 3)
     publish("real-search", {"CiteSeer": citeseer(data), "Antibiotics": antibiotics(data)}, "edug", 1)
 
 
-def trained(name: str, env: gym.Env, steps: int) -> dict[str, TNDP]:
+def trained(name: str, env: gym.Env) -> dict[str, TNDP]:
     """A TNDP for each seed, and an untrained control."""
-    agents = {f"tndp {seed}": TNDP("TNDPPolicy", env, seed=seed).learn(steps) for seed in SEEDS}
+    steps, settings = TRAINING[name]
+    agents = {f"tndp {seed}": TNDP("TNDPPolicy", env, seed=seed, **settings).learn(steps) for seed in SEEDS}
     print(f"{name}: {[round(agent.seconds) for agent in agents.values()]} s of training")
     return agents | {"tndp-untrained": TNDP("TNDPPolicy", env, seed=0)}
 
@@ -64,7 +64,7 @@ def trained(name: str, env: gym.Env, steps: int) -> dict[str, TNDP]:
 def exam(data: Path) -> Column:
     """Each decision is scored by its exact chance of being right, which has the mean of the outcome and less noise."""
     env = gym.make("Exam-v0", data=data / "adaptive-test" / "tcals.txt")
-    agents = _named(["edug", "threshold", "sprt", "lookahead"]) | trained("exam", env, STEPS["exam"])
+    agents = _named(["edug", "threshold", "sprt", "lookahead"]) | trained("exam", env)
     comparison, task = run("exam", env, agents, 5000, batch=5000), env.unwrapped.task
     start, scores = task.sample(5000, torch.Generator()).state, {}
     for name in agents:
@@ -75,11 +75,15 @@ def exam(data: Path) -> Column:
     return scores
 
 
-def thyroid(data: Path, error_cost: int) -> Column:
-    """The 3,428 test patients."""
-    name, env = f"thyroid-{error_cost}", gym.make("Workup-v0", **read_thyroid(data / "workup"), price=1 / error_cost)
-    agents = _named(WORKUP_RULES) | {"lookahead": Binned(env)} | trained(name, env, STEPS["thyroid"])
-    return _last(run(name, env, agents, batch=env.unwrapped.task.n_cases))
+def thyroid(data: Path) -> dict[str, Column]:
+    """The 3,428 test patients, at two costs of an error. Each TNDP is trained once, for the range between them."""
+    options, columns = read_thyroid(data / "workup"), {}
+    learners = trained("thyroid", gym.make("Workup-v0", **options, price=(1 / 3000, 1 / 1000)))
+    for cost in (1000, 3000):
+        env = gym.make("Workup-v0", **options, price=1 / cost)
+        agents = _named(WORKUP_RULES) | {"lookahead": Binned(env)} | learners
+        columns[f"Thyroid, ${cost:,}"] = _last(run(f"thyroid-{cost}", env, agents, batch=env.unwrapped.task.n_cases))
+    return columns
 
 
 def heart(data: Path) -> Column:
@@ -94,9 +98,9 @@ def heart(data: Path) -> Column:
 
 
 def citeseer(data: Path) -> Column:
-    """Venue 3 is a hit."""
-    papers = read_citeseer(data / "search")
-    return search("citeseer", data=papers.assign(venue=papers["venue"] == 3), outcome="venue", scale=False)
+    """Venue 3 is a hit. TNDP is trained on the synthetic pool alone."""
+    papers, learners = read_citeseer(data / "search"), trained("search", gym.make("Search-v0"))
+    return search("citeseer", learners, data=papers.assign(venue=papers["venue"] == 3), outcome="venue", scale=False)
 
 
 def antibiotics(data: Path) -> Column:
@@ -106,14 +110,16 @@ def antibiotics(data: Path) -> Column:
     hits, is_close = task.sample(1, torch.Generator()).truth.outcomes[0], _in_a_close_family(task.predictor.graph)
     rates = f"{hits[is_close].mean():.2%} are hits, against {hits[~is_close].mean():.2%} of the others"
     print(f"{is_close.float().mean():.0%} of the molecules are in close families; {rates}")
-    return search("antibiotics", **options)
+    return search("antibiotics", {}, **options)
 
 
-def search(name: str, **options: Any) -> Column:
-    """100 queries from each of 50 hits. TNDP is trained on the synthetic pool alone."""
-    learners = trained("search", gym.make("Search-v0", horizon=100), STEPS["search"])
+def search(name: str, learners: Mapping[str, TNDP], **options: Any) -> Column:
+    """100 queries from each of 50 hits. Also prints what the model's chances promised."""
     scores = {}
-    for prior, suffix, agents in ((0.05, "", _named(SEARCH_RULES) | learners), (None, ", fitted", ["edug", "ens"])):
+    for prior, suffix, agents in (
+        (0.05, "", {**_named(SEARCH_RULES), **learners}),
+        (None, ", fitted", ["edug", "ens"]),
+    ):
         env = gym.make("Search-v0", horizon=100, prior=prior, **options)
         comparison, model = run(f"{name}-{prior}", env, agents, 50), env.unwrapped.task.predictor
         starts = env.unwrapped.task.cases(0, 50, torch.Generator()).state.history_row
