@@ -1,17 +1,25 @@
 """The table of shipped models."""
 
 from pathlib import Path
+from typing import Any
 
 from bed_agents.tndp.pretrained import shipped
 from results.page import table
 
 
 def redraw(data: Path) -> None:
-    """List each card."""
-    cards = sorted(shipped().items())
+    """List each card, but for the myopic twins."""
     rows = [
-        [f"`{folder.name}`", f"{card['trained']['seconds'] / 60:.1f}", card["data"], card.get("held_out", "")]
-        for folder, card in cards
+        [f"`{folder.name}`", f"{card['trained']['seconds'] / 60:.1f}", _leans_on(card), card.get("held_out", "")]
+        for folder, card in sorted(shipped().items())
+        if not folder.name.endswith("-myopic")
     ]
-    table("cards", ["Model", "Minutes", "Trained on", "Held-out score"], rows)
-    table("commands", ["Model", "Command"], [[f"`{folder.name}`", f"`{card['command']}`"] for folder, card in cards])
+    table("cards", ["Model", "Minutes", "Aided by", "Held-out score"], rows)
+
+
+def _leans_on(card: dict[str, Any]) -> str:
+    """What the model read, or learned from, beside raw results."""
+    settings = card["settings"]
+    if settings["head"] == "none":
+        return "posterior; no head"
+    return ", ".join(f"`{name}`" for name in ("gp_features", "hints", "exact_labels", "teacher") if settings.get(name))

@@ -9,12 +9,14 @@ import pytest
 import torch
 
 from bed_agents import TNDP
-from bed_envs import BedError
+from bed_envs import BedError, make_task
 from bed_envs.support import files
 from bed_envs.tasks.decision_al import DecisionAL
 from bed_train import Plan, train
 from bed_train.bench.cli import main as bench
 from bed_train.cli import main
+from bed_train.curve import LearningCurve
+from bed_train.supervisor import validate
 
 ARGUMENTS = ["DecisionAL-v0", "--steps", "320", "--env-kwargs", "horizon=2", "--set", "batch_size=4", "--threads", "1",
              "--device", "cpu", "--validation-episodes", "4", "--checkpoint-seconds", "0"]  # fmt: skip
@@ -35,6 +37,15 @@ def test_the_folder_records_the_run(unbroken):
     record = json.loads((unbroken / "run.json").read_text())
     assert record["plan"]["seed"] == 0 and record["settings"]["batch_size"] == 4 and record["versions"]["torch"]
     assert "--steps 320" in TNDP.load(unbroken).card["command"] and list(unbroken.glob("tensorboard/events*"))
+
+
+def test_the_best_validated_weights_are_kept_beside_the_last(tmp_path):
+    plan = Plan("Trial-v0", {"horizon": 4}, steps=640, settings={"batch_size": 8, "learning_rate": 0.05})
+    train(plan, tmp_path, device="cpu", validation_episodes=50, compare_with_edug=False)
+    scores, best = dict(LearningCurve(tmp_path).points()), TNDP.load(tmp_path / "best")
+    assert len(set(scores.values())) > 1 and scores[best.num_timesteps] == max(scores.values())
+    task = make_task("Trial-v0", horizon=4)
+    assert validate(best, task, 50)[:, -1].mean() == pytest.approx(max(scores.values()))
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
@@ -62,7 +73,7 @@ def test_mistakes_leave_the_run_as_it_was(unbroken, tmp_path, capsys):
         (["--out", tmp_path / "file/run"], "Can't write"),
         (["--out", tmp_path / "new", "--preset", "fast"], "default, gpu, paper"),
         (["--out", tmp_path / "new", "--env-kwargs", "dim"], "KEY=VALUE"),
-        (["--out", tmp_path / "new", "--set", "learning_rate=fast"], "learning_rate must be"),
+        (["--out", tmp_path / "new", "--set", "learning_rate=fast"], "learning_rate: Input should be"),
     ]:
         assert main([*ARGUMENTS, *map(str, extra)]) == 2 and message in capsys.readouterr().err
     assert main([*ARGUMENTS, "--out", str(unbroken), "--resume"]) == 0
@@ -101,7 +112,7 @@ def test_a_full_disk_keeps_the_old_file(tmp_path, monkeypatch):
 WORKER = """
 import os, sys, torch
 from bed_agents.tndp.training.trainer import Trainer
-from bed_envs import BedError
+from bed_envs import BedError, make_task
 from bed_train import Plan, train
 
 rank, folder, stop, losses, update = os.environ["RANK"], sys.argv[1], int(sys.argv[2]), [], Trainer.update
@@ -115,7 +126,7 @@ def watched(self, *arguments):
 
 Trainer.update = watched
 try:
-    plan = Plan("DecisionAL-v0", {"horizon": 4}, steps=1500, settings={"batch_size": 24})
+    plan = Plan("Trial-v0", {"horizon": 4, "price": 0.02}, steps=1500, settings={"batch_size": 24})
     agent = train(plan, folder, resume=True, device="cpu", validation_episodes=2)
     torch.save((agent.policy.network.state_dict(), losses), f"{folder}-{rank}.pt")
 except KeyboardInterrupt:

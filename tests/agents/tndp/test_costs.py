@@ -37,6 +37,11 @@ def test_both_shipped_agents_are_found(name, options):
     assert not result.failures and not result.values("tndp", "repeated").any()
 
 
+def test_the_shipped_range_is_near_the_optimum_between_its_ends():
+    env = gym.make("Trial-v0", price=0.005)
+    assert exact_value(env, "tndp") == pytest.approx(0.611249, abs=0.002)
+
+
 def test_weights_for_a_range_serve_each_price_in_it(tmp_path):
     TNDP("TNDPPolicy", gym.make("Trial-v0", price=(0.001, 0.01)), seed=0).export(tmp_path)
     varied = gym.make("Trial-v0", price=(0.002, 0.008)).unwrapped.task

@@ -75,7 +75,10 @@ def test_kept_graphs_one_batched_pass_and_a_pass_for_each_step_are_equal():
 @pytest.mark.parametrize(("name", "options"), [("Trial-v0", {"price": (0.001, 0.01)}), ("Dosing-v0", {})])
 def test_following_a_sum_equals_reading_every_state_afresh(name, options):
     env = gym.make(name, horizon=4, **options)
-    fast, plain = trainer(env, n_minibatches=1, n_epochs=1, muon=False), trainer(env, n_minibatches=1, n_epochs=1, muon=False)
+    fast, plain = (
+        trainer(env, n_minibatches=1, n_epochs=1, muon=False),
+        trainer(env, n_minibatches=1, n_epochs=1, muon=False),
+    )
     plain.network.reader.is_static = False
     plain = Trainer(env.unwrapped.task, plain.network, plain.optimizer)
     torch.testing.assert_close(gradient(fast), gradient(plain), atol=1e-5, rtol=1e-3)
@@ -83,7 +86,7 @@ def test_following_a_sum_equals_reading_every_state_afresh(name, options):
 
 def test_training_that_would_not_fit_is_refused_at_once():
     with pytest.raises(BedError, match="above the limit"):
-        trainer(gym.make("DecisionAL-v0", n_initial=4000), batch_size=32)
+        trainer(gym.make("DecisionAL-v0", n_initial=500), batch_size=1024)
 
 
 @pytest.mark.parametrize(("gigabytes", "size"), [(80, 1024), (7, 1024), (1, 128)])

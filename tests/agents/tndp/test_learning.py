@@ -18,6 +18,7 @@ from bed_agents import TNDP, MaskableTNDPPolicy, TNDPPolicy, TNDPQPolicy, make_a
 from bed_agents.tndp.pretrained import shipped
 from bed_agents.tndp.training.credit import backed_up, blended
 from bed_agents.tndp.training.losses import clipped_objective
+from bed_agents.tndp.training.optimizers import Muon
 from bed_envs import BedError, Belief
 from bed_eval import compare
 
@@ -133,10 +134,22 @@ def test_callbacks_tensorboard_and_evaluate_policy(tmp_path):
     assert {"train/nll", "rollout/utility", "eval/mean_reward"} <= set(tags)
 
 
-def test_a_saved_agent_goes_on_exactly(tmp_path):
-    agent = small().learn(40)
+def test_muon_steps_along_the_nearest_orthogonal_matrix():
+    weight, bias = (torch.zeros(shape, requires_grad=True) for shape in [(64, 16), 3])
+    weight.grad, bias.grad = torch.randn(64, 16, generator=torch.Generator().manual_seed(0)), torch.ones(3)
+    left, _, right = torch.linalg.svd(weight.grad, full_matrices=False)
+    Muon([weight, bias], 0.1).step()
+    singular = (-left.T @ weight @ right.T).detach() / (0.1 * 0.2 * 64**0.5)
+    torch.testing.assert_close(singular, torch.eye(16), atol=0.35, rtol=0)
+    torch.testing.assert_close(singular, singular.diag().diag(), atol=1e-4, rtol=0)
+    assert bias.tolist() == pytest.approx([-0.1] * 3)
+
+
+@pytest.mark.parametrize("name", ["DecisionAL-v0", "Dosing-v0"])
+def test_a_saved_agent_goes_on_exactly(name, tmp_path):
+    agent = small(name).learn(40)
     agent.save(tmp_path / "agent")
-    loaded = TNDP.load(tmp_path / "agent", gym.make("DecisionAL-v0", horizon=2), device="cpu")
+    loaded = TNDP.load(tmp_path / "agent", gym.make(name, horizon=2), device="cpu")
     assert torch.equal(*(weights(each.learn(40, reset_num_timesteps=False)) for each in (agent, loaded)))
     assert sorted(zipfile.ZipFile(tmp_path / "agent.zip").namelist()) == [
         "model.json",
@@ -234,6 +247,12 @@ def test_every_shipped_model_loads_and_has_a_card(folder):
     if variant := agent.card.get("variant"):
         found = TNDP.pretrained(agent.card["env_id"], **{name: values[-1] for name, values in variant.items()})
         assert torch.equal(weights(found), weights(agent))
+
+
+def test_no_shipped_model_is_given_where_it_would_lose():
+    for env in (gym.make("BayesOpt-v0"), gym.make("Dosing-v0", target="trough"), gym.make("Dosing-v0", horizon=20)):
+        with pytest.raises(BedError, match="bed-train"):
+            make_agent("tndp", env)
 
 
 def test_the_shipped_model_is_accurate():

@@ -87,7 +87,11 @@ def test_it_learns_a_discrete_parameter_from_vector_results_of_a_simulator(toy):
 
     decision = {"estimate": None, "decisions": [0.0, 1.0], "utility": lambda guess, heads: 1.0 * (guess == heads)}
     env = toy(prior=Bernoulli(0.5), likelihood=None, simulate=run, **decision)
-    assert played(env, TNDP("TNDPPolicy", env, **TINY).learn(128 * 20)).scores()["utility"].mean() > 0.95
+    agent = TNDP("TNDPPolicy", env, **TINY).learn(128 * 20)
+    assert played(env, agent).scores()["utility"].mean() > 0.95
+    rewarded = gym.make("Toy-v0", predictor=agent.predictor)
+    rewarded.reset(seed=0)
+    assert 0.3 < rewarded.step(rewarded.action_space.sample())[1] < 0.7  # from a toss to near certainty
 
 
 def test_weights_and_head_are_refused_once_the_model_is_edited(toy, tmp_path):
@@ -110,6 +114,14 @@ def test_the_shipped_agents_load_and_the_head_drives_the_reward(env_id):
         assert name == "tndp" or agent.card["steps"] > 100
         obs, _, _, _, info = env.step(agent.predict(obs, deterministic=True)[0])
     assert info["expected_utility"] != first["expected_utility"]
+
+
+@pytest.mark.parametrize(("utility", "head"), [("decision", "estimates"), ("information", "parameters")])
+def test_each_utility_gets_the_weights_that_were_trained_for_it(utility, head):
+    agent = make_agent("tndp", gym.make("Dosing-v0", utility=utility))
+    assert agent.head == head and torch.equal(
+        *(each.policy.network.value_head[0].bias for each in (agent, TNDP.pretrained("Dosing-v0", utility=utility)))
+    )
 
 
 def test_empty_slots_change_nothing():
