@@ -96,12 +96,12 @@ class Describer:
     def _bins(self, record: Record) -> Iterator[tuple[Label, np.ndarray]]:
         """How many designs of each episode lie in each fifth of each column's range."""
         in_units = self.ends if self.words.bounds is None else self.words.bounds.cpu().numpy()
+        edges, shown_edges = (np.linspace(ends[:, 0], ends[:, 1], _BINS + 1, axis=1) for ends in (self.ends, in_units))
         named = len(self.words.design) == len(self.ends)
         for column, values in enumerate(np.moveaxis(record.designs, 2, 0)):
             name = self.words.design[column] if named else f"design_{column + 1}"
-            inner_edges = np.linspace(*self.ends[column], _BINS + 1)[1:-1]
-            places = np.where(np.isnan(values), -1, np.digitize(values, inner_edges))
-            for place, (low, high) in enumerate(pairwise(np.linspace(*in_units[column], _BINS + 1))):
+            places = np.where(np.isnan(values), -1, np.digitize(values, edges[column, 1:-1]))
+            for place, (low, high) in enumerate(pairwise(shown_edges[column])):
                 yield f"{name} {low:.4g} to {high:.4g}", (places == place).sum(1)
 
 

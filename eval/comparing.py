@@ -128,7 +128,7 @@ def _under_each(
     journals = {}
     for name, own in folders_for(scenarios).items():
         settings = contest.settings(name, scenarios[name])
-        journals[name] = Journal(folder and folder / own, settings, resume, overwrite)
+        journals[name] = Journal(None if folder is None else folder / own, settings, resume, overwrite)
     describer, result = Describer(contest.task, contest.problem(0).state), Scenarios()
     for name, truth in scenarios.items():
         result.comparisons[name] = comparison = contest.run(journals[name], bar, name, truth)

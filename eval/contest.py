@@ -159,10 +159,12 @@ class Contest:
         agent, own_stream = entrant.agent, entrant.agent.rng
         agent.reseed(stream(self.seed, "agent", start))
         rng = stream(self.seed, "contrastive", start, device=self.device)
-        bounds = self.contrastive and partial(information_bounds, self.task, contrastive=self.contrastive, rng=rng)
+        bounds = None
+        if self.contrastive is not None:
+            bounds = partial(information_bounds, self.task, contrastive=self.contrastive, rng=rng)
         try:
             with _global_streams(stream(self.seed, "global", start), self.device):
-                curves = play(self.task, agent, problem, entrant.decider, bounds or None, record=True)
+                curves = play(self.task, agent, problem, entrant.decider, bounds, record=True)
                 timed = [time_design(self.task, agent, problem)] if start < 3 * self.size else []
         except Exception as error:
             raise _AgentFailed(explain(error)) from error
