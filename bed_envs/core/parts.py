@@ -121,24 +121,24 @@ class Shares(Continuous):
 
     def values(self, free: Tensor) -> Values:
         """The shares."""
-        return {self.name: self._logs(free).clamp_min(-80).exp()}
+        return {self.name: self._shares(free)}
 
     def log_density(self, free: Tensor) -> Tensor:
         """The Jacobian is the product of the shares. Large counts need float64."""
         counts = self.distribution.concentration.double()
         constant = counts.sum(-1).lgamma().sum() - counts.lgamma().sum()
-        logs = self._logs(free.double() if self.is_sharp else free)
+        logs = self._shares(free.double() if self.is_sharp else free).log()
         return (self._total(counts.to(logs) * logs, free) + constant).float()
 
     @staticmethod
-    def _logs(free: Tensor) -> Tensor:
-        """The logs of the shares, `(..., K)` for `free (..., K - 1)`."""
-        logs, rest = [], torch.zeros_like(free[..., 0])
+    def _shares(free: Tensor) -> Tensor:
+        """`(..., K)` for `free (..., K - 1)`. None is 0."""
+        shares, rest = [], free.new_ones(())
         for place, coordinate in enumerate(free.unbind(-1)):
             odds = coordinate - math.log(free.shape[-1] - place)
-            logs.append(rest + logsigmoid(odds))
-            rest = logs[-1] - odds
-        return torch.stack([*logs, rest]).movedim(0, -1)
+            shares.append(rest * odds.sigmoid())
+            rest = rest * (-odds).sigmoid()
+        return torch.stack([*shares, rest]).clamp_min(1e-37).movedim(0, -1)
 
 
 class Discrete(Part):

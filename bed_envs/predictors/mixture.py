@@ -11,6 +11,11 @@ from bed_envs.core.state import Batch
 _LEAST = -60.0  # a log share below which `exp` gives denormal numbers, which are slow
 
 
+def freedom_for(dim: int) -> int:
+    """At least 4 degrees of freedom, at which the density is a power of 2: squaring is far quicker than `exp`."""
+    return 2 ** math.ceil(math.log2(dim + 4)) - dim
+
+
 @dataclass(frozen=True)
 class Mixture(Batch):
     """K components for each of G episodes. Points are `(G, P, S)`, so that a CPU vectorises over S."""
@@ -66,12 +71,16 @@ class Mixture(Batch):
         log_volume = self.roots.diagonal(dim1=2, dim2=3).log().sum(2, keepdim=True)
         return self.shares.log() - log_volume - self.roots.shape[2] * math.log(2 * math.pi) / 2
 
-    def log_student(self, points: Tensor, freedom: int) -> Tensor:
-        """The log density `(G, S)`, up to a constant, if the components are Student's t."""
-        logs = self.distances(points).add_(freedom).log_()
-        terms = torch.add(self.log_heights(), logs, alpha=-(freedom + points.shape[1]) / 2)
-        top = terms.amax(1, keepdim=True)
-        return terms.sub_(top).clamp_min_(_LEAST).exp_().sum(1).log_().add_(top[:, 0])
+    def log_student(self, points: Tensor) -> Tensor:
+        """The log density `(G, S)`, up to a constant, if the components are Student's t with `freedom_for(P)`."""
+        freedom = freedom_for(points.shape[1])
+        power = (freedom + points.shape[1]) // 2
+        roots = (self.log_heights() / power).exp() / self.distances(points).add_(freedom)
+        top = roots.amax(1, keepdim=True).clamp_min_(1e-37)
+        terms = roots.div_(top).clamp_min_(math.exp(_LEAST / power))
+        for _ in range(power.bit_length() - 1):
+            terms.square_()
+        return terms.sum(1).log_().add_(top[:, 0].log_(), alpha=power)
 
     def points_at(self, levels: Tensor, noise: Tensor) -> Tensor:
         """Points `(G, P, S)`: uniform `levels (S,)` pick the components, which scale and shift the `noise (P, S)`."""

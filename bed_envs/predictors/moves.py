@@ -4,6 +4,7 @@ Episodes share the random numbers, so that none depends on the rest of its batch
 S particles.
 """
 
+import math
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
@@ -13,13 +14,13 @@ from torch import Tensor
 from bed_envs.core.model import Model, chunk_size
 from bed_envs.core.prior import FAR
 from bed_envs.core.state import Batch
-from bed_envs.predictors.mixture import Mixture
+from bed_envs.predictors.mixture import Mixture, freedom_for
 from bed_envs.support.seeding import integers, normal, sobol, stream, uniform
 
 LEAPS = 4  # at most
+HOPELESS = 0.2  # the share of the particles under which further leaps aren't tried
 NEARLY = 0.05  # of the particles; if the leaps fall short of `enough` by more, the particles walk as well
-COMPONENTS, FREEDOM = 6, 6  # of the mixture, whose components are Student's t
-ITERATIONS = 3
+COMPONENTS, ITERATIONS = 6, 3  # of the mixture, and of its fit
 ACCEPTANCE = 0.3  # the rate at which the length of the steps aims
 
 _IMPOSSIBLE = -1e30  # a log density that, unlike minus infinity, can be multiplied by 0
@@ -81,21 +82,20 @@ class Moves:
         """Fit a mixture to the episodes `rows`, and make the leaps of these `numbers` until enough have moved."""
         if not len(rows):
             return
-        mixtures, places = (
-            self._mixture(chains.coordinates[rows], components),
-            torch.arange(len(rows), device=self.device),
-        )
+        mixtures = self._mixture(chains.coordinates[rows], components)
+        places = torch.arange(len(rows), device=self.device)
         for number in numbers:
             for part in self._parts(chains, places):
                 some, mixture = chains.of(rows[part]), mixtures[part]
                 if number == numbers[0]:
-                    some = some.but(log_proposal=mixture.log_student(some.coordinates, FREEDOM))
+                    some = some.but(log_proposal=mixture.log_student(some.coordinates))
                 chains.set(rows[part], self._leap(some, mixture, number))
-            places = places[(chains.moved.mean(1) < chains.enough)[rows[places]]]
+            leapt = chains.moved.mean(1)
+            places = places[((leapt > HOPELESS) & (leapt < chains.enough))[rows[places]]]
 
     def _parts(self, chains: Chains, rows: Tensor) -> tuple[Tensor, ...]:
         """`rows`, in even parts whose work fits the cache."""
-        size = chunk_size(self.count * max(chains.y[0].numel(), 2 * self.model.prior.dim), self.device)
+        size = chunk_size(self.count * max(chains.y[0].numel(), self.model.prior.dim + 2), self.device)
         return rows.tensor_split(max(round(len(rows) / size), 1)) if len(rows) else ()
 
     def _mixture(self, coordinates: Tensor, most: int) -> Mixture:
@@ -111,7 +111,7 @@ class Moves:
     def _leap(self, chains: Chains, mixture: Mixture, number: int) -> Chains:
         levels, noise, threshold = (each[number] for each in self._luck_of_leaps)
         proposal = mixture.points_at(levels, noise)
-        log_proposal = mixture.log_student(proposal, FREEDOM)
+        log_proposal = mixture.log_student(proposal)
         after, accepted = self._tried(chains, proposal, threshold + log_proposal - chains.log_proposal)
         return after.but(log_proposal=chains.log_proposal.lerp(log_proposal, accepted))
 
@@ -155,8 +155,8 @@ class Moves:
         order = torch.stack([torch.randperm(self.count, generator=rng, device=rng.device) for _ in range(LEAPS)])
         shifted = _even(self.count, dim + 1)[:, order].transpose(0, 1) + uniform(rng, LEAPS, dim + 1, 1)
         levels = shifted.frac().clamp(1e-7, 1 - 1e-7)
-        chi_square = -2 * uniform(rng, LEAPS, FREEDOM // 2, self.count).clamp_min(1e-7).log().sum(1, keepdim=True)
-        noise = (2 * levels[:, 1:] - 1).erfinv() * (2 * FREEDOM / chi_square).sqrt()
+        spread = normal(rng, LEAPS, freedom_for(dim), self.count).square().mean(1, keepdim=True).rsqrt()
+        noise = spread * math.sqrt(2) * (2 * levels[:, 1:] - 1).erfinv()
         thresholds = uniform(rng, LEAPS, self.count).log()
         return [part.contiguous().to(self.device) for part in (levels[:, 0], noise, thresholds)]
 

@@ -25,7 +25,8 @@ SURPRISE, SLACK = 4.0, 0.5  # nats: the most `strain`, with one more for each co
 FEW_COORDINATES = 3
 CROWDS = (4, False), (16, False)  # the tries: how many times the particles, and whether all results come at once
 CROWDS_FOR_FEW = (32, True), (32, False)
-DISAGREEMENT = 5.0  # nats, between two estimates of one log evidence
+FEW_ANCESTORS = 3
+AGREEMENT, DISAGREEMENT = 1.0, 5.0  # nats, between two estimates of one log evidence
 _LEAST = -40.0  # a log weight that counts for nothing
 
 
@@ -43,6 +44,7 @@ class _Swarm(Batch):
     log_evidence: Tensor  # (G,)
     stride: Tensor  # (G,), the typical step as a share of the distance between two particles
     one_peak: Tensor  # (G,), as for `Chains`
+    starved: Tensor  # (G,), they descend from very few ancestors, or none explains a result
     fit: Tensor  # (G,), the share of the particles that leapt after the last resampling
     strain: Tensor  # (G,), how far recent results have lowered the fit to the earlier ones, which is 0 on average
 
@@ -78,14 +80,16 @@ class Particles:
     def at_once(self, x: Tensor, y: Tensor) -> Draws:
         """The posterior after all the results `y (B, C)` at `x (B, C, D)`. For a long history it is far quicker."""
         start = self._from_prior(x.device)[torch.zeros(len(x), dtype=torch.long, device=x.device)]
-        return self._temper(start, x, y, known=0)[0].draws()
+        swarm = self._temper(start, x, y, known=0)[0]
+        self._check_explained(swarm, x, y, self.n_particles)
+        return swarm.draws()
 
     def _from_prior(self, device: torch.device, times: int = 1, *salt: int) -> _Swarm:
         count = times * self.n_particles
         points = self.model.prior.sample(count, stream(self.seed, "particles", *salt)).to(device)[None]
         log_prior = self.model.prior.log_density(points)
         even, zero = torch.full_like(log_prior, -math.log(count)), log_prior.new_zeros(1)
-        tuning = {"stride": zero + 0.5, "one_peak": zero == 0, "fit": zero + 1, "strain": zero}
+        tuning = {"stride": zero + 0.5, "one_peak": zero == 0, "fit": zero + 1, "strain": zero, "starved": zero > 0}
         return _Swarm(points.mT, even, log_prior, log_evidence=zero, **tuning)
 
     def _update_all(self, swarm: _Swarm, x: Tensor, y: Tensor) -> _Swarm:
@@ -98,20 +102,22 @@ class Particles:
 
         That is so if results keep drawing the particles away from what the earlier ones favoured. With few coordinates,
         where more particles can cover the prior, it is also so if there were more peaks than a mixture could fit.
+        A result is impossible only if the fresh start can't explain it either.
         """
         dim = self.model.prior.dim
         swarm, worst_fit, height = self._temper(before.map(torch.clone), x, y, known=y.shape[1] - 1)
         expected = _height(before) + before.strain - SLACK
-        swarm.strain[:] = (expected - height).clamp_min(0)
-        doubtful = (swarm.strain > SURPRISE + dim) | ((worst_fit < RUGGED) & (dim <= FEW_COORDINATES))
-        for row in doubtful.nonzero():
+        if y.shape[1] > 1:  # a first result may be at odds with the prior, but nothing was lost before it
+            swarm.strain[:] = (expected - height).clamp_min(0)
+        rugged = (worst_fit < RUGGED) & (dim <= FEW_COORDINATES)
+        for row in (swarm.starved | rugged | (swarm.strain > SURPRISE + dim)).nonzero():
             swarm = swarm.put(row, self._afresh(swarm[row], x[row], y[row], float(expected[row])))
         return swarm
 
     def _afresh(self, best: _Swarm, x: Tensor, y: Tensor, expected: float) -> _Swarm:
         """One episode's results again from the prior, with more particles, until the earlier ones fit as `expected`.
 
-        The crowd is believed unless the swarm before it explains the results far better.
+        A crowd is believed unless the swarm before it explains the results far better.
         """
         dim, count = self.model.prior.dim, y.shape[1]
         for times, at_once in CROWDS_FOR_FEW if dim <= FEW_COORDINATES else CROWDS:
@@ -123,11 +129,15 @@ class Particles:
             if lead > -DISAGREEMENT:
                 best = self._thinned(crowd)
                 last = self.model.log_likelihood(best.coordinates.mT, x[:, -1:], y[:, -1:])
-                if expected - float(_height(best.but(log_joint=best.log_joint - last))) < SURPRISE + dim:
+                fits = expected - float(_height(best.but(log_joint=best.log_joint - last))) < SURPRISE + dim
+                if not best.starved and (fits or (at_once and abs(lead) < AGREEMENT)):
                     return best
-        if abs(lead) > DISAGREEMENT:
+        self._check_explained(best, x, y, times * self.n_particles)
+        if best.starved:
+            self._warn("they descend from too few ancestors")
+        elif abs(lead) > DISAGREEMENT:
             self._warn("a result lay far from all of them, and further tries from the prior gave other answers")
-        return best.but(strain=torch.zeros_like(best.strain))
+        return best.but(strain=torch.zeros_like(best.strain), starved=torch.zeros_like(best.starved))
 
     def _temper(self, swarm: _Swarm, x: Tensor, y: Tensor, known: int) -> tuple[_Swarm, Tensor, Tensor]:
         """Raise the likelihood of all but the `known` first results to a power that goes from 0 to 1.
@@ -138,7 +148,8 @@ class Particles:
         size = chunk_size(swarm.log_joint.shape[1] * (y.shape[1] - known) * 2, x.device)
         parts = zip(swarm.coordinates.mT.split(size), x[:, known:].split(size), y[:, known:].split(size), strict=True)
         news = torch.cat([self.model.log_likelihood(*part) for part in parts])
-        self._check_explained(swarm.log_weights + news, x, y)
+        if (lost := (swarm.log_weights + news).amax(1) == -math.inf).any():
+            news[lost], swarm.log_evidence[lost], swarm.starved[lost] = 0.0, -math.inf, True
         power, rows = torch.zeros_like(swarm.fit), torch.arange(len(y), device=y.device)
         worst_fit = torch.ones_like(power)
         for stage in range(MAX_STAGES):
@@ -182,9 +193,8 @@ class Particles:
             y=y,
         )
         swarm.fit[rows] = moves(chains)
-        distinct = chains.moved[:, 1:].maximum(kept.diff(dim=1).clamp_max(1)).mean(1).amin()
-        if distinct < 0.1 or copies.amax() > count / 3:
-            self._warn("they descend from too few ancestors")
+        distinct = chains.moved[:, 1:].maximum(kept.diff(dim=1).clamp_max(1)).mean(1)
+        swarm.starved[rows] |= (distinct < 0.1) | (copies > count / FEW_ANCESTORS)
         swarm.coordinates[rows], swarm.log_joint[rows], news[rows] = chains.coordinates, chains.log_joint, chains.news
         swarm.log_weights[rows], swarm.stride[rows] = -math.log(count), chains.stride
         swarm.one_peak[rows] = chains.one_peak
@@ -200,9 +210,9 @@ class Particles:
             log_joint=swarm.log_joint.gather(1, kept),
         )
 
-    def _check_explained(self, log_weights: Tensor, x: Tensor, y: Tensor) -> None:
-        if (lost := log_weights.amax(1) == -math.inf).any():
-            raise self.model.impossible(x[lost][0], y[lost][0], f"the {self.n_particles:,} particles")
+    def _check_explained(self, swarm: _Swarm, x: Tensor, y: Tensor, count: int) -> None:
+        if (lost := swarm.log_evidence == -math.inf).any():
+            raise self.model.impossible(x[lost][0], y[lost][0], f"{count:,} draws of the parameters")
 
     def _warn(self, why: str) -> None:
         warnings.warn(
@@ -231,7 +241,7 @@ def _height(swarm: _Swarm) -> Tensor:
 
 def _effective_share(log_weights: Tensor) -> Tensor:
     """The effective sample size over S, `(G,)`, of unnormalised `log_weights (G, S)`, which are used up."""
-    weights = log_weights.sub_(log_weights.amax(1, keepdim=True)).clamp_min_(_LEAST).exp_()
+    weights = log_weights.sub_(log_weights.amax(1, keepdim=True)).clamp_min_(_LEAST).div_(math.log(2)).exp2_()
     return weights.sum(1).square() / weights.square_().sum(1) / weights.shape[1]
 
 

@@ -21,12 +21,12 @@ END = 15.249238  # the logit of the slider's last position, 1 - 2^-22
 
 
 def worth(theta: dict[str, Tensor], basket: Tensor) -> Tensor:
-    """(sum of alpha_i z_i^rho)^(1 / rho) for a `basket (..., 3)`."""
-    logs = basket.clamp_min(1e-30).log().masked_fill(basket <= 0, -1e4)
+    """(sum of alpha_i z_i^rho)^(1 / rho) for a `basket (..., 3)`. Powers of 2 are the quickest."""
+    logs = basket.clamp_min(1e-30).log2().masked_fill(basket <= 0, -1e4)
     rho, total = theta["rho"], logs.new_zeros(())
     for share, log in zip(theta["alpha"].unbind(-1), logs.unbind(-1), strict=True):
-        total = torch.addcmul(total, share, (rho * log).clamp_min(-60).exp())
-    return (total.log() / rho).clamp_min(-60).exp()
+        total = torch.addcmul(total, share, (rho * log).clamp_min(-86).exp2())
+    return (total.log2() / rho).clamp_min(-86).exp2()
 
 
 def rating(theta: dict[str, Tensor], baskets: Tensor) -> Censored:

@@ -125,18 +125,30 @@ def test_a_result_that_tells_nothing_pays_nothing():
         assert simulator.step(-torch.ones(8, 1)).abs().max() < 1e-7
 
 
-def test_a_collapse_warns_and_an_impossible_result_raises():
-    def window(middle, x):
-        return Uniform(middle - 2e-3, middle + 2e-3)
+def window(width):
+    def reading(middle, x):
+        return Uniform(middle - width, middle + width)
 
-    task = task_of(Uniform(0.0, 1.0), window, n_particles=200)
-    with pytest.raises(BedError, match=r"window .* result 7 .* no chance"):
+    return task_of(Uniform(0.0, 1.0), reading, n_particles=200)
+
+
+@pytest.mark.filterwarnings("error::bed_envs.CollapseWarning")
+def test_a_result_that_no_particle_explains_is_impossible_only_if_a_crowd_cannot_either():
+    task = window(1e-3)
+    drawn = task.model.prior.constrain(task.predictor(empty(task)).points)[0].sort().values
+    widest = drawn.diff().argmax()
+    result = float(drawn[widest : widest + 2].mean())
+    mean, sd = moments(task, history([0], [result]))
+    assert float(mean) == pytest.approx(result, abs=2e-4) and float(sd) == pytest.approx(1e-3 / 3**0.5, rel=0.15)
+    with pytest.raises(BedError, match=r"reading .* result 7 .* no chance .* impossible"):
         task.predictor(history([0], [7]))
+
+
+def test_a_posterior_that_rests_on_one_draw_warns():
+    task = window(1e-5)
     lucky = task.model.prior.constrain(task.predictor(empty(task)).points).max()
-    with pytest.warns(CollapseWarning, match="window"):
-        task.predictor(history([0], [lucky + 1.99e-3]))
-    with warnings.catch_warnings(action="error"):
-        played(make_task("Dosing-v0"), 4, 3)
+    with pytest.warns(CollapseWarning, match="reading"):
+        task.predictor(history([0], [lucky]))
 
 
 def empty(task):
