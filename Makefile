@@ -5,9 +5,8 @@ RUN := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 .PHONY: demo docs gpu test lint results
 
 demo: .venv/installed
-	$(BIN)/bed-train Trial-v0 --gamma 0 --steps 100000 --out $(RUN)/myopic
-	$(BIN)/bed-train Trial-v0 --gamma 0.99 --steps 700000 --out $(RUN)/far-sighted
-	$(BIN)/bed-eval Trial-v0 --agents $(RUN)/myopic $(RUN)/far-sighted bellman --episodes 4000 --exact --out $(RUN)/comparison
+	$(BIN)/bed-train Trial-v0 --steps 800000 --out $(RUN)/far-sighted
+	$(BIN)/bed-eval Trial-v0 --agents edug $(RUN)/far-sighted bellman --episodes 4000 --exact --out $(RUN)/comparison
 
 docs: .venv/installed
 	$(BIN)/mkdocs build
