@@ -17,7 +17,7 @@ from bed_envs.support.errors import BedError
 def known_by(task: Task, settings: Settings) -> dict[str, Any]:
     """A card's entry for what the task does, unless the weights are meant to carry over to other data."""
     carries_over = task.groups or (task.n_cases is not None and settings.head == "outcomes") or not settings.designs
-    return {} if carries_over else {"fingerprint": fingerprint(task)}
+    return {} if carries_over else {"fingerprint": fingerprint(_for_training(task))}
 
 
 def mismatch(card: Mapping[str, Any], task: Brief, any_horizon: bool = False) -> str | None:
@@ -56,9 +56,15 @@ def another_model(card: Mapping[str, Any], task: Brief) -> str | None:
             return f"they were made for {name}={was}, and this task has {now}"
     if reason := _another_identity(card, task):
         return reason
-    if "fingerprint" in card and isinstance(task, Task) and (part := changed(card["fingerprint"], task, resize=True)):
+    is_checked = "fingerprint" in card and isinstance(task, Task)
+    if is_checked and (part := changed(card["fingerprint"], _for_training(task), resize=True)):
         return f"the task has changed since they were made, in its {part}"
     return None
+
+
+def _for_training(task: Any) -> Task:
+    """Weights belong to a task's training cases, whichever split they are played on."""
+    return task.remake(split="train") if task.options.get("split") and task.n_cases else task
 
 
 def _another_identity(card: Mapping[str, Any], task: Brief) -> str | None:

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import torch
 
-from bed_agents import Live, make_agent
+from bed_agents import TNDP, Live, make_agent
 from bed_envs import BedError
 from bed_envs.data.uci import read_heart, read_thyroid
 from bed_eval import compare
@@ -115,6 +115,13 @@ def test_training_validation_and_test_share_no_case(patients, price):
     train, validation, test = ({*map(tuple, each.truth.outcomes[:, 1:3].tolist())} for each in problems)
     assert len(train | validation | test) == len(train) + len(validation) + len(test) == 600
     assert {*map(tuple, task.sample(2000, rng).truth.outcomes[:, 1:3].tolist())} <= train
+
+
+def test_a_tndp_plays_the_held_out_cases_of_its_own_table_and_of_no_other(patients):
+    agent = TNDP("TNDPPolicy", gym.make("Workup-v0", **patients), batch_size=8).learn(24)
+    assert not compare(gym.make("Workup-v0", **patients, split="test"), [agent, "no-tests"]).failures
+    with pytest.raises(BedError, match="the task has changed"):
+        agent.adopt(gym.make("Workup-v0", **patients | {"data": patients["data"][:90]}).unwrapped.task)
 
 
 def test_the_held_out_cases_teach_the_model_nothing(patients):
