@@ -3,7 +3,6 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from copy import deepcopy
 from typing import NamedTuple
 
 import numpy as np
@@ -11,11 +10,10 @@ import torch
 
 from bed_agents.core.agent import Agent
 from bed_agents.core.outsiders import Outsider
-from bed_envs.core.costs import check_costs
+from bed_envs.core.costs import check_costs, funded
 from bed_envs.core.layout import Layout
-from bed_envs.core.model import Mechanistic
 from bed_envs.core.protocols import Predictor
-from bed_envs.core.simulator import Simulator
+from bed_envs.core.simulator import Simulator, advance
 from bed_envs.core.state import Problem, State, Truth
 from bed_envs.core.task import Task
 
@@ -123,14 +121,13 @@ def _record(kept: Curves, simulator: Simulator, playing: np.ndarray) -> None:
 @torch.no_grad()
 def time_design(task: Task, agent: Agent, problem: Problem) -> float:
     """The median seconds for one design of one problem, model fit included, over the first steps of its episode."""
-    apart = deepcopy(task.predictor) if isinstance(task, Mechanistic) else None  # so that it does no work for the agent
-    simulator = Simulator(task, Problem(problem.state[:1], problem.truth[:1]), apart)
+    state, truth = funded(task, problem.state[:1]), problem.truth[:1]  # no belief is kept, to do the agent's work
     times: list[float] = []
-    while not simulator.done and len(times) < _TIMED_STEPS:
+    while state.steps_left.any() and len(times) < _TIMED_STEPS:
         start = time.perf_counter()
-        action = agent.act(simulator.state, deterministic=True).cpu()
+        action = agent.act(state, deterministic=True).cpu()
         times.append(time.perf_counter() - start)
-        simulator.step(action.to(simulator.state.context.device))
+        state = advance(task, state, truth, action.to(state.context.device))[0]
     return float(np.median(times))
 
 

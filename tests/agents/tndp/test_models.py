@@ -11,6 +11,7 @@ from bed_agents import TNDP, make_agent
 from bed_agents.tndp.model.mixture import Mixture, head_size
 from bed_envs import BedError, ModelTask, Simulator, make_task, register_task
 from bed_envs.support.seeding import normal, stream, uniform
+from bed_eval import compare
 
 TINY = {"width": 16, "seed": 0, "device": "cpu", "learning_rate": 0.02, "batch_size": 64, "n_minibatches": 1}
 
@@ -89,6 +90,7 @@ def test_it_learns_a_discrete_parameter_from_vector_results_of_a_simulator(toy):
     env = toy(prior=Bernoulli(0.5), likelihood=None, simulate=run, **decision)
     agent = TNDP("TNDPPolicy", env, **TINY).learn(128 * 20)
     assert played(env, agent).scores()["utility"].mean() > 0.95
+    assert not compare(env, {"tndp": agent, "random": "random"}, 4, predictor=agent.predictor).failures
     rewarded = gym.make("Toy-v0", predictor=agent.predictor)
     rewarded.reset(seed=0)
     assert 0.3 < rewarded.step(rewarded.action_space.sample())[1] < 0.7  # from a toss to near certainty
