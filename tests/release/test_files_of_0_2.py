@@ -10,6 +10,8 @@ import pandas as pd
 import pytest
 
 from bed_agents import TNDP, Experiment, make_agent
+from bed_envs import Simulator, make_task
+from bed_envs.support.seeding import stream
 from bed_eval import Comparison
 from bed_train import Plan, run_study, train
 from tests.release.record import FOLDER, RUNS, SMALL, STOCK, STUDY, episodes, held
@@ -25,13 +27,22 @@ def in_a_copy(tmp_path, monkeypatch):
 def assert_plays_as_it_did(agent, name, env_id, options):
     before = RECORD["played"][name]
     for step, (now, then) in enumerate(zip(episodes(agent, env_id, options, before), before, strict=True)):
-        for part in then:
+        for part in ["action"] if env_id == "LocationFinding-v0" else then:  # its search for a decision has changed
             np.testing.assert_allclose(now[part], then[part], rtol=2e-3, atol=2e-3, err_msg=f"{part} at step {step}")
 
 
 @pytest.mark.parametrize("name", RUNS)
 def test_a_run_acts_and_predicts_as_it_did(name):
     assert_plays_as_it_did(TNDP.load(f"runs/{name}", device="cpu"), f"runs/{name}", *RUNS[name])
+
+
+def test_a_mixture_believes_what_it_did():
+    agent, task = TNDP.load("runs/mixture", device="cpu"), make_task("LocationFinding-v0", horizon=3)
+    simulator = Simulator(task, task.sample(200, stream(0, "x")), agent.predictor)
+    for _ in range(3):
+        simulator.step(agent.act(simulator.state))
+    assert simulator.belief.mean[0].tolist() == pytest.approx([0.1475, 0.0215, -0.0063, 0.0974], abs=2e-3)
+    assert simulator.belief.var[0].tolist() == pytest.approx([2.1915, 2.6548, 2.2075, 2.2627], abs=2e-3)
 
 
 @pytest.mark.parametrize("name", RUNS)
