@@ -5,7 +5,7 @@ S particles.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 import torch
@@ -21,6 +21,8 @@ LEAPS = 4  # at most
 HOPELESS = 0.2  # the share of the particles under which further leaps aren't tried
 NEARLY = 0.05  # of the particles; if the leaps fall short of `enough` by more, the particles walk as well
 COMPONENTS, ITERATIONS = 6, 3  # of the mixture, and of its fit
+WALKS = 20  # at most
+CLIMB = 8.0  # the rise in the mean log target, in about its standard errors, that asks for another walk
 ACCEPTANCE = 0.3  # the rate at which the length of the steps aims
 
 _IMPOSSIBLE = -1e30  # a log density that, unlike minus infinity, can be multiplied by 0
@@ -48,6 +50,10 @@ class Chains(Batch):
         for name, value in vars(others).items():
             vars(self)[name].index_copy_(0, rows, value)
 
+    def height(self) -> Tensor:
+        """The mean log target, `(G,)`."""
+        return self.log_joint.addcmul(self.power, self.news).mean(1)
+
     def of(self, rows: Tensor) -> "Chains":
         """The episodes `rows`."""
         return self.map(lambda value: value.index_select(0, rows))
@@ -69,13 +75,22 @@ class Moves:
 
         A leap goes to an independent draw from a mixture that is fitted to the particles, so one or two do what many
         steps would. Where few are accepted the particles also walk, which suits any shape.
+        Particles that climb their target had fallen behind it, and walk on until they stop climbing.
         """
+        before = chains.height()
         self._leap_all(chains, chains.one_peak.nonzero()[:, 0], 1, range(1))
         chains.one_peak.logical_and_(chains.moved.mean(1) >= chains.enough)
         self._leap_all(chains, (~chains.one_peak).nonzero()[:, 0], COMPONENTS, range(1, LEAPS))
         leapt = chains.moved.mean(1)
-        for part in self._parts(chains, (leapt < chains.enough - NEARLY).nonzero()[:, 0]):
-            chains.set(part, self._walk(chains.of(part)))
+        walks = leapt < chains.enough - NEARLY
+        for number in range(WALKS):
+            walks |= chains.height() - before > CLIMB * math.sqrt(self.model.prior.dim / self.count)
+            if not len(rows := walks.nonzero()[:, 0]):
+                break
+            before, walks = chains.height(), torch.zeros_like(walks)
+            fresh = replace(self, key=(*self.key, number)) if number else self
+            for part in self._parts(chains, rows):
+                chains.set(part, fresh._walk(chains.of(part)))
         return leapt
 
     def _leap_all(self, chains: Chains, rows: Tensor, components: int, numbers: range) -> None:

@@ -1,5 +1,6 @@
 """Where a live study stands: the simulator's own transition, applied to what the user has told."""
 
+import warnings
 from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass, field, replace
@@ -11,6 +12,7 @@ from torch import Tensor
 from bed_agents.experiment.live.translator import Translator
 from bed_envs.core.course import Course
 from bed_envs.data.tables import plain
+from bed_envs.predictors.particles import CollapseWarning
 from bed_envs.support.errors import BedError
 
 SKIPPED = "skipped"
@@ -78,7 +80,7 @@ class Progress:
                 later = self._knowing(design, result)
             else:
                 later = self._after(_Step(action, number))
-        except BedError as error:
+        except (BedError, CollapseWarning) as error:
             raise BedError(f"Row {len(self.rows)} of the study: {error}") from error
         row = Row(design, result, *translator.standing(later.now))
         return replace(later, rows=(*self.rows, row))
@@ -91,7 +93,8 @@ class Progress:
             return replace(later, courses=(*self.courses[:-1], _without(course, later.closed)))
         if self.closed and int(step.action) in self.closed:
             raise BedError("an earlier row says that this design was skipped. Correct that row.")
-        course.record(step.action[None], step.result[None])
+        with warnings.catch_warnings(action="error", category=CollapseWarning):  # a real decision rests on it
+            course.record(step.action[None], step.result[None])
         return replace(later, courses=(*self.courses, _without(course, self.closed)))
 
     def _knowing(self, name: str, result: Any) -> Self:

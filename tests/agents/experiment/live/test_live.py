@@ -12,7 +12,7 @@ import torch
 from scipy import stats
 
 from bed_agents import TNDP, Live, make_agent
-from bed_envs import BedError
+from bed_envs import BedError, ModelTask
 
 EXAMPLES = sorted((Path(__file__).parents[4] / "examples/live").glob("*.py"))
 
@@ -276,3 +276,14 @@ def test_a_problem_goes_from_nothing_to_a_live_study_in_under_25_lines(path):
         del gym.registry[env_id]
     assert len(text.splitlines()) < 25 and "._" not in text
     assert len(live.frame()) and torch.isfinite(torch.tensor(live.posterior().to_numpy())).all()
+
+
+def test_a_result_far_from_the_prior_is_followed_or_refused():
+    normal = torch.distributions.Normal
+    task = ModelTask(normal(0.0, 1.0), lambda mean, x: normal(mean + 0 * x[..., 0], 1.0), bounds=[(0, 1)], estimate=abs)
+    live = Live(task, "random")
+    with pytest.raises(BedError, match=r"Row 0 .* collapsed"):
+        live.tell(0.5, 5000)
+    assert live.tell(0.5, 60) == 0
+    mean, sd = live.posterior()[["mean", "sd"]].to_numpy()[0]  # 42 deviations from the prior's forecast
+    assert mean == pytest.approx(30, abs=0.35) and sd == pytest.approx(0.5**0.5, abs=0.12)
