@@ -20,6 +20,7 @@ plugins:
 nav:
   - index.md
   - leaderboard.md
+  - benchmark.md
   - Start here: [start/rl.md, start/design.md, start/lab.md]
   - Environments:
       - environments.md

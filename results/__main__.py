@@ -9,7 +9,7 @@ from bed_envs.support.commands import keep_heap
 from bed_envs.support.errors import MissingExtra, MissingFile
 from results import page
 
-_LAST = {"suite": 1, "cards": 2, "leaderboard": 2}  # these build on the others
+_LAST = {"cards": 1}  # it builds on the others
 _SCRIPTS = sorted(Path(__file__).parent.glob("[a-z]*.py"), key=lambda path: (_LAST.get(path.stem, 0), path))
 SECTIONS = [path.stem for path in _SCRIPTS if "\ndef redraw(" in path.read_text()]
 

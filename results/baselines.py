@@ -21,17 +21,23 @@ from bed_train.study.suites import Suite, suite_named
 from results import tuning
 from results.page import ROOT
 
+_UPDATES = 150  # TNDP's batch of 128 episodes is made smaller where the budget would hold fewer batches
 
-def agent_of(name: str, task: str) -> str | dict[str, Any]:
+
+def agent_of(suite: Suite, name: str, task: str) -> str | dict[str, Any]:
     """A baseline on one task: the name of a ready agent, or training options."""
     if name in tuning.SHARED:
         return tuning.SHARED[name] | tuning.best(name, task)
-    return {"tndp": {}, "tndp-shipped": "tndp"}.get(name, name)
+    if name == "tndp":
+        table = suite.tasks[task]
+        horizon = make_task(table.id, **table.env_kwargs).layout.horizon
+        return {"batch_size": min(suite.steps // (_UPDATES * horizon), 128)}
+    return "tndp" if name == "tndp-shipped" else name
 
 
 def store(suite: Suite, name: str, task: str) -> None:
     """Run a baseline's cells on one task, and add their scores to its file."""
-    agent = agent_of(name, task)
+    agent = agent_of(suite, name, task)
     agents = {"agents": [agent]} if isinstance(agent, str) else {"agents": [name], "train": {name: agent}}
     grid = read_grid({"suite": suite.name, "tasks": [task], "validation_episodes": 0} | agents)
     cells, failures = plan_cells(grid, ROOT / "runs" / "results" / suite.name, [os.getcwd()], {})

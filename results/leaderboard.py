@@ -1,45 +1,41 @@
-"""The leaderboard, from the entries in results/board. It plays nothing."""
+"""The leaderboard's table of each suite, from the stored baselines. It plays nothing."""
 
-import re
 from pathlib import Path
-from typing import Any
 
+import numpy as np
+
+from bed_eval import seeds
 from bed_eval.tables import number
-from results import board, page
-
-_PAGES = page.ROOT / "docs" / "envs"
+from bed_train.study.grid import read_grid
+from bed_train.study.standings import STORED, SuiteResults
+from bed_train.study.stored import stored_baselines
+from bed_train.study.suites import SUITES, Suite
+from results import page
 
 
 def redraw(data: Path) -> None:
-    """One row for each entry, those on which looking ahead pays first."""
-    entries = {path.stem: board.read(path.stem) for path in sorted(board.FOLDER.glob("*.json"))}
-    ordered = sorted(entries.items(), key=lambda item: not pays(item[1]))
-    header = ["Task", "Score", *board.ROLES.values(), "Optimum or record"]
-    page.table("leaderboard", header, [_line(task, entry) for task, entry in ordered])
-    guests = [
-        [task, _cell(row, False), f"{row['episodes']:,}"]
-        for task, entry in ordered
-        for role, row in entry["rows"].items()
-        if role not in board.ROLES
-    ]
-    page.table("guests", ["Task", "Agent and score", "Problems"], guests or [["none yet", "", ""]])
+    """Every suite."""
+    for suite in SUITES:
+        page.table(suite.name, *table(suite))
 
 
-def pays(entry: dict[str, Any]) -> bool:
-    """Whether a far-sighted agent's paired 95% interval over the myopic rule is clear of zero."""
-    return "gain" in entry and entry["gain"][2] > 0
+def table(suite: Suite) -> tuple[list[str], list[list[str]]]:
+    """The header, a row for each baseline with the best first, and two rows with the ends of each task's scale."""
+    results = SuiteResults(read_grid({"suite": suite.name, "agents": [suite.zero]}), {}, {})
+    rows = []
+    for row in results.standings.itertuples():
+        runs = results.stored_runs[row.agent]
+        overall = "" if np.isnan(row.iqm) else f"**{row.iqm:.2f}** [{row.iqm_low:.2f}, {row.iqm_high:.2f}]"
+        by_task = [_with_error(runs[task]) if task in runs else "-" for task in suite.tasks]
+        rows.append([f"`{row.agent.removesuffix(STORED)}`", overall, *by_task])
+    stored = stored_baselines(suite)
+    zeros = [stored[suite.zero].scores[name] for name in suite.tasks]
+    ones = [stored[task.best].scores[name] for name, task in suite.tasks.items()]
+    for label, ends in (("Score at 0", zeros), ("Score at 1", ones)):
+        rows.append([label, "", *(number(scores.mean(dtype=float)) for scores in ends)])
+    return ["Agent", "IQM", *(f"[{name}](envs/{task.id}.md)" for name, task in suite.tasks.items())], rows
 
 
-def _line(task: str, entry: dict[str, Any]) -> list[str]:
-    rows, lower = entry["rows"], entry.get("lower_is_better", False)
-    best = (min if lower else max)(row["mean"] for role, row in rows.items() if role in board.ROLES)
-    family = re.sub(r"-v\d+$", "", entry["env_id"])
-    link = f"[{task}](envs/{min(_PAGES.glob(f'{family}-v*.md')).name})" + " ★" * pays(entry)
-    cells = [_cell(rows[role], rows[role]["mean"] == best, role) if role in rows else "-" for role in board.ROLES]
-    return [link, entry["score"] + " ↓" * lower, *cells, entry.get("best", "")]
-
-
-def _cell(row: dict[str, Any], is_best: bool, role: str = "") -> str:
-    mean = f"**{number(row['mean'])}**" if is_best else number(row["mean"])
-    name = "" if role in ("random", "ppo") or row["agent"] == role else f" `{row['agent']}`"
-    return f"{mean} ± {number(row['se'])}{name}"
+def _with_error(runs: seeds.Runs) -> str:
+    score = seeds.mean([runs])
+    return f"{score.mean:z.2f}±{score.se:.2f}" if score.se > 1e-9 else f"{score.mean:z.0f}"

@@ -22,13 +22,15 @@ from bed_train.supervisor import validate
 
 RECORD = Path(__file__).parent / "board" / "tuning.csv"
 SEED, EPISODES = 100, 4000
+TUNED_ON = {"trial-shifted": "trial-prices"}  # a task that takes another's setting
 _PPO = {"algorithm": "PPO", "n_envs": 100, "n_steps": 10, "batch_size": 250, "n_epochs": 4, "gamma": 1.0}
 _DQN = {"algorithm": "DQN", "n_envs": 50, "train_freq": 1, "batch_size": 256, "buffer_size": 100_000}
 _DQN |= {"learning_starts": 1000, "target_update_interval": 2500, "exploration_fraction": 0.5}
 SHARED: dict[str, dict[str, Any]] = {
     "ppo-mlp": _PPO,
     "dqn-mlp": _DQN,
-    "ppo-tndp-policy": _PPO | {"policy": "TNDPPolicy", "n_epochs": 2},
+    "ppo-tndp-policy": _PPO
+    | {"policy": "TNDPPolicy", "n_epochs": 2, "learning_rate": 3e-3, "gae_lambda": 0.8, "normalize": True},
 }
 SETTINGS: dict[str, list[dict[str, Any]]] = {
     "ppo-mlp": [
@@ -39,12 +41,11 @@ SETTINGS: dict[str, list[dict[str, Any]]] = {
     ],
     "dqn-mlp": [
         {"learning_rate": 1e-3, "gamma": 1.0},
-        {"learning_rate": 2e-3, "gamma": 0.9, "target_update_interval": 10_000},
         {"learning_rate": 1e-3, "gamma": 0.97, "normalize": True},
     ],
     "ppo-tndp-policy": [
-        {"learning_rate": 2e-3, "ent_coef": 0.1},
-        {"learning_rate": 2e-3, "ent_coef": 0.02, "gae_lambda": 0.6},
+        {"ent_coef": 0.03, "policy_kwargs": {"tokens": "summed", "layers": 0, "width": 48}},
+        {"ent_coef": 0.1, "policy_kwargs": {"layers": 1}},
     ],
 }
 
@@ -56,6 +57,7 @@ def read() -> pd.DataFrame:
 
 def best(agent: str, task: str) -> dict[str, Any]:
     """The setting with the highest validation score. It is an error if some have not been tried."""
+    task = TUNED_ON.get(task, task)
     tried = read().query("agent == @agent and task == @task")
     if len(tried) < len(SETTINGS[agent]):
         raise RuntimeError(f"Run python -m results.tuning {agent} {task} first.")
@@ -87,5 +89,5 @@ if __name__ == "__main__":
     parser.add_argument("tasks", nargs="*", help="default: all")
     arguments = parser.parse_args()
     keep_heap()
-    for each in arguments.tasks or PLANNING.tasks:
+    for each in arguments.tasks or [task for task in PLANNING.tasks if task not in TUNED_ON]:
         tune(arguments.agent, each)

@@ -23,6 +23,7 @@ from bed_eval.comparing import compare
 from bed_eval.comparison import AgentResult, Comparison
 from bed_eval.contest import explain
 from bed_eval.playing import Record
+from bed_eval.scenarios import Scenarios
 from bed_train.study.folders import Origin
 from bed_train.study.grid import Place
 from bed_train.study.learners import Training
@@ -121,7 +122,13 @@ class Cell:
             (self.agent, []) if isinstance(self.agent, str) else self.agent.run(self.result.parent / "run")
         )
         env = make_env(self.env_id, default_split="test", **self.env_kwargs)
-        return Outcome(compare(env, {self.place.agent: agent}, **self.evaluation), learning)
+        return Outcome(play_once(env, {self.place.agent: agent}, self.evaluation), learning)
+
+
+def play_once(env: Any, agents: dict[str, Any], evaluation: dict[str, Any]) -> Comparison:
+    """`compare` with the keywords `evaluation`, which hold at most one scenario."""
+    result = compare(env, agents, **evaluation)
+    return next(iter(result.values())) if isinstance(result, Scenarios) else result
 
 
 @contextmanager

@@ -49,7 +49,7 @@ def profile_figure(standings: pd.DataFrame, profile: pd.DataFrame) -> Figure:
     ranking, shares = figure.subplots(1, 2, width_ratios=[2, 3])
     for height, row in enumerate(standings.itertuples()):
         look, curve = style(height), profile[profile["agent"] == row.agent]
-        ranking.plot([row.iqm_low, row.iqm_high], [height] * 2, color=look["color"], linewidth=7, alpha=0.35)
+        ranking.hlines(height, row.iqm_low, row.iqm_high, color=look["color"], linewidth=7, alpha=0.35)
         ranking.plot(row.iqm, height, **look)
         shares.step(curve["threshold"], curve["share"], markevery=(height, 25), markersize=5, **look)
     ranking.set_yticks(range(len(standings)), map(literal, standings["agent"]))

@@ -110,14 +110,17 @@ class Grid(BaseModel):
         if self.suite is None:
             return table.model_copy(update={"id": table.id or env, "episodes": table.episodes or self.episodes})
         task = suite_named(self.suite).tasks[env]
-        return EnvTable(id=task.id, env_kwargs=task.env_kwargs | task.shift, episodes=task.episodes, train=table.train)
+        return EnvTable(id=task.id, env_kwargs=task.env_kwargs, episodes=task.episodes, train=table.train)
 
     def evaluation(self, env: str) -> dict[str, Any]:
         """The keywords of `compare`. A GPU would draw other problems, so a suite is scored on the CPU."""
-        options = {"episodes": self.table(env).episodes, "seed": self.problem_seed, "predictor": self.predictor}
+        options: dict[str, Any] = {"episodes": self.table(env).episodes}
+        options |= {"seed": self.problem_seed, "predictor": self.predictor}
         if self.suite is None:
             return options | {"device": self.device}
-        return options | {"device": "cpu", "batch": suite_named(self.suite).tasks[env].batch}
+        task = suite_named(self.suite).tasks[env]
+        options |= {"device": "cpu", "batch": task.batch}
+        return options if task.shift is None else options | {"scenarios": {"shifted": task.shift}}
 
     def recipes(self) -> dict[str, dict[str, Any] | None]:
         """The training options of each agent, or None for a ready one. A list of values makes an agent of each."""

@@ -17,6 +17,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from bed_agents.core.outsiders import as_agent
 from bed_agents.tndp.recipes import make_settings
 from bed_agents.tndp.sb3.algorithm import TNDP
+from bed_agents.tndp.sb3.policies import TNDPPolicy, TNDPQPolicy
 from bed_envs.adapters.episodes import METER
 from bed_envs.adapters.observations import observation_space
 from bed_envs.adapters.registry import make_env, make_task, task_of
@@ -117,7 +118,7 @@ class Training:
         algorithm, steps, n_envs = options.pop("algorithm"), options.pop("steps"), options.pop("n_envs", 1)
         batch, normalizes = make_vec_env(self.env_id, n_envs, **self.env_kwargs), options.pop("normalize", False)
         if not saved.exists():
-            env = _normalized(batch, options.get("gamma", 0.99)) if normalizes else batch
+            env = _normalized(batch, options) if normalizes else batch
             agent = algorithm(env=env, seed=self.seed, device=self.device, **options)
             due = [steps * stage / VALIDATIONS for stage in range(1, VALIDATIONS)]
 
@@ -125,7 +126,7 @@ class Training:
                 if due and agent.num_timesteps >= due[0]:
                     del due[0]
                     report(agent.num_timesteps, agent)
-                return True
+                return self.budget is None or agent.num_timesteps <= self.budget
 
             report(0, agent)
             agent.learn(steps, on_step)
@@ -159,10 +160,12 @@ class Training:
         return report
 
 
-def _normalized(env: VecEnv, gamma: float) -> VecNormalize:
-    """The env with its rewards and numbers standardised, and its masks left alone."""
-    parts = observation_space(task_of(env).layout)
-    return VecNormalize(env, gamma=gamma, norm_obs_keys=[name for name, part in parts.items() if isinstance(part, Box)])
+def _normalized(env: VecEnv, options: dict[str, Any]) -> VecNormalize:
+    """The env with its rewards and numbers standardised. Masks are left alone, and all that TNDP's network sees."""
+    policy, parts = options["policy"], observation_space(task_of(env).layout)
+    is_ours = isinstance(policy, type) and issubclass(policy, TNDPPolicy | TNDPQPolicy)
+    numbers = [name for name, part in parts.items() if isinstance(part, Box)]
+    return VecNormalize(env, norm_obs=not is_ours, gamma=options.get("gamma", 0.99), norm_obs_keys=numbers)
 
 
 @contextmanager
@@ -176,7 +179,7 @@ def _within(budget: int) -> Iterator[None]:
         if taken > _LAST_ROLLOUT * budget:
             raise BedError(
                 f"Training went past the suite's budget of {budget:,} steps. A function that has a parameter `steps` "
-                "is given the budget."
+                "is given the budget. Its last rollout and its own evaluations count too."
             )
 
     token = METER.set(count)

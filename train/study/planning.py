@@ -10,7 +10,6 @@ from bed_agents.core.registry import make_agent
 from bed_envs.adapters.registry import make_env, task_factory, task_of
 from bed_envs.core.fingerprint import Fingerprint, changed, fingerprint
 from bed_envs.support.commands import parse_options
-from bed_envs.support.errors import BedError
 from bed_envs.support.files import PathLike
 from bed_eval.contest import explain
 from bed_eval.identity import own_source
@@ -93,14 +92,8 @@ class _Planner:
     def _training(self, place: Place, recipe: dict[str, Any]) -> Training:
         grid, table = self.grid, self.grid.table(place.env)
         shared = {name: getattr(grid, name) for name in ("validation_episodes", "device", "threads")}
-        if grid.suite is None:
-            return Training.of(str(table.id), table.env_kwargs, recipe, seed=place.seed, **shared)
-        suite = suite_named(grid.suite)
-        task = suite.tasks[place.env]
-        training = Training.of(task.id, task.env_kwargs, recipe, seed=place.seed, budget=suite.steps, **shared)
-        if seen := training.env_kwargs.keys() & task.shift.keys():
-            raise BedError(f"Only the test problems of {place.env} have {min(seen)}, so leave it out of training.")
-        return training
+        budget = None if grid.suite is None else suite_named(grid.suite).steps
+        return Training.of(str(table.id), table.env_kwargs, recipe, seed=place.seed, budget=budget, **shared)
 
     def _player(self, name: str, env: Any) -> str:
         """A digest of a named agent: what it holds, the code that builds it, and the files that its options name."""

@@ -47,6 +47,7 @@ def readable(table: pd.DataFrame) -> pd.DataFrame:
             estimates = table[[name, f"{name}_low", f"{name}_high"]].to_numpy()
             sign = "+" * (name == "difference")
             cells = ["{} [{}, {}]".format(*(number(part, sign) for part in row)) for row in estimates]
+            cells = [cell.removesuffix(" [-, -]") for cell in cells]
         else:
             cells = list(map(str, table[name]))
         columns[_HEADINGS[name]] = cells

@@ -58,7 +58,7 @@ class SuiteResults(StudyResults):
     def standings(self) -> pd.DataFrame:
         """Each agent and baseline, best first: its interquartile mean with the 95% interval, and each task's mean."""
         rows = []
-        for agent, runs in (self._ours | self._theirs).items():
+        for agent, runs in (self._ours | self.stored_runs).items():
             whole = self._whole(runs)
             overall = ends(seeds.interquartile_mean(whole)) if whole else [np.nan] * 3
             rows.append(
@@ -76,7 +76,7 @@ class SuiteResults(StudyResults):
     def profile(self) -> pd.DataFrame:
         """The performance profile: for each agent and threshold, the share of its runs that score at least that."""
         rows = []
-        for agent, runs in (self._ours | self._theirs).items():
+        for agent, runs in (self._ours | self.stored_runs).items():
             if whole := self._whole(runs):
                 scores = np.concatenate([each.values.mean(1) for each in whole]).round(12)
                 rows += [(agent, threshold, np.mean(scores >= threshold)) for threshold in _THRESHOLDS]
@@ -109,8 +109,8 @@ class SuiteResults(StudyResults):
 
     def _against_baselines(self) -> Iterator[tuple[str, str, str, list[Runs], list[Runs]]]:
         for agent, ours in self._ours.items():
-            for other in self.standings["agent"][self.standings["agent"].isin(self._theirs)]:
-                theirs = self._theirs[other]
+            for other in self.standings["agent"][self.standings["agent"].isin(self.stored_runs)]:
+                theirs = self.stored_runs[other]
                 yield from ((env, agent, other, [ours[env]], [theirs[env]]) for env in ours if env in theirs)
                 if self._whole(ours) and self._whole(theirs):
                     yield POOLED, agent, other, self._whole(ours), self._whole(theirs)
@@ -131,7 +131,8 @@ class SuiteResults(StudyResults):
         return agents
 
     @cached_property
-    def _theirs(self) -> dict[str, ByTask]:
+    def stored_runs(self) -> dict[str, ByTask]:
+        """The scaled scores of each stored baseline, on the tasks that it has been run on."""
         return {
             name + STORED: {
                 env: self._scaled(env, each.scores[env], len(SEEDS)) for env in self.grid.envs if env in each.scores

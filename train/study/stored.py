@@ -61,7 +61,7 @@ def check_anchors(suite: Suite, names: Iterable[str]) -> None:
     runs = Baseline.read(path_of(suite, suite.zero)).runs
     for name in names:
         task = suite.tasks[name]
-        if part := changed(runs[name]["fingerprint"], make_task(task.id, **task.env_kwargs, **task.shift)):
+        if part := changed(runs[name]["fingerprint"], make_task(task.id, **task.env_kwargs)):
             raise BedError(
                 f"Here {task.id} has other {part} than the baselines of {suite.name} met, so no score would compare. "
                 "Use the task as it is shipped, with the version of torch in constraints.txt."

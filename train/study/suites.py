@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch.distributions import Beta, Distribution
+
 from bed_envs.support.errors import check_choice
 
 SEEDS = 0, 1, 2
@@ -19,8 +21,8 @@ class SuiteTask:
         batch: how many are drawn together, which is part of what fixes them.
         best: the stored baseline whose score is 1.
         is_optimum: no agent can expect more than `best`; otherwise it is the best that was known.
-        env_kwargs: in training and in the test.
-        shift: further options in the test alone.
+        env_kwargs: its options.
+        shift: another prior for the test problems' truth, which no agent is told.
     """
 
     id: str
@@ -29,7 +31,7 @@ class SuiteTask:
     best: str
     is_optimum: bool = False
     env_kwargs: dict[str, Any] = field(default_factory=dict)
-    shift: dict[str, Any] = field(default_factory=dict)
+    shift: Distribution | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,26 +50,41 @@ PLANNING = Suite(
     zero="edug",
     tasks={
         "diagnosis": SuiteTask(id="Diagnosis-v0", episodes=4000, batch=250, best="bellman", is_optimum=True),
-        "panels": SuiteTask(id="Panels-v0", episodes=10_000, batch=250, best="bellman", is_optimum=True),
+        "panels": SuiteTask(id="Panels-v0", episodes=4000, batch=250, best="bellman", is_optimum=True),
         "workup": SuiteTask(id="Workup-v0", episodes=4000, batch=250, best="bellman", is_optimum=True),
-        "exam": SuiteTask(id="Exam-v0", episodes=10_000, batch=5000, best="lookahead"),
+        "exam": SuiteTask(id="Exam-v0", episodes=4000, batch=4000, best="lookahead"),
         "trial-prices": SuiteTask(
             id="Trial-v0",
             env_kwargs={"price": (0.0005, 0.01)},
-            episodes=4000,
+            episodes=2000,
             batch=2000,
             best="bellman",
             is_optimum=True,
         ),
         "trial-shifted": SuiteTask(
-            id="Trial-v0", env_kwargs={"n_arms": 3}, shift={"skew": 3.0}, episodes=4000, batch=2000, best="bellman"
+            id="Trial-v0", env_kwargs={"n_arms": 3}, shift=Beta(1 / 3, 1.0), episodes=2000, batch=2000, best="bellman"
         ),
     },
 )
-_SUITES = {"planning": PLANNING, PLANNING.name: PLANNING}
+DESIGN = Suite(
+    name="design-v1",
+    steps=100_000,
+    zero="random",
+    tasks={
+        "regression": SuiteTask(id="TargetedRegression-v0", episodes=1000, batch=50, best="gp-teig"),
+        "treatment": SuiteTask(id="DecisionAL-v0", episodes=500, batch=50, best="gp-deig"),
+        "top-k": SuiteTask(id="TopK-v0", episodes=200, batch=50, best="edug"),
+        "location": SuiteTask(id="LocationFinding-v0", episodes=100, batch=20, best="edug"),
+        "ces": SuiteTask(id="CES-v0", episodes=100, batch=20, best="edug"),
+        "discounting": SuiteTask(id="Discounting-v0", episodes=400, batch=20, best="edug"),
+        "dosing": SuiteTask(id="Dosing-v0", episodes=200, batch=20, best="edug"),
+    },
+)
+SUITES = [PLANNING, DESIGN]  # oldest first
 
 
 def suite_named(name: str) -> Suite:
     """The suite of this version, such as "planning-v1". A name without a version is the newest."""
-    check_choice("suite", name, _SUITES)
-    return _SUITES[name]
+    named = {suite.name.rpartition("-v")[0]: suite for suite in SUITES} | {suite.name: suite for suite in SUITES}
+    check_choice("suite", name, named)
+    return named[name]

@@ -21,6 +21,7 @@ from bed_train import run_study
 from bed_train.study.cells import on_a_free_gpu
 from bed_train.study.cli import main
 from bed_train.study.identity import Inputs
+from bed_train.study.learners import Training
 from bed_train.study.report import latex
 
 STUDY = """
@@ -216,6 +217,14 @@ def test_a_stock_algorithm_a_price_and_stored_weights():
     assert results.scores.score[0] == pytest.approx(net[:, -1].mean())
     study, stored = grid(agents=["far"], train={"far": {}}, episodes=100), {("Diagnosis-v0", "far", 0): "tndp"}
     assert run_study(study, "b", workers=0, stored=stored).scores.score[0] > 0.8
+
+
+@pytest.mark.parametrize(("policy", "scales_observations"), [("MultiInputPolicy", True), ("TNDPPolicy", False)])
+def test_normalize_scales_rewards_but_not_what_tndps_network_sees(policy, scales_observations):
+    options = {"algorithm": "PPO", "policy": policy, "steps": 8, "n_steps": 8, "batch_size": 8, "normalize": True}
+    training = Training.of("Trial-v0", {}, options, seed=0, validation_episodes=0, device="cpu", threads=1)
+    scaling = training.run(Path("run"))[0].get_vec_normalize_env()
+    assert scaling.ret_rms.count > 7 and scaling.norm_obs == scales_observations
 
 
 @pytest.mark.parametrize(
