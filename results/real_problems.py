@@ -53,10 +53,10 @@ def redraw(data: Path) -> None:
     publish("real-search", {"CiteSeer": citeseer(data), "Antibiotics": antibiotics(data)}, "edug", 1)
 
 
-def trained(name: str, env: gym.Env) -> dict[str, TNDP]:
+def trained(name: str, env: gym.Env, seeds: Sequence[int] = SEEDS) -> dict[str, TNDP]:
     """A TNDP for each seed, and an untrained control."""
     steps, settings = TRAINING[name]
-    agents = {f"tndp {seed}": TNDP("TNDPPolicy", env, seed=seed, **settings).learn(steps) for seed in SEEDS}
+    agents = {f"tndp {seed}": TNDP("TNDPPolicy", env, seed=seed, **settings).learn(steps) for seed in seeds}
     print(f"{name}: {[round(agent.seconds) for agent in agents.values()]} s of training")
     return agents | {"tndp-untrained": TNDP("TNDPPolicy", env, seed=0)}
 
@@ -99,7 +99,7 @@ def heart(data: Path) -> Column:
 
 def citeseer(data: Path) -> Column:
     """Venue 3 is a hit. TNDP is trained on the synthetic pool alone."""
-    papers, learners = read_citeseer(data / "search"), trained("search", gym.make("Search-v0"))
+    papers, learners = read_citeseer(data / "search"), trained("search", gym.make("Search-v0"), [0])
     return search("citeseer", learners, data=papers.assign(venue=papers["venue"] == 3), outcome="venue", scale=False)
 
 

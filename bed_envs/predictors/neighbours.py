@@ -121,14 +121,6 @@ class Neighbours:
         lifts = ranked.mul_(1 + graph.reach.minimum(state.steps_left[:, None])).scatter_(1, likeliest, -torch.inf)
         return torch.cat([likeliest, lifts.topk(count // 2).indices], 1)
 
-    def describe(self, state: State, rows: Tensor) -> Tensor:
-        """For a network, `(B, P, 5)`: how firm the chances of `rows (B, P)` are, and what lies around them."""
-        tally, moves = self.tally(state), self.moves(state, rows)
-        best = tally.chances.gather(1, rows).amax(1)[:, None, None]
-        rises = [moves.after_hit - moves.after_miss, moves.after_miss, moves.after_hit - best, torch.ones_like(best)]
-        totals = [(each.clamp_min(0) * moves.real).sum(2) for each in rises]
-        return torch.stack([tally.results.gather(1, rows), *totals], 2).log1p() / 2
-
     def foresee(self, utility: Utility, state: State, menu: Menu) -> Futures:
         """The counts of the menu's rows, and their weights in one another."""
         graph, tally, size = self.on(menu.rows.device), self.tally(state), menu.rows.shape[1]
@@ -136,7 +128,15 @@ class Neighbours:
         places = places_among(menu.rows, graph.nearest[menu.rows], len(graph.first))
         links.scatter_(2, places, graph.likeness[menu.rows])
         hits, results = (each.gather(1, menu.rows)[:, None] for each in tally[:2])
-        return Hunting(menu, hits, results, torch.zeros_like(hits[..., 0]), links[..., :size].mT.contiguous())
+        moves = self.moves(state, menu.rows)
+        return Hunting(
+            menu,
+            hits=hits,
+            counted=results,
+            found=torch.zeros_like(hits[..., 0]),
+            links=links[..., :size].mT.contiguous(),
+            sway=((moves.after_hit - moves.after_miss) * moves.real).sum(2)[:, None],
+        )
 
     def _tally(self, state: State) -> Tally:
         graph, (size, slots) = self.on(state.history_y.device), state.history_row.shape
@@ -160,6 +160,7 @@ class Hunting(Futures):
     counted: Tensor  # (B, W, P)
     found: Tensor  # (B, W)
     links: Tensor  # (B, P, P), the weight of each row's result in each other row
+    sway: Tensor  # (B, 1, P), how much more the pool's other chances sum to after a hit than after a miss, at the start
 
     per_path = ("hits", "counted", "found")
 
@@ -175,6 +176,11 @@ class Hunting(Futures):
     def gains(self) -> Tensor:
         """Each row's chance."""
         return self.hits / self.counted
+
+    def promise(self) -> Tensor:
+        """The expected squared move of the sum of the other rows' chances."""
+        chances = self.gains()
+        return chances * (1 - chances) * self.sway.square()
 
     def results(self, picks: Tensor) -> Results:
         """A miss or a hit."""
