@@ -5,7 +5,6 @@ from pathlib import Path
 import numpy as np
 
 from bed_eval import seeds
-from bed_eval.tables import number
 from bed_train.study.grid import read_grid
 from bed_train.study.standings import STORED, SuiteResults
 from bed_train.study.stored import stored_baselines
@@ -32,7 +31,7 @@ def table(suite: Suite) -> tuple[list[str], list[list[str]]]:
     zeros = [stored[suite.zero].scores[name] for name in suite.tasks]
     ones = [stored[task.best].scores[name] for name, task in suite.tasks.items()]
     for label, ends in (("Score at 0", zeros), ("Score at 1", ones)):
-        rows.append([label, "", *(number(scores.mean(dtype=float)) for scores in ends)])
+        rows.append([label, "", *(f"{scores.mean(dtype=float):#.3g}" for scores in ends)])
     return ["Agent", "IQM", *(f"[{name}](envs/{task.id}.md)" for name, task in suite.tasks.items())], rows
 
 
