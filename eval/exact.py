@@ -33,6 +33,12 @@ def exact_value(env: Any, agent: Any) -> float:
     task = task_of(env)
     if not isinstance(task.predictor, Enumerates | CountsSuccesses):
         raise Unsupported(f"An exact value needs a panel or a trial of yes/no results, and {task.env_id} has none.")
+    if task.layout.price_range:
+        raise Unsupported(f"An exact value needs one price, not the range {task.layout.price}.")
+    if not task.well_specified:
+        raise Unsupported(
+            f"An exact value needs a predictor that knows the true prior, and this {task.env_id} hides it."
+        )
     player = as_agent(make_agent(agent, env) if isinstance(agent, str) else agent, task)
     if isinstance(task.predictor, Enumerates) and not task.layout.costed:
         return _over_sequences(task, task.predictor, player)
@@ -97,7 +103,7 @@ def _net_value(task: Task, player: Agent, simulator: Simulator) -> Tensor:
     """The exact worth of the player's own decision, less the price."""
     state = simulator.state
     decision = task.utility.decide(state, task.utility.believe(state, player.predictor or task.predictor))[0]
-    return simulator.belief.mean.gather(1, decision[:, None])[:, 0] - (task.layout.price or 0.0) * simulator.spent
+    return simulator.belief.mean.gather(1, decision[:, None])[:, 0] - simulator.charge(simulator.spent)
 
 
 def _merged(simulator: Simulator, chance: Tensor) -> tuple[Simulator, Tensor]:

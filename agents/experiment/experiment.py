@@ -67,6 +67,8 @@ class Experiment(Bookkeeping):
         sheet: the title of the sheet to read, in a workbook that has the outcome on several.
     """
 
+    _shortfall: tuple[object, list[str]]  # the ledger after a short batch, and why it was short
+
     def __init__(
         self,
         table: pd.DataFrame | PathLike | None = None,
@@ -247,7 +249,7 @@ class Experiment(Bookkeeping):
     def _start(self, stored: storage.Stored) -> None:
         super().__init__(*stored)
         self._pool, self._knowledge = LastCall(Designs), LastCall(Knowledge, _results_key)
-        self._shortfall: tuple[object, list[str]] = None, []  # the ledger after a short batch, and why it was short
+        self._shortfall = None, []
         self.pool  # noqa: B018
 
     def _knowing(self, ledger: Ledger) -> Knowledge:

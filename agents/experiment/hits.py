@@ -37,7 +37,7 @@ def suggest(arguments: argparse.Namespace) -> int:
     rows = _batch(make_agent(name, task, arguments.seed), state, count)
     fitted = replace(task.predictor, prior=None)  # the fixed prior ranks rows better, but overstates their chances
     chances = fitted.tally(state).chances[0, rows].tolist()
-    answer = {
+    answer: dict[str, Any] = {
         "version": 1,
         "next": [
             {"row": row, "values": table.record(row), "chance": each} for row, each in zip(rows, chances, strict=True)

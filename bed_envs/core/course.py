@@ -83,7 +83,7 @@ class Course:
         belief, decision, expected = self._reassess(state, ran)
         reward = expected - self.expected_utility
         if layout.costed:
-            reward = reward - self._charge(cost).to(reward.dtype)
+            reward = reward - self.charge(cost).to(reward.dtype)
         if layout.has_harm:
             harm = task.expected_harm(self.state, self.belief, self._last_designs(told))[:, 0] * ran
             reward, self.expected_harm = reward - harm.to(reward.dtype), self.expected_harm + harm
@@ -91,7 +91,7 @@ class Course:
         self.belief, self.decision, self.expected_utility = belief, decision, expected
         return reward
 
-    def _charge(self, cost: Tensor) -> Tensor:
+    def charge(self, cost: Tensor) -> Tensor:
         """Price x `cost (B,)`. A fixed price keeps its double precision."""
         price = self.task.layout.price
         return cost * (price_of(self.task.layout, self.state)[:, 0] if isinstance(price, tuple) else price or 0.0)

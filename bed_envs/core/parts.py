@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch import distributions as td
@@ -14,6 +13,7 @@ from torch.nn.functional import logsigmoid
 from bed_envs.support.densities import ends_of, log_density, on_device, support_of
 from bed_envs.support.distributions import seeded
 from bed_envs.support.errors import BedError, check_int
+from bed_envs.support.numbers import numbers_of
 
 MAX_ROWS = 100_000
 _EDGE = 17.0  # a free coordinate at which float32 can't tell a value from the end of its range
@@ -210,7 +210,7 @@ def part_of(name: str, distribution: Distribution) -> Part:
         inner = inner.base_dist
     support = support_of(inner)
     if support is constraints.one_hot:
-        return Rows({name: torch.eye(inner.event_shape[0])}, Categorical(inner.probs))  # type: ignore[attr-defined]
+        return Rows({name: torch.eye(inner.event_shape[0])}, Categorical(inner.probs))
     if not support.is_discrete:
         return Shares(name, distribution) if type(distribution) is td.Dirichlet else Continuous(name, distribution)
     if inner.event_shape:
@@ -226,23 +226,6 @@ def table_of(columns: Mapping[str, Any]) -> Values:
         raise BedError(f"A table of draws needs columns of one length, with a row for each draw, not of {lengths}.")
     check_int("the number of draws in the table", max(lengths.values()), 1, MAX_ROWS)
     return table
-
-
-def numbers_of(what: str, cells: Any) -> Tensor:
-    """A copy of a user's finite numbers on the CPU, in float32 unless they are whole numbers or flags."""
-    try:
-        array = cells if torch.is_tensor(cells) else np.array(cells)
-        array = np.array(array.tolist()) if array.dtype == object else array  # a column whose cells are arrays
-        numbers = torch.as_tensor(array, device=_CPU).detach()
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise BedError(f"{what} must be numbers, or equally long rows of them, not {cells!r:.200}.") from error
-    dtype = torch.float32 if numbers.is_floating_point() else torch.bool if numbers.dtype == torch.bool else torch.long
-    numbers = numbers.to(dtype, copy=True)
-    for place in (~numbers.isfinite()).nonzero()[:1].tolist():
-        raise BedError(
-            f"{what} must be finite numbers, but has {float(numbers[*place])}{f' at {place}' * bool(place)}."
-        )
-    return numbers
 
 
 def _log_half_normal(distribution: td.HalfNormal, free: Tensor) -> Tensor:

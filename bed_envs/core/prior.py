@@ -3,10 +3,9 @@
 import math
 import sys
 from collections.abc import Mapping
-from itertools import permutations
+from itertools import permutations, product
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions import Categorical, Distribution
@@ -96,7 +95,8 @@ class Prior:
 
     def labels(self) -> list[str]:
         """A name for each of the V numbers, such as "slope" or "rates[2]"."""
-        return [f"{name}{list(at) or ''}" for name, form in self.forms.items() for at in np.ndindex(*form.shape)]
+        places = {name: product(*map(range, form.shape)) for name, form in self.forms.items()}
+        return [f"{name}{list(at) or ''}" for name in places for at in places[name]]
 
     def _split(self, points: Tensor) -> list[tuple[Part, Tensor]]:
         if points.device not in self._copies:
@@ -141,7 +141,7 @@ def _names_classes(part: Part) -> bool:
 
 def _parts(prior: Any) -> tuple[list[Part], list[str] | None]:
     """The independent parts of a user's prior, in which all columns of draws are one table; and its names, if any."""
-    if isinstance(prior, Distribution | Tensor | np.ndarray):
+    if isinstance(prior, Distribution) or (hasattr(prior, "__array__") and not is_frame(prior)):
         return _parts({UNNAMED: prior})[0], None
     if not (isinstance(prior, Mapping) or is_frame(prior)) or not list(prior):
         raise BedError(f"prior must be a torch distribution, a dict of them, or a table of draws, not {prior!r:.200}.")

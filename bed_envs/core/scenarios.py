@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from bed_envs.core.parts import Values, numbers_of, table_of
+from bed_envs.core.parts import Values, table_of
 from bed_envs.core.prior import UNNAMED, Prior, is_frame
 from bed_envs.support.densities import on_device
 from bed_envs.support.distributions import seeded
 from bed_envs.support.errors import BedError, unknown
+from bed_envs.support.numbers import numbers_of
 
 _CPU = torch.device("cpu")
 
@@ -24,7 +25,7 @@ def true_values(prior: Prior, scenario: Any, size: int, rng: torch.Generator) ->
     given = _by_name(prior, scenario)
     with seeded(rng, _CPU), _CPU:
         if is_frame(scenario):
-            rows = torch.randint(len(scenario), (size,)) if len(scenario) else []
+            rows = torch.randint(len(scenario), (size,)) if len(scenario) else torch.arange(0)
             drawn = {name: column[rows] for name, column in table_of(given).items()}
         else:
             drawn = {name: _drawn(name, given[name], size) for name in prior.forms}

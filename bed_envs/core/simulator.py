@@ -60,7 +60,7 @@ class Simulator(Course):
         layout, utility = self.task.layout, self.task.utility.realised(self.decision, self.state, self.truth)
         scores = {"expected_utility": self.expected_utility, "utility": utility}
         if layout.costed:
-            scores |= {"net_utility": utility - self._charge(self.spent), "cost": self.cost, "spent": self.spent}
+            scores |= {"net_utility": utility - self.charge(self.spent), "cost": self.cost, "spent": self.spent}
         if layout.has_harm:
             scores |= {"net_utility": scores.get("net_utility", utility) - self.harm, "harm": self.harm}
         return scores | self.task.metrics(self.decision, self.state, self.truth)

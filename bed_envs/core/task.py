@@ -69,6 +69,7 @@ class Task(Brief, ABC):
 
     remake: Callable[..., Task]  # the same task with some options changed; the registry sets it
     groups: Sequence[str] = ()  # the names of the data sets that `Truth.group` counts
+    well_specified = True  # false if the problems are drawn from another prior than the predictor's, on purpose
     n_cases: int | None = None  # the size of a fixed evaluation set, if the task has one
 
     @abstractmethod

@@ -7,7 +7,6 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor
-from torch.nn.functional import threshold_
 
 from bed_envs.core.model import Draws, Model, chunk_size, name_of, pick, systematic
 from bed_envs.core.state import Batch, State
@@ -225,7 +224,7 @@ class Particles:
 
 def _weights(log_weights: Tensor) -> Tensor:
     """Normalised `log_weights` as weights. None is denormal, which would be slow, and the impossible get 0."""
-    return threshold_(log_weights.clamp_min(_LEAST - 1).exp_(), math.exp(_LEAST), 0.0)
+    return torch.threshold_(log_weights.clamp_min(_LEAST - 1).exp_(), math.exp(_LEAST), 0.0)
 
 
 def _log_sum(log_weights: Tensor) -> Tensor:

@@ -192,7 +192,7 @@ def _categorical(categorical: td.Categorical, value: Tensor) -> Tensor:
     return log_prob.float().where(rows == value, -math.inf)
 
 
-def _independent(independent: td.Independent, value: Tensor) -> Tensor:  # type: ignore[type-arg]
+def _independent(independent: td.Independent, value: Tensor) -> Tensor:
     each, axes = log_density(independent.base_dist, value), independent.reinterpreted_batch_ndims
     return each.flatten(-axes).sum(-1) if axes else each
 

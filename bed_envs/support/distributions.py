@@ -74,7 +74,7 @@ class Censored(Distribution):
         at_low, at_high = value == self.low, value == self.high
         ends = [(at_low, 1), (at_high, -1)]
         if isinstance(self.base, Normal):  # by symmetry, both tails take one pass
-            ends = [(at_low | at_high, 1 - 2.0 * at_high)]  # type: ignore[list-item]
+            ends = [(at_low | at_high, 1 - 2.0 * at_high)]
         for clipped, side in ends:
             if clipped.any():
                 log_prob = torch.where(clipped, log_tail(self.base, value, side), log_prob)

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from bed_envs.core.model import Draws
-from bed_envs.core.parts import numbers_of
 from bed_envs.core.prior import Prior, is_frame
 from bed_envs.core.vocabulary import Unknowns
 from bed_envs.support.errors import BedError, check_int
+from bed_envs.support.numbers import numbers_of
 from bed_envs.tasks.box import check_bounds
 
 MAX_DECISIONS = 10_000

@@ -155,9 +155,9 @@ class Search(Task):
         points = state.candidates[0][:, [0, min(1, self.layout.design_dim - 1)]]
         rows, results = state.history_row[state.history_mask], state.history_y[state.history_mask]
         step = 1 + len(points) // 5000
-        axes.scatter(*points[::step].T, s=4, color="#cccccc", linewidths=0)
-        axes.scatter(*points[::step][truth.outcomes[0, ::step] > 0].T, s=8, color=COLOURS[4], label="hidden hit")
-        axes.scatter(*points[rows[results == 0]].T, s=30, color=COLOURS[6], marker="x", label="miss")
-        axes.scatter(*points[rows[results > 0]].T, s=40, color=COLOURS[1], edgecolors="black", label="hit")
+        axes.plot(*points[::step].T, "o", ms=2, mew=0, color="#cccccc")
+        axes.plot(*points[::step][truth.outcomes[0, ::step] > 0].T, "o", ms=3, color=COLOURS[4], label="hidden hit")
+        axes.plot(*points[rows[results == 0]].T, "x", ms=5.5, color=COLOURS[6], label="miss")
+        axes.plot(*points[rows[results > 0]].T, "o", ms=6, color=COLOURS[1], mec="black", label="hit")
         axes.set(xlabel="first design column", ylabel="second design column")
         axes.legend(fontsize=8)

@@ -35,6 +35,7 @@ class Trial(Task):
 
     def __init__(self, n_arms: int = 2, price: Price = 0.002, horizon: int = 30, skew: float = 1.0) -> None:
         self.skew = check_number("skew", skew, 0.1, 10)
+        self.well_specified = skew == 1
         arms = check_int("n_arms", n_arms, 2, 32)
         self.layout = Layout(
             design_dim=arms, n_arms=arms, n_candidates=arms, horizon=horizon, repeats=True, price=price

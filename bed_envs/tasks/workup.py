@@ -55,7 +55,8 @@ class Workup(Task):
         sheet: str | None = None,
     ) -> None:
         check_choice("split", split, [None, "train", "validation", "test"])
-        self.split, self.splits = split, {}
+        self.split = split
+        self.splits: dict[str, tuple[Tensor, ...]] = {}
         if data is None:
             if outcome is not None or held_out is not None or ignore or categorical or sheet:
                 raise BedError("outcome, held_out, ignore, categorical and sheet describe a table. Give it as data=.")

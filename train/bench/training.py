@@ -41,6 +41,7 @@ def updates(preset: str, device: str, seconds: float) -> dict[str, float]:
 
     trainer = Trainer(make_task(ENV_ID), agent.policy.network, agent.policy.optimizer)
     rng, encoder = stream(0, "bench", device=agent.device), agent.policy.network.encoder
+    assert encoder is not None
 
     def update() -> None:
         trainer.update(rng, 0.0, lambda _: True)

@@ -1,5 +1,6 @@
 """The models' views in the user's units: of the runs to come, of any row, of the factors, and of themselves."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -17,7 +18,7 @@ from bed_envs.support.errors import BedError
 _Z_90 = 1.645
 
 
-def suggestions(knowledge: Knowledge, rows: list[int]) -> list[Suggestion]:
+def suggestions(knowledge: Knowledge, rows: Sequence[int]) -> list[Suggestion]:
     """These pending `rows`, with what the real results predict of them."""
     setup, ledger, fit = knowledge.setup, knowledge.ledger, knowledge.score
     found = [
@@ -37,14 +38,14 @@ def suggestions(knowledge: Knowledge, rows: list[int]) -> list[Suggestion]:
         return found
     if setup.cheap:
         return _assayed(knowledge, found)
-    runs, gains = knowledge.pool.rows.only(rows), expected_gains(knowledge, rows)
+    runs, gains = knowledge.pool.rows.only(list(rows)), expected_gains(knowledge, list(rows))
     x = torch.tensor(runs.x)
     parts = {name: each.estimates(each.forecast(x)) for name, each in knowledge.parts.items()}
     chances = np.exp(knowledge.log_chances(x)).tolist() if knowledge.limits else [None] * len(rows)
     for place, estimate in enumerate(fit.estimates(fit.forecast(x), runs.offsets)):
         own = {name: estimates[place] for name, estimates in parts.items()}
-        more = {"expected_gain": gains[place], "outcomes": own, "probability_feasible": chances[place]}
-        found[place] = replace(found[place], **vars(estimate), **more)
+        estimated = replace(found[place], **vars(estimate))
+        found[place] = replace(estimated, expected_gain=gains[place], outcomes=own, probability_feasible=chances[place])
     return found
 
 
@@ -121,7 +122,8 @@ def _check_informed(knowledge: Knowledge) -> None:
 def _assayed(knowledge: Knowledge, found: list[Suggestion]) -> list[Suggestion]:
     """Each run's prediction under its own assay. A cheap result changes no decision by itself, so none has a gain."""
     study = AssayStudy(knowledge, knowledge.score)
-    beliefs = study.predictor.assays(study.state)
+    both = study.predictor.assays(study.state)
+    beliefs = both.dear, both.cheap
     for place, each in enumerate(found):
         assay, design = int(each.assay == knowledge.setup.cheap), knowledge.pool.design_of[each.row]
         mean, sd = study.fits[assay].units.estimate(beliefs[assay].mean[0, design], beliefs[assay].var[0, design])

@@ -11,6 +11,7 @@ from torch import Tensor
 from bed_agents.baselines.table import TableEI
 from bed_agents.experiment.advice.assays import AssayStudy
 from bed_agents.experiment.advice.batch import Batch, covered, near_the_best
+from bed_agents.experiment.advice.contenders import BestMean, Contenders, Ranked, best_value, deviations
 from bed_agents.experiment.answers import Prospect
 from bed_agents.experiment.beliefs.knowledge import Knowledge
 from bed_agents.experiment.records.setup import Runs
@@ -21,7 +22,6 @@ from bed_envs.core.futures import Futures, Menu, in_turn
 from bed_envs.data.space.space import distinct
 from bed_envs.predictors.gp.futures import explained_shares, gaussian_futures
 from bed_envs.predictors.gp.improvement import log_expected_improvement
-from bed_envs.predictors.table.futures import BestMean, Contenders, Ranked, best_value, deviations
 from bed_envs.utilities.ranking import TopPredicted
 
 HORIZON, MOST_RUNS = 20, 48  # runs that are looked at with no budget, and at most

@@ -3,18 +3,20 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from bed_agents.experiment.answers import STOP, Choice, Decision, Suggestion
-from bed_agents.experiment.experiment import Experiment
 from bed_agents.experiment.output import wording
+
+if TYPE_CHECKING:
+    from bed_agents.experiment.experiment import Experiment
 
 _ONLY_IF_SET = {"outcomes", "probability_feasible", "cost", "assay", "label", "measured"}
 
 
-def as_json(experiment: Experiment, suggestions: list[Suggestion], decision: Decision) -> str:
+def as_json(experiment: "Experiment", suggestions: list[Suggestion], decision: Decision) -> str:
     """`next` lists the rows to run; `decision` has `rows` or `treatment`, the `choices` behind it, and its prospect."""
     verdict: dict[str, Any] = {"treatment": decision.treatment} if experiment.setup.target else {"rows": decision.rows}
     other_kind = ("row", "values") if experiment.setup.target else ("treatment", "probability_best")
@@ -28,7 +30,7 @@ def as_json(experiment: Experiment, suggestions: list[Suggestion], decision: Dec
     return json.dumps({"version": 1, **content, "notes": experiment.notes}, indent=1, default=str)
 
 
-def as_text(experiment: Experiment, suggestions: list[Suggestion], decision: Decision) -> str:
+def as_text(experiment: "Experiment", suggestions: list[Suggestion], decision: Decision) -> str:
     """The same for a person."""
     name, lines = experiment.setup.goal.label, [wording.aim(experiment)]
     lines += [f"Note: {note}" for note in experiment.notes]
@@ -65,7 +67,7 @@ def as_text(experiment: Experiment, suggestions: list[Suggestion], decision: Dec
     return "\n".join(lines + [""] * bool(outlook) + outlook)
 
 
-def plot(experiment: Experiment, suggestions: list[Suggestion], decision: Decision, path: Path) -> None:
+def plot(experiment: "Experiment", suggestions: list[Suggestion], decision: Decision, path: Path) -> None:
     """The decision and the next rows with their uncertainty, beside the results so far."""
     from matplotlib.figure import Figure
 
@@ -96,7 +98,7 @@ def _fields(answer: Suggestion | Choice, dropped: tuple[str, ...] = ()) -> dict[
     return {name: value for name, value in fields.items() if name not in _ONLY_IF_SET or value not in (None, {})}
 
 
-def _described(experiment: Experiment, run: Suggestion | Choice) -> str:
+def _described(experiment: "Experiment", run: Suggestion | Choice) -> str:
     lines = experiment.table.lines
     place = f" (line {lines[run.row]})" if lines and run.row is not None else ""
     return f"  row {run.row}{place}: " + ", ".join(f"{name}={cell}" for name, cell in run.values.items() if cell)

@@ -1,19 +1,21 @@
 """The HTML report on a campaign."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from bed_agents.experiment.advice.explaining import cross_validation, importance
 from bed_agents.experiment.answers import Decision, Suggestion
-from bed_agents.experiment.experiment import Experiment
 from bed_agents.experiment.output import charts, wording
 from bed_agents.experiment.output.templates import fill
+
+if TYPE_CHECKING:
+    from bed_agents.experiment.experiment import Experiment
 
 _BEST_RUNS, _FACTORS = 10, 20  # listed at most
 
 
-def render(experiment: Experiment, runs: list[Suggestion], decision: Decision) -> str:
+def render(experiment: "Experiment", runs: list[Suggestion], decision: Decision) -> str:
     """One HTML page, which loads nothing from elsewhere."""
     goal, prospect = experiment.setup.goal, decision.prospect
     return fill(
@@ -34,7 +36,7 @@ def render(experiment: Experiment, runs: list[Suggestion], decision: Decision) -
     )
 
 
-def _progress(experiment: Experiment) -> dict[str, Any]:
+def _progress(experiment: "Experiment") -> dict[str, Any]:
     """The results in the order in which they were told, after the table's own; and the best of them."""
     knowledge, ledger = experiment.knowledge, experiment.ledger
     told = {row: turn for turn, (row, name) in enumerate(ledger.stamps) if name == experiment.outcome}
@@ -57,7 +59,7 @@ def _progress(experiment: Experiment) -> dict[str, Any]:
     }
 
 
-def _model(experiment: Experiment) -> dict[str, Any]:
+def _model(experiment: "Experiment") -> dict[str, Any]:
     checks, shares = cross_validation(experiment.knowledge), importance(experiment.knowledge)
     error = float(np.sqrt(np.square(checks["mean"] - checks["measured"]).mean()))
     return {

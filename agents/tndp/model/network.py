@@ -24,7 +24,7 @@ from bed_envs.support.errors import BedError
 
 TOKENS = 6_000  # in one pass on a CPU: more would leave the cache
 BELIEF_COMPONENTS, FREE_COMPONENTS = 8, 4
-_READERS = {"paper": PaperReader, "summed": SummedReader, "landmarks": LandmarkReader}
+_READERS: dict[str, type[Reader]] = {"paper": PaperReader, "summed": SummedReader, "landmarks": LandmarkReader}
 
 
 @dataclass(frozen=True)
@@ -196,8 +196,9 @@ class Network(nn.Module):
 
     def _mixture(self, raw: Tensor, tokens: Tokens, inputs: Inputs) -> Mixture:
         """A few free components, and perhaps one more for each result, which is anchored at its design."""
-        units: Scales = self.reader.designs
-        anchors, hidden = torch.zeros_like(units.centre).expand(*raw.shape[:2], -1), 0.0
+        units = self.reader.designs
+        anchors = torch.zeros_like(units.centre).expand(*raw.shape[:2], -1)
+        hidden: Tensor | float = 0.0
         if self.anchored_head is not None:
             raw = torch.cat([raw, self.anchored_head(tokens.results)], 1)
             anchors = torch.cat([anchors, inputs.history[..., : len(units.centre)]], 1)

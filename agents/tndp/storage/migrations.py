@@ -21,7 +21,7 @@ def card(stored: dict[str, Any]) -> dict[str, Any]:
     """A card of any version, as today's."""
     if stored["version"] >= 3:
         return stored
-    now = {"head": "outcomes", "tokens": "paper", "hints": False} | settings(stored["settings"])
+    now: dict[str, Any] = {"head": "outcomes", "tokens": "paper", "hints": False} | settings(stored["settings"])
     if "prior" in stored:
         now |= {"head": "parameters", "tokens": "landmarks", "teacher": now.get("myopic", 0) > 0}
         now |= {"warmup": 0.0, "horizon": None, "bf16": False, "compile": False}  # they had no effect

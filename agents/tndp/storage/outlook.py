@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from bed_agents.tndp.options import Settings
 from bed_agents.tndp.tokens.base import Inputs, Reader, Tokens, every_row, mlp
+from bed_envs.core.costs import price_of
 from bed_envs.core.layout import Layout
 from bed_envs.core.state import Belief, State, mean_and_deviation, take
 from bed_envs.predictors.beta import BetaRates
@@ -62,7 +63,7 @@ class OutlookReader(Reader):
         dearest = state.costs.amax(1, keepdim=True).clamp_min(1e-30)
         cost = (state.costs.gather(1, look.rows) / dearest).clamp_min(1e-3)
         budget, cheapest = state.budget_left / dearest + 1e-5, cost.amin(1, keepdim=True)
-        price, behind = dearest * (self.layout.price or 0.0), promise - promise.amax(1, keepdim=True)  # type: ignore[operator]
+        price, behind = dearest * price_of(self.layout, state), promise - promise.amax(1, keepdim=True)
         of_target = [
             (gap / scale).asinh(),
             (gap / reach).asinh() / 2,

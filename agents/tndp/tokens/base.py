@@ -102,6 +102,8 @@ class Reader(nn.Module, ABC):
     """
 
     task: Brief | None = None
+    designs: "Scales"  # their units, where a policy draws points
+    clock_size: int  # of summed tokens: the features of what is left
     direct = (0, 0)
     is_static = False  # a result's token never changes, so the states of an episode can share them
 

@@ -35,8 +35,8 @@ class SummedReader(Reader):
         self.embed_outcome = nn.Linear((2 + _KNOTS) * numbers, width)
         self.embed_context = mlp(context, width, width, settings.embedder_depth, nn.SiLU) if context else None
         if columns and not settings.hints:  # bends all along a column, or a sharp likelihood takes long to learn
-            nn.init.normal_(self.embed_design[0].weight, std=max(4 / columns, 0.5 / columns**0.5))
-            nn.init.normal_(self.embed_design[0].bias, std=max(4 / columns, 0.5 / columns**0.5))
+            for parameter in self.embed_design[0].parameters():
+                nn.init.normal_(parameter, std=max(4 / columns, 0.5 / columns**0.5))
         nn.init.normal_(self.factors.weight, std=width**-0.5)  # of order 1, or interactions take long to learn
         nn.init.normal_(self.embed_outcome.weight, std=self.embed_outcome.in_features**-0.5)
 

@@ -88,7 +88,8 @@ class Collector:
         teacher = Teacher(self.task, rng, 1 - progress / settings.myopic) if settings.taught(progress) else None
         inputs, outputs = self.eyes.start(state)
         worth, copies = self._decide(state, outputs)[1], LastCall(_repeated)
-        seen, beliefs, labels, steps = [], [], [], []
+        seen, beliefs, labels = [], [], []
+        steps: list[_Tried] = []
         while True:
             seen.append(inputs)
             beliefs.append(outputs.belief)
@@ -126,8 +127,9 @@ class Collector:
             steps.append(step)
             if count > 1:
                 state, inputs, outputs = state[::count], inputs[::count], outputs[::count]
-            worth, followed = after[::count], (part[::count] for part in (action, reward, charge, goes_on, decision))
-            if not on_step(Transition(*followed, worth, state, truth)):
+            followed = (action, reward, charge, goes_on, decision, after)
+            action, reward, charge, goes_on, decision, worth = (part[::count] for part in followed)
+            if not on_step(Transition(action, reward, charge, goes_on, decision, worth, state, truth)):
                 return None
         seen[-1], joined = self.eyes.finish(state, inputs), _stacked(labels)
         if self.network.labels is not None and not settings.exact_labels:

@@ -15,7 +15,7 @@ from bed_envs.core.task import Task
 class Reading:
     """Reads every state afresh, through `forward`."""
 
-    def __init__(self, task: Task, network: Network, forward: Callable[[Inputs], Outputs]) -> None:
+    def __init__(self, task: Task, network: Network, forward: Callable[..., Outputs]) -> None:
         self.task, self.reader, self.forward = task, network.reader, forward
 
     def start(self, state: State) -> tuple[Inputs, Outputs]:

@@ -137,3 +137,9 @@ def test_an_agent_that_depends_on_the_order_is_warned_of():
 
     with pytest.warns(UserWarning, match="order"):
         exact_value(gym.make("Trial-v0", horizon=5), PlayTheWinner())
+
+
+@pytest.mark.parametrize(("options", "cause"), [({"price": (0.001, 0.01)}, "one price"), ({"skew": 2}, "true prior")])
+def test_no_exact_value_is_given_where_the_counts_would_miss_it(options, cause):
+    with pytest.raises(Unsupported, match=cause):
+        exact_value(gym.make("Trial-v0", **options), "edug")

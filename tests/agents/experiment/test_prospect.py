@@ -11,10 +11,10 @@ from scipy import integrate, stats
 from bed_agents import Experiment, make_agent, register_agent
 from bed_agents.baselines.simple import Random
 from bed_agents.core import registry
+from bed_agents.experiment.advice.contenders import BestMean
 from bed_envs import State, make_task
 from bed_envs.core.futures import Futures, Menu
 from bed_envs.core.state import Belief
-from bed_envs.predictors.table.futures import BestMean
 
 SPACE = {"a": {"low": 0, "high": 1}, "b": {"low": 0, "high": 1}}
 
