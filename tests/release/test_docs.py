@@ -86,5 +86,5 @@ def test_the_zoo_configuration_trains_under_ppo():
 
 
 def test_results_skips_sections_whose_data_is_absent(tmp_path):
-    command = [sys.executable, "-m", "results", "hpo", "routes", "tables", "--data", tmp_path]
+    command = [sys.executable, "-m", "results", "hpo", "routes", "treatments", "--data", tmp_path]
     assert subprocess.run(command, cwd=ROOT, check=True, capture_output=True, text=True).stdout.count("Skipped") == 3
