@@ -44,7 +44,7 @@ class Binned(Agent):
 
 def redraw(data: Path) -> None:
     """The shipped models' cards, and then the tables."""
-    for env_id, episodes in (("Exam-v0", 4000), ("Workup-v0", 4000), ("Search-v0", 200)):
+    for env_id, episodes in (("Exam-v0", 4000), ("Workup-v0", 4000), ("Search-v0", 64)):
         score_card(env_id[:-3].lower(), final(run(env_id, env_id, ["tndp"], episodes), "tndp", _metric(env_id)))
     if not (data / "adaptive-test").is_dir():
         raise MissingFile(f"{data} lacks the real problems' data.")
@@ -68,7 +68,7 @@ def exam(data: Path) -> Column:
     comparison, task = run("exam", env, agents, 5000, batch=5000), env.unwrapped.task
     start, scores = task.sample(5000, torch.Generator()).state, {}
     for name in agents:
-        rows, designs, answers, decisions = map(torch.from_numpy, comparison.record(name))
+        rows, designs, answers, decisions = map(torch.from_numpy, comparison.record(name)[:4])
         state = start.with_results(designs.nan_to_num(), answers.nan_to_num(), rows >= 0)
         right = task.utility.believe(state, task.predictor).mean.gather(1, decisions[:, None])[:, 0]
         scores[name] = (right - task.layout.price * (rows >= 0).sum(1)).numpy()
@@ -100,7 +100,13 @@ def heart(data: Path) -> Column:
 def citeseer(data: Path) -> Column:
     """Venue 3 is a hit. TNDP is trained on the synthetic pool alone."""
     papers, learners = read_citeseer(data / "search"), trained("search", gym.make("Search-v0"), [0])
-    return search("citeseer", learners, data=papers.assign(venue=papers["venue"] == 3), outcome="venue", scale=False)
+    return search(
+        "citeseer",
+        {"tndp 0": learners["tndp 0"]},
+        data=papers.assign(venue=papers["venue"] == 3),
+        outcome="venue",
+        scale=False,
+    )
 
 
 def antibiotics(data: Path) -> Column:
@@ -144,7 +150,7 @@ def publish(name: str, columns: Mapping[str, Column], against: str, digits: int)
     def cell(column: Column, agent: str) -> str:
         seeds = [values for each, values in column.items() if each.startswith("tndp ")]
         if agent == "tndp, each seed":
-            return ", ".join(f"{values.mean():.{digits}f}" for values in seeds)
+            return ", ".join(f"{values.mean():.{digits}f}" for values in seeds if len(seeds) > 1)
         if (values := np.mean(seeds, 0) if agent == "tndp" and seeds else column.get(agent)) is None:
             return ""
         gap = estimate(values - column[against])
@@ -155,7 +161,7 @@ def publish(name: str, columns: Mapping[str, Column], against: str, digits: int)
         [f"`{agent}".replace(",", "`,") + "`" * ("," not in agent), *(cell(each, agent) for each in columns.values())]
         for agent in [*rules, "tndp", "tndp, each seed", "tndp-untrained"]
     ]
-    table(name, ["Agent", *columns], rows)
+    table(name, ["Agent", *columns], [row for row in rows if any(row[1:])])
 
 
 def _promised(model: Any, rows: torch.Tensor, results: np.ndarray) -> float:
