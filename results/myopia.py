@@ -32,8 +32,8 @@ EPISODES = {
 RECORDS = {
     "Dosing-v0": (0.375, 100),
     "Discounting-v0": (0.157, 100),
-    "CES-v0": (0.053, 50),
-    "LocationFinding-v0": (0.009, 30),
+    "CES-v0": (0.053, 40),
+    "LocationFinding-v0": (0.009, 20),
 }
 
 
@@ -51,7 +51,7 @@ def exact() -> None:
         values = [exact_value(make_task(env_id), name) for name in ("edug", batch, "lookahead", "bellman")]
         rows.append([env_id, *(f"{value:.4f}" for value in values)])
     page.table("exact-values", ["Task", "`edug`", "`binoculars`", "`lookahead`", "Optimum"], rows)
-    agents = ["edug", "kg-star", "lookahead", "bellman"]
+    agents = ["edug", "lookahead"]
     page.publish(stop_map(page.run("stops", "Trial-v0", agents, 2000), agents), "stops", legend=False)
 
 
@@ -60,7 +60,7 @@ def rivals() -> None:
     rows = []
     for label, env, rival, episodes, metric in (
         ("Screening-v0, regret", gym.make("Screening-v0"), FUNNEL, 240, "regret"),
-        ("Trial-v0, 4 arms, net utility", gym.make("Trial-v0", **FOUR_ARMS), "binoculars:q=8", 800, "net_utility"),
+        ("Trial-v0, 4 arms, net utility", gym.make("Trial-v0", **FOUR_ARMS), "binoculars:q=8", 2000, "net_utility"),
     ):
         result = page.run(f"rivals-{env.spec.id}", env, ["edug", rival, "lookahead"], episodes)
         edug, theirs, ours = (_score(result, name, metric) for name in result.agents)
