@@ -1,4 +1,4 @@
-"""What the default recipes reach. It trains every run of the table, which takes about a CPU hour."""
+"""What the default recipes reach. It trains every run of the table, which takes about 40 CPU minutes."""
 
 import time
 from pathlib import Path
@@ -62,21 +62,30 @@ RUNS = [
     Run("prices 0.001 to 0.01: the largest shortfall", "Trial-v0", 1_000_000, {"price": (PRICES[0], PRICES[-1])}),
     Run("four arms", "Trial-v0", 1_500_000, FOUR_ARMS, 16_000, "net_utility"),
     Run("Diagnosis-v0", "Diagnosis-v0", 100_000),
-    Run("Screening-v0, regret", "Screening-v0", 200_000, {}, 1000, "regret"),
-    Run("DecisionAL-v0", "DecisionAL-v0", 20_000, {}, 2000),
+    Run(
+        "Screening-v0, regret",
+        "Screening-v0",
+        200_000,
+        {},
+        1000,
+        "regret",
+        1,
+        {"learning_rate": 2e-3},
+    ),
+    Run("DecisionAL-v0", "DecisionAL-v0", 20_000, {}, 1000),
     Run("Dosing-v0", "Dosing-v0", 400_000, {}, 2000),
-    Run("the same with `simulate=`", "HiddenDosing-v0", 400_000, {}, 2000),
-    Run("Epidemic-v0", "examples.epidemic:Epidemic-v0", 150_000, {}, 2000),
+    Run("the same with `simulate=`", "HiddenDosing-v0", 400_000, {}, 2000, seeds=1),
+    Run("Epidemic-v0", "examples.epidemic:Epidemic-v0", 150_000, {}, 2000, seeds=1),
+    Run("CES-v0", "CES-v0", 500_000, {}, 2000, seeds=1),
 ]
 
 
 def score(run: Run, agent: TNDP) -> str:
     """On held-out problems, with the agent's own head deciding."""
     if run.episodes:
-        comparison = compare(gym.make(run.env_id, **run.options), {"tndp": agent}, run.episodes)
+        comparison = compare(gym.make(run.env_id, **run.options), {"tndp": agent}, run.episodes, batch=250)
         return with_error(estimate(comparison.values("tndp", run.metric)[:, -1]))
     if run.env_id == "OwnTrial-v0":  # its states and decisions are those of Trial-v0
-        agent.card.clear()
         agent.policy.predictor = agent.predictor
         return f"{exact_value(make_task('Trial-v0'), agent.policy):.4f}"
     if "price" not in run.options:

@@ -37,6 +37,8 @@ _OF_PARAMETERS = _WHOLE | {"teacher": True, "myopic": 0.9, "policy_coef": 1.0, "
 _FROM_THE_GP = {"gp_features": True, "warmup": 0.0, "pool": 96, "learning_rate": 2e-3}
 _FROM_HINTS = _SUMMED | {"hints": True, "designs": False, "width": 32, "gae_lambda": 0.7, "ent_coef": 0.02}
 _FROM_HINTS |= {"batch_size": 64}
+# A cheap result pays only many steps later, which a young value head misses.
+_WITH_COSTS = {"gae_lambda": 1.0, "learning_rate": 2e-3}
 
 
 def default_head(task: Brief, preset: str) -> str:
@@ -55,7 +57,9 @@ def recipe(task: Brief, head: str, gp_features: bool) -> dict[str, Any]:
         return (_OF_ESTIMATES if head == "estimates" else _OF_LABELS) | {"exact_labels": _is_exact(task)}
     if _has_gp(task):
         return dict(_FROM_THE_GP) if gp_features else {}
-    return {} if has_targets(task) or task.layout.continuous else dict(_FROM_HINTS)
+    if has_targets(task) or task.layout.continuous:
+        return {}
+    return _FROM_HINTS | (_WITH_COSTS if task.layout.has_costs else {})
 
 
 def make_settings(task: Brief, preset: str = "default", **overrides: Any) -> Settings:
