@@ -1,5 +1,6 @@
 """What the default recipes reach. It trains every run of the table, which takes about 40 CPU minutes."""
 
+import math
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +14,6 @@ from bed_envs import ModelTask, make_task, register_task
 from bed_envs.tasks.dosing import Dosing, assay
 from bed_eval import compare, exact_value
 from bed_eval.statistics import estimate
-from bed_eval.tables import with_error
 from results.page import table
 
 PRICES = (0.001, 0.002, 0.003, 0.005, 0.01)
@@ -75,7 +75,9 @@ def score(run: Run, agent: TNDP) -> str:
     """On held-out problems, with the agent's own head deciding."""
     if run.episodes:
         comparison = compare(gym.make(run.env_id, **run.options), {"tndp": agent}, run.episodes, batch=250)
-        return with_error(estimate(comparison.values("tndp", run.metric)[:, -1]))
+        final = estimate(comparison.values("tndp", run.metric)[:, -1])
+        digits = max(math.ceil(-math.log10(final.se)), 3)
+        return f"{final.mean:.{digits}f} ± {final.se:.{digits}f}"
     if run.env_id == "OwnTrial-v0":  # its states and decisions are those of Trial-v0
         agent.policy.predictor = agent.predictor
         return f"{exact_value(make_task('Trial-v0'), agent.policy):.4f}"
