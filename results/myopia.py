@@ -16,7 +16,7 @@ from bed_eval.tables import with_error, with_interval
 from results import page
 
 FOUR_ARMS = {"n_arms": 4, "horizon": 60, "price": 0.001}
-FUNNEL = "funnel:share=0.4,optimism=2"  # this and each `q` did best on validation problems
+FUNNEL = "funnel:share=0.4,optimism=2"  # it did best on validation problems
 EPISODES = {
     "Panels-v0": 1000,
     "Exam-v0": 200,
