@@ -100,13 +100,9 @@ def heart(data: Path) -> Column:
 def citeseer(data: Path) -> Column:
     """Venue 3 is a hit. TNDP is trained on the synthetic pool alone."""
     papers, learners = read_citeseer(data / "search"), trained("search", gym.make("Search-v0"), [0])
-    return search(
-        "citeseer",
-        {"tndp 0": learners["tndp 0"]},
-        data=papers.assign(venue=papers["venue"] == 3),
-        outcome="venue",
-        scale=False,
-    )
+    options = {"data": papers.assign(venue=papers["venue"] == 3), "outcome": "venue", "scale": False}
+    print(run("citeseer-200", gym.make("Search-v0", horizon=100, **options), ["edug", "ens"], 200, batch=10))
+    return search("citeseer", {"tndp 0": learners["tndp 0"]}, **options)
 
 
 def antibiotics(data: Path) -> Column:
