@@ -10,7 +10,7 @@ from bed_envs.core.layout import Layout
 from bed_envs.core.task import Brief
 
 FOLDER = Path(__file__).parent.parent / "weights"
-GENERAL, PREDICTOR_ONLY = "general", "pfn"
+PREDICTOR_ONLY = "pfn"
 
 
 def shipped() -> dict[Path, dict[str, Any]]:

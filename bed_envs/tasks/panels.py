@@ -53,7 +53,7 @@ class Panels(Task):
 
     def draw(self, axes: Axes, state: State, truth: Truth) -> None:
         """The panel, with the order and the result of each test that has been run."""
-        image = axes.imshow(state.candidates[0, :, :STATES], cmap="RdBu_r", vmin=0, vmax=1, aspect="auto")
+        image = axes.imshow(state.candidates[0, :, :STATES].numpy(), cmap="RdBu_r", vmin=0, vmax=1, aspect="auto")
         axes.figure.colorbar(image, ax=axes, label="chance of a positive")
         names = [str(test) for test in range(TESTS)]
         results = zip(state.history_row[state.history_mask], state.history_y[state.history_mask], strict=True)

@@ -113,7 +113,7 @@ def test_the_command(tmp_path, monkeypatch, capsys):
 def test_resuming_never_reuses_a_batch_of_other_weights(tmp_path):
     env, results = gym.make("DecisionAL-v0", horizon=2), []
     for seed in (0, 1):
-        agent = TNDP("TNDPPolicy", env, seed=seed)
+        agent = TNDP("TNDPPolicy", env, seed=seed, gp_features=False)  # with them, both would start as the GP
         results.append(compare(env, ["random"], 4, predictor=agent.predictor, out=tmp_path, resume=True))
     assert (results[0].values("random", "expected_utility") != results[1].values("random", "expected_utility")).all()
 

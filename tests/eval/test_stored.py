@@ -142,7 +142,7 @@ def test_compare_changes_no_agent(env):
     streams = [agents["tndp"].policy.rng, agents["random"].rng]
     before = [each.get_state() for each in streams]
     assert not compare(env, agents, 2).failures
-    assert agents["tndp"].policy.network.featuriser.layout.k == 1
+    assert agents["tndp"].policy.network.reader.layout.k == 1
     assert all(map(torch.equal, before, [agents["tndp"].policy.rng.get_state(), agents["random"].rng.get_state()]))
 
 

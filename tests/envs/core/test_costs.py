@@ -40,13 +40,14 @@ def test_every_task_takes_a_price_and_can_stop(env_id, options):
     obs, first = env.reset(seed=0)
     box = isinstance(env.action_space, gym.spaces.Box)
     design = np.float32([0.1] * (env.action_space.shape[0] - 1) + [-1]) if box else obs["action_mask"].argmax()
+    cost = 1 if box else obs["costs"][design]
     obs, reward, done, _, info = env.step(design)
     gain = info["expected_utility"] - first["expected_utility"]
-    assert not done and info["cost"] == info["spent"] == 1 and reward == pytest.approx(gain - 0.01, abs=1e-5)
-    assert info["net_utility"] == pytest.approx(info["utility"] - 0.01) and obs in env.observation_space
+    assert not done and info["cost"] == info["spent"] == cost and reward == pytest.approx(gain - 0.01 * cost, abs=1e-5)
+    assert info["net_utility"] == pytest.approx(info["utility"] - 0.01 * cost) and obs in env.observation_space
     assert box or (obs["action_mask"][-1] and env.action_space.n == len(obs["costs"]) + 1)
     _, reward, done, truncated, last = env.step(np.abs(design) if box else env.action_space.n - 1)
-    assert (reward, done, truncated, last["cost"], last["spent"], last["repeated"]) == (0, True, False, 0, 1, False)
+    assert (reward, done, truncated, last["cost"], last["spent"], last["repeated"]) == (0, True, False, 0, cost, False)
     assert np.array_equal(last["decision"], info["decision"])
     with pytest.raises(gym.error.ResetNeeded):
         env.step(design)

@@ -6,7 +6,7 @@ import gymnasium as gym
 import pytest
 import torch
 
-from bed_agents import Unsupported, make_agent
+from bed_agents import make_agent
 from bed_envs import GP, BedError, Layout, Simulator, Utility, make_task
 from bed_envs.predictors.gp.warped import WarpedGP
 from bed_envs.support.seeding import normal, stream
@@ -60,18 +60,18 @@ def test_edug_in_a_box_stops_when_nothing_pays(price, stops):
         assert (make_agent("edug", task).act(state)[0, -1] > 0) == stops
 
 
-def test_a_utility_that_cannot_be_followed_is_refused():
+def test_a_penalty_on_the_best_point_is_followed():
     @dataclass(frozen=True)
     class Penalised(BestPoint):
         def decide(self, state, belief):
             point, value = super().decide(state, belief)
-            return point, value - point[:, 0]
+            return point, value - 10 * point[:, 0]
 
-    task = Sampling()
-    task.utility = Penalised()
-    for name in ("edug", "binoculars"):
-        with pytest.raises(Unsupported, match="best point found as the decision"):
-            make_agent(name, task)
+    plain, penalised = make_task("BayesOpt-v0"), make_task("BayesOpt-v0")
+    penalised.utility = Penalised()
+    state = plain.sample(4, stream(0, "test")).state
+    first_columns = [make_agent("edug", task).act(state)[:, 0].mean() for task in (plain, penalised)]
+    assert first_columns[1] < first_columns[0] - 0.3
 
 
 def test_the_noise_belongs_to_the_problem_and_the_step():
