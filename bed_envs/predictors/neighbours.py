@@ -185,7 +185,8 @@ class Hunting(Futures):
     def results(self, picks: Tensor) -> Results:
         """A miss or a hit."""
         chance = at(self.hits, picks) / at(self.counted, picks)
-        return Results(torch.arange(2).to(chance).expand(*chance.shape, 2), torch.stack([1 - chance, chance], 2))
+        outcomes = torch.arange(2, dtype=chance.dtype, device=chance.device).expand(*chance.shape, 2)
+        return Results(outcomes, torch.stack([1 - chance, chance], 2))
 
     def told(self, picks: Tensor, outcomes: Tensor) -> Self:
         """Add the result to the counts of the row's dependants."""

@@ -33,9 +33,10 @@ def run_line(line):
     if program == "make":  # the recipes are what the other tests and CI run
         subprocess.run(["make", "--dry-run", "-C", ROOT, *arguments], check=True, capture_output=True)
         return
+    budget = [] if {"--steps", "--resume"} & {*arguments} else ["--steps", "40"]
     cheap = {
-        "bed-train": ["--validation-episodes", "1"],
-        "bed-eval": ["--episodes", "2"],
+        "bed-train": ["--validation-episodes", "1", *budget],
+        "bed-eval": ["--episodes", "100" if "--sizes" in arguments else "2"],
         "bed-study": ["--workers", "0"],
         "bed-bench": ["--quick", "--only", "envs"],
     }

@@ -1,4 +1,5 @@
 import json
+import runpy
 
 import pytest
 import torch
@@ -33,8 +34,8 @@ def test_the_command_prints_the_difference_and_the_card_keeps_it(tmp_path, capsy
     assert in_words(entry) in capsys.readouterr().out
 
 
-def test_where_the_rule_cannot_run_the_reason_is_kept(root, monkeypatch):
-    monkeypatch.syspath_prepend(root)
-    task = make_task("examples.epidemic:Epidemic-v0")
+def test_where_the_rule_cannot_run_the_reason_is_kept(root):
+    runpy.run_path(str(root / "examples/epidemic.py"))
+    task = make_task("Epidemic-v0")
     entry = against_edug(make_agent("random", task), task, 4, 0, CPU)
     assert list(entry) == ["skipped"] and in_words(entry).startswith("Not compared with edug")

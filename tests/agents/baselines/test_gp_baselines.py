@@ -155,9 +155,9 @@ RUNS_ON = {
     "TargetedRegression-v0": {"random", "nearest", "gp-us", "gp-teig", "edug", "binoculars"},
     "DecisionAL-v0": {"random", "nearest", "gp-dus", "gp-teig", "gp-deig", "edug", "binoculars", "tndp", "tndp-myopic"},
     "Diagnosis-v0": {"random", "edug", "eig", "binoculars", "bellman", "tndp", "tndp-myopic"},
-    "BayesOpt-v0": {"random", "gp-us", "edug", "ucb", "ei", "pi", "binoculars", "tndp"},
+    "BayesOpt-v0": {"random", "gp-us", "edug", "ucb", "ei", "pi", "binoculars"},
     "Quadrature-v0": {"random", "gp-us", "binoculars"},
-    "Trial-v0": {"random", "edug", "edug-per-cost", "kg-star", "fixed-size", "binoculars", "bellman", "tndp"},
+    "Trial-v0": {"random", "edug", "edug-per-cost", "kg-star", "fixed-size", "binoculars", "bellman"},  # tndp needs 30
     "Screening-v0": {"random", "edug", "edug-per-cost", "ei", "ei-per-cost", "funnel", "binoculars", "tndp"},
     **dict.fromkeys(["TopK-v0", "TopKMixed-v0", "TopKHPO-v0", "TopKRoutes-v0", "Table-v0"], RANKERS),
 }

@@ -56,6 +56,8 @@ def test_a_rollout_never_waits_for_the_host(env, monkeypatch):
     task = env.unwrapped.task
     if isinstance(task, ModelTask) or task.layout.budget is not None:
         pytest.skip("a user's likelihood is checked at each call, and a CPU asks whether the budget is spent")
+    if env.spec.id == "Search-v0":
+        pytest.skip("the hints ask a CPU which episodes have ended")
     collector, problem = trainer(env).collector, task.sample_training(4, stream(0, "test"), 20)
     monkeypatch.setattr(task, "sample_training", lambda *_: problem)
     with Watch():

@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import shutil
 from pathlib import Path
 
 import gymnasium as gym
@@ -262,8 +263,8 @@ def test_a_load_asks_for_what_the_file_could_not_hold_and_notices_another_model(
         Live.load(path)
 
 
-def test_the_first_format_still_opens():
-    live = Live.load(Path(__file__).with_name("study-1.json"))
+def test_the_first_format_still_opens(tmp_path):
+    live = Live.load(shutil.copy(Path(__file__).with_name("study-1.json"), tmp_path))
     assert live.frame()["design"].tolist() == ["examination", "kidney scan", "blood count"]
     assert live.progress.known == {"age": "old"} and live.progress.closed and live.decide().decision == "stone"
 
