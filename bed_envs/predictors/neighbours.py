@@ -12,6 +12,7 @@ from bed_envs.core.futures import Futures, Menu, at
 from bed_envs.core.protocols import Results
 from bed_envs.core.state import Batch, Belief, State, take
 from bed_envs.core.utility import Utility
+from bed_envs.predictors.beta import yes_or_no
 from bed_envs.support.memory import LastCall
 from bed_envs.support.seeding import stream, uniform
 
@@ -184,9 +185,7 @@ class Hunting(Futures):
 
     def results(self, picks: Tensor) -> Results:
         """A miss or a hit."""
-        chance = at(self.hits, picks) / at(self.counted, picks)
-        outcomes = torch.arange(2, dtype=chance.dtype, device=chance.device).expand(*chance.shape, 2)
-        return Results(outcomes, torch.stack([1 - chance, chance], 2))
+        return yes_or_no(at(self.hits, picks) / at(self.counted, picks))
 
     def told(self, picks: Tensor, outcomes: Tensor) -> Self:
         """Add the result to the counts of the row's dependants."""
