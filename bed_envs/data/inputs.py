@@ -8,8 +8,9 @@ import numpy as np
 
 from bed_envs.core.layout import MAX_MAGNITUDE
 from bed_envs.data.appearance.shown import UNCOMPUTED
-from bed_envs.data.numerals import NO_VALUE, Field
+from bed_envs.data.numerals import Field
 from bed_envs.data.tables import Table, plain
+from bed_envs.data.words import NO_VALUE
 
 _ID_NAME = re.compile(
     r"(.*[ _.-])?(id|index|entry|row|run|sample|patient|subject|exp|experiment|no\.?|nr\.?|#)|unnamed: \d+|column 1"

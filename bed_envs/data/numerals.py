@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-# Words that say a cell has no value, whatever its column.
-NO_VALUE = frozenset({"", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "pending", "tbd"})
+from bed_envs.data.words import NO_VALUE
+
 UNIT = re.compile(
     r"(?:mol|wt|vol|v/v|w/w|at)?\.? ?%|[°º] ?[CF]?|℃|deg ?[CF]?|[CK]|eq(?:uiv)?s?\.?|x|\N{MULTIPLICATION SIGN}|[$€£¥]"
     r"|(?:[kcmµμun]?(?:g|[lL]|m|M|mol|s|V|W|Hz)|[kMG]?Pa|m?bar|atm|psi|mA|sec|mins?|h|hrs?|hours?|days?|rpm|pp[mb])"

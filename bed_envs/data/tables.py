@@ -15,14 +15,14 @@ import pandas as pd
 from bed_envs.core.layout import MAX_MAGNITUDE
 from bed_envs.data.appearance.shown import UNCOMPUTED
 from bed_envs.data.margins import find_margins
-from bed_envs.data.numerals import NO_VALUE, read_fields
+from bed_envs.data.numerals import read_fields
 from bed_envs.data.sheets import Origin, Sheet, check_size, read_sheet
 from bed_envs.data.sheets import plain as plain
+from bed_envs.data.words import NOT_MEASURED
 from bed_envs.support.errors import BedError, unknown
 from bed_envs.support.files import PathLike, unguard_text
 
 Names = str | int | Iterable[str | int]
-NOT_MEASURED = NO_VALUE | {"none", "missing", "?", "-", "--", "\N{EN DASH}", "\N{EM DASH}"}
 _INVISIBLE = re.compile(r"[\u200b\u200e\u200f\u2060\ufeff]")
 
 
