@@ -75,6 +75,10 @@ class Particles:
         """The posterior of each episode's parameters. It needs no `targets`."""
         return self._recall(state).draws()
 
+    def resized(self, n_particles: int, seed: int) -> "Particles":
+        """The same posterior as another sample: of another size, and independent of this one if the `seed` differs."""
+        return Particles(self.model, n_particles, self.moves, seed)
+
     @torch.no_grad()
     def at_once(self, x: Tensor, y: Tensor) -> Draws:
         """The posterior after all the results `y (B, C)` at `x (B, C, D)`. For a long history it is far quicker."""
