@@ -1,7 +1,7 @@
 """Knowing a task by what it does on a few fixed problems, whatever its code looks like and wherever that lives."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -17,12 +17,21 @@ _SIZES = ("horizon", "n_candidates", "n_initial", "k")
 _STEPS = 4
 
 
+@runtime_checkable
+class HasStandIn(Protocol):
+    """A task whose problems come from a fit, which another machine or release may round or improve."""
+
+    def stand_in(self) -> Task:
+        """The task to fingerprint in this one's place, which rests on the data and not on the fit. It may be itself."""
+
+
 @torch.no_grad()
 def fingerprint(task: Task) -> Fingerprint:
     """A summary of the task's prior, designs, results, payoffs, costs, harm and rule, for `changed` to compare.
 
     The price and the budget play no part, and neither does the particles' approximation.
     """
+    task = task.stand_in() if isinstance(task, HasStandIn) else task
     with torch.device("cpu"):
         parts = {name: _summary(values) for name, values in _behaviour(task).items()}
     return {"sizes": {name: getattr(task.layout, name) for name in _SIZES}, "parts": parts}
