@@ -22,9 +22,9 @@ from bed_agents.experiment.beliefs.designs import Designs
 from bed_agents.experiment.beliefs.knowledge import Knowledge
 from bed_agents.experiment.records import sheets, storage
 from bed_agents.experiment.records.bookkeeping import Bookkeeping
-from bed_agents.experiment.records.ledger import Ledger
 from bed_agents.experiment.records.opening import Request, card_of
 from bed_agents.experiment.records.setup import Setup
+from bed_agents.experiment.records.table_ledger import TableLedger
 from bed_envs.core.layout import MAX_MAGNITUDE
 from bed_envs.data.space.schema import place_of
 from bed_envs.data.space.space import Space
@@ -143,7 +143,8 @@ class Experiment(Bookkeeping):
             experiment._start(stored)
         except BedError as error:
             raise BedError(f"{path} is not valid. {error}") from error
-        experiment._remember(path, content)
+        experiment._files.remember(path, content)
+        experiment._remember(path)
         experiment.agent_name = str(agent or experiment.agent_name)
         return experiment
 
@@ -252,7 +253,7 @@ class Experiment(Bookkeeping):
         self._shortfall = None, []
         self.pool  # noqa: B018
 
-    def _knowing(self, ledger: Ledger) -> Knowledge:
+    def _knowing(self, ledger: TableLedger) -> Knowledge:
         knowledge = self._knowledge(self.setup, ledger, self._pool(self.setup, ledger.table))
         knowledge.ledger = ledger  # the same results, and perhaps other pending rows
         return knowledge
@@ -273,5 +274,5 @@ def _default_agent(setup: Setup, budget: float | None) -> str:
     return "binoculars" if (budget or 0) > 1 and not setup.costed else "gp-deig"
 
 
-def _results_key(setup: Setup, ledger: Ledger, pool: Designs) -> list[object]:
+def _results_key(setup: Setup, ledger: TableLedger, pool: Designs) -> list[object]:
     return [pool, torch.tensor(np.array(list(ledger.results.values()))).nan_to_num(torch.inf)]

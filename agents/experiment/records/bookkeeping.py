@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,22 +10,21 @@ import numpy as np
 import pandas as pd
 
 from bed_agents.experiment.records import recording, storage
-from bed_agents.experiment.records.ledger import FAILED, Ledger
-from bed_agents.experiment.records.merging import Entered, merged
+from bed_agents.experiment.records.merging import SharedFiles
 from bed_agents.experiment.records.recording import Outcome, Run
 from bed_agents.experiment.records.setup import Setup
 from bed_agents.experiment.records.storage import Options
+from bed_agents.experiment.records.table_ledger import FAILED, Entered, TableLedger, merge_tables
 from bed_envs.core.layout import MAX_HISTORY
 from bed_envs.data.tables import Table
 from bed_envs.support.errors import BedError, check_int
-from bed_envs.support.files import PathLike, exclusive, read_bytes, real_path, validated, write_atomically
+from bed_envs.support.files import PathLike, real_path, validated
 from bed_envs.support.memory import LastCall
 
 
 class _Seen(NamedTuple):
-    """A file as this copy last read or wrote it."""
+    """What a file held beside the results, when this copy last read or wrote it."""
 
-    content: bytes
     pending: list[int]
     options: dict[str, Any]  # whose budget is spent along with this copy's, so that only a new budget differs
 
@@ -43,9 +43,10 @@ class Bookkeeping:
     tolerance: float | None
     same: list[str]
 
-    def __init__(self, setup: Setup, ledger: Ledger, options: Options) -> None:
+    def __init__(self, setup: Setup, ledger: TableLedger, options: Options) -> None:
         self.setup, self.ledger, self._notes = setup, ledger, list(options.notes)
         vars(self).update(options.model_dump(exclude={"notes"}))
+        self._files = SharedFiles()
         self._seen: dict[Path, _Seen] = {}
         self._costs = LastCall(_costs_of)
         _check_counts(ledger)
@@ -114,25 +115,24 @@ class Bookkeeping:
 
         What another copy has saved there since is taken in first. If it can't be, nothing is saved.
         """
-        with exclusive(path):
-            seen = self._seen.get(real_path(path), _Seen(b"", [], {}))
-            if real_path(path).exists() and ((found := read_bytes(path)) != seen.content or not found):
-                self._take_in(storage.parse(found, f"{path}, which would be overwritten,"), seen, path)
-            content = storage.serialise(self.setup, self.ledger, self._options())
-            write_atomically(path, content)
-            self._remember(path, content)
+        self._files.save(path, partial(self._take_in, path), self._serialise)
+        self._remember(path)
 
-    def _remember(self, path: PathLike, content: bytes) -> None:
-        self._seen[real_path(path)] = _Seen(content, list(self.pending), self._options().model_dump(exclude={"notes"}))
+    def _serialise(self) -> bytes:
+        return storage.serialise(self.setup, self.ledger, self._options())
+
+    def _remember(self, path: PathLike) -> None:
+        self._seen[real_path(path)] = _Seen(list(self.pending), self._options().model_dump(exclude={"notes"}))
 
     def _options(self) -> Options:
         kept = {name: getattr(self, name) for name in Options.model_fields if name != "notes"}
         return validated(Options, kept | {"notes": self._notes}, "The experiment", "Nothing was saved.")
 
-    def _take_in(self, saved: storage.Stored, seen: _Seen, path: PathLike) -> None:
+    def _take_in(self, path: PathLike, content: bytes) -> None:
         """Merge with the file. An option is the file's unless this copy changed it, and a budget pays for both."""
-        own = self._options().model_dump()
-        if merge := merged(self.ledger, saved.ledger, seen.pending, path):
+        saved = storage.parse(content, f"{path}, which would be overwritten,")
+        own, seen = self._options().model_dump(), self._seen.get(real_path(path), _Seen([], {}))
+        if merge := merge_tables(self.ledger, saved.ledger, seen.pending, path):
             theirs = {name: getattr(saved.options, name) for name, value in seen.options.items() if own[name] == value}
             own_cost = self._cost(merge.own, merge.ledger)
             self._adopt(merge.ledger, merge.saved)
@@ -154,7 +154,7 @@ class Bookkeeping:
             warnings.warn(note, stacklevel=3)
         return ledger.handle(row)
 
-    def _adopt(self, ledger: Ledger, entered: Entered) -> None:
+    def _adopt(self, ledger: TableLedger, entered: Entered) -> None:
         """Make `ledger` the record, and pay for the runs that were `entered`. If it isn't sound, nothing changes."""
         _check_counts(ledger)
         cost = self._cost(entered, ledger)
@@ -162,10 +162,10 @@ class Bookkeeping:
         for seen in self._seen.values():
             seen.options["budget"] = self._less(seen.options["budget"], cost)
 
-    def _covering(self, ledger: Ledger) -> Setup:
+    def _covering(self, ledger: TableLedger) -> Setup:
         return self.setup if ledger.table is self.table else self.setup.covering(ledger.table)
 
-    def _cost(self, entered: Entered, ledger: Ledger) -> float:
+    def _cost(self, entered: Entered, ledger: TableLedger) -> float:
         """What it cost to get these results. Further outcomes of a run are free."""
         costs, total = self._costs(self._covering(ledger), ledger.table), 0.0
         for row, names in entered.items():
@@ -186,6 +186,6 @@ def _costs_of(setup: Setup, table: Table) -> np.ndarray:
     return setup.runs_of(table).costs
 
 
-def _check_counts(ledger: Ledger) -> None:
+def _check_counts(ledger: TableLedger) -> None:
     for values in ledger.results.values():
         check_int("the number of results", int((~np.isnan(values)).sum()), 0, MAX_HISTORY)

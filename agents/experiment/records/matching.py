@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bed_agents.experiment.records.ledger import Ledger
+from bed_agents.experiment.records.table_ledger import TableLedger
 from bed_envs.data.encoding import Column
 from bed_envs.data.tables import Table, plain
 from bed_envs.support.errors import BedError
@@ -35,7 +35,7 @@ def read_case(source: Any, columns: list[Column], table: Table, what: str, new_l
     return {name: cells.get(plain(name), "") for name in table.fields}
 
 
-def agreement(ledger: Ledger, record: Mapping[str, str], columns: list[Column]) -> dict[str, np.ndarray]:
+def agreement(ledger: TableLedger, record: Mapping[str, str], columns: list[Column]) -> dict[str, np.ndarray]:
     """For each condition that `record` gives, the rows `(n,)` that have it too."""
     given = {name: cell for name, cell in record.items() if cell and name not in ledger.results}
     case, labelled = Table(pd.DataFrame([given])), {plain(column.name): column for column in columns if column.levels}
@@ -62,7 +62,7 @@ def refuse_near_labels(record: Mapping[str, str], columns: list[Column]) -> None
                 )
 
 
-def difference(ledger: Ledger, record: Mapping[str, str], agrees: Mapping[str, np.ndarray]) -> str:
+def difference(ledger: TableLedger, record: Mapping[str, str], agrees: Mapping[str, np.ndarray]) -> str:
     """How `record` differs from the row that is most like it, in words."""
     told, distance = Table(pd.DataFrame([{name: record[name] for name in agrees}])).fields, np.zeros(len(ledger))
     for name, agreeing in agrees.items():

@@ -1,122 +1,82 @@
-"""Saving beside other copies: what this copy has done since goes on top of the file, whose rows stay as they are."""
+"""Saving a ledger beside other copies of it: under a lock, on top of what they have saved since."""
 
-from collections import Counter
-from typing import NamedTuple
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, TypeVar
 
-import numpy as np
-
-from bed_agents.experiment.records.ledger import FAILED, Cell, Ledger, Stamp
+from bed_agents.experiment.records.ledger import Entry, Ledger
 from bed_envs.support.errors import BedError
+from bed_envs.support.files import PathLike, exclusive, read_bytes, real_path, write_atomically
 
-Entered = dict[int, list[str]]  # rows, and the outcomes that were entered in each
-_ADVICE = "Nothing was saved. Load that file and tell it your results, or save under another name."
-
-
-class Merge(NamedTuple):
-    """The ledger of both copies, and the runs in it that only one of them had."""
-
-    ledger: Ledger
-    own: Entered
-    saved: Entered
+AnyLedger = TypeVar("AnyLedger", bound=Ledger[Any, Any])
+NOT_SAVED = "Nothing was saved. Load that file and tell it your results, or save under another name."
 
 
-def merged(own: Ledger, saved: Ledger, was_pending: list[int], path: object) -> Merge | None:
-    """Both ledgers, or None if `own` is another experiment that can replace the one at `path` with no loss.
+class Merge(NamedTuple, Generic[AnyLedger]):
+    """The saved ledger with one copy's corrections. The caller finds places in it for that copy's new results."""
 
-    `was_pending` is what the file listed when `own` last read or wrote it.
+    ledger: AnyLedger
+    shared: dict[Any, Any]  # for each result that both have, from its place in the copy to its place in `ledger`
+    only_own: list[Any]  # places in the copy
+    only_saved: list[Any]  # places in `ledger`
+
+
+def merge(own: AnyLedger, saved: AnyLedger, path: PathLike) -> Merge[AnyLedger] | None:
+    """Compare a copy with the ledger `saved` at `path`. None means that it is no copy, but can replace it with no loss.
+
+    Raises:
+        BedError: if a result would be lost, or both have changed one result in different ways.
     """
-    if (own.lineage, [*own.results], [*own.table.fields]) != (saved.lineage, [*saved.results], [*saved.table.fields]):
-        if _contents(saved) - _contents(own):
-            raise BedError(f"{path} holds results that this experiment hasn't seen, which would be lost. {_ADVICE}")
+    if not own.is_copy_of(saved):
+        if saved.contents() - own.contents():
+            raise BedError(f"{path} holds results that this study hasn't seen, which would be lost. {NOT_SAVED}")
         return None
-    both, cells, home = saved.copy(), {stamp[0]: cell for cell, stamp in _entries(saved).items()}, {}
-    for (row, name), stamp in _entries(own).items():
-        if stamp[0] in cells:
-            home[row] = cells[stamp[0]][0]
-            _reconcile(both, cells[stamp[0]], stamp, own.results[name][row], path)
-
-    new, apart, entered = _unseen(own, saved), _apart(own, saved), {}
-    for row in sorted({*new, *apart - home.keys()}):
-        names = new.get(row, [])
-        taken = {*home.values(), *new.keys() - apart} - {home.get(row, row)}
-        place = _row_for(both, own.conditions(row), names, home.get(row, row), taken)
-        for name in names:
-            both.stamps[place, name], both.results[name][place] = own.stamp((row, name)), own.results[name][row]
-        home.setdefault(row, place)
-        entered[place] = names
-
-    moves = {row: place for row, place in home.items() if row != place}
-    both.handles = {mark: moves.get(row, row) for mark, row in own.handles.items()}
-    both.moved = own.moved | saved.moved | {mark: moves[row] for mark, row in own.handles.items() if row in moves}
-    both.renumbered = own.renumbered | moves
-    for row in {*was_pending} - {*own.pending} | {row for row, names in entered.items() if names}:
-        both.settle(row)
-    for row in own.pending:
-        place = moves.get(row, row)
-        if row not in was_pending and place not in both.pending and _told(both, place) == _told(own, row):
-            both.pending.append(place)
-            both.screening |= {place} if row in own.screening else set()
-    both.pending = [both.handle(row) for row in both.pending]
-    return Merge(both, entered, _unseen(saved, own))
+    both, unmatched = saved.copy(), saved.places()
+    shared, only_own = {}, []
+    for place, entry in own.entries.items():
+        if entry.identity not in unmatched:
+            only_own.append(place)
+            continue
+        home = shared[place] = unmatched.pop(entry.identity)
+        later = _later(entry, saved.entries[home])
+        if later is None:
+            conflict = saved.describe_conflict(home, entry.value)
+            raise BedError(f"{path} has changed since it was read: {conflict}. {NOT_SAVED}")
+        both.put(home, later)
+    return Merge(both, shared, only_own, list(unmatched.values()))
 
 
-def _filled(ledger: Ledger) -> list[Cell]:
-    return [(row, name) for name, y in ledger.results.items() for row in np.flatnonzero(~np.isnan(y)).tolist()]
+def _later(own: Entry[Any], saved: Entry[Any]) -> Entry[Any] | None:
+    """The later of two versions of one result; or None if they disagree, and neither came from the other."""
+    if own.value == saved.value:
+        return Entry(tuple(dict.fromkeys(saved.marks + own.marks)), saved.value)
+    if own.descends_from(saved):
+        return own
+    return saved if saved.descends_from(own) else None
 
 
-def _entries(ledger: Ledger) -> dict[Cell, Stamp]:
-    """Each cell that has a result, or had one."""
-    return {cell: ledger.stamp(cell) for cell in sorted({*_filled(ledger), *ledger.stamps})}
+class SharedFiles:
+    """The files that one copy of a study has read or written, to which other processes may save too."""
+
+    def __init__(self) -> None:
+        self._digests: dict[Path, bytes] = {}
+
+    def remember(self, path: PathLike, content: bytes) -> None:
+        """Note that this copy has all that is in `content`, which `path` holds."""
+        self._digests[real_path(path)] = _digest(content)
+
+    def save(self, path: PathLike, take_in: Callable[[bytes], None] | None, serialise: Callable[[], bytes]) -> None:
+        """Write `serialise()` atomically. A file that has changed goes first to `take_in`, which may refuse."""
+        with exclusive(path):
+            if take_in is not None and real_path(path).exists():
+                found = read_bytes(path)
+                if _digest(found) != self._digests.get(real_path(path)):
+                    take_in(found)
+            content = serialise()
+            write_atomically(path, content)
+            self.remember(path, content)
 
 
-def _told(ledger: Ledger, row: int) -> list[str]:
-    return [name for name, y in ledger.results.items() if not np.isnan(y[row])]
-
-
-def _unseen(ledger: Ledger, other: Ledger) -> Entered:
-    """The results of `ledger` that the `other` has never had."""
-    known = {stamp[0] for stamp in _entries(other).values()}
-    unseen: Entered = {}
-    for (row, name), stamp in _entries(ledger).items():
-        if stamp[0] not in known:
-            unseen.setdefault(row, []).append(name)
-    return unseen
-
-
-def _apart(own: Ledger, saved: Ledger) -> set[int]:
-    """The rows of `own` under whose number `saved` has other conditions, or no row."""
-    shared, names = min(len(own), len(saved)), own.table.fields.keys() - own.results.keys()
-    differ = [own.table.fields[name].text[:shared] != saved.table.fields[name].text[:shared] for name in names]
-    return {*np.flatnonzero(np.any(differ, 0)).tolist(), *range(shared, len(own))}
-
-
-def _row_for(ledger: Ledger, conditions: dict[str, str], names: list[str], preferred: int, taken: set[int]) -> int:
-    """A row with these conditions that never had a result under `names`, which is added if there is none."""
-    room = ledger.has_room(names or [FAILED])
-    rows = [row for row in ledger.rows_with(conditions).tolist() if room[row] and row not in taken]
-    rows = [row for row in rows if not any((row, name) in ledger.stamps for name in names)]
-    return preferred if preferred in rows else (rows or ledger.add([conditions]))[0]
-
-
-def _reconcile(ledger: Ledger, cell: Cell, stamp: Stamp, value: float, path: object) -> None:
-    """Keep the later of two versions of one result, or raise if neither came from the other."""
-    (row, name), saved = cell, ledger.stamp(cell)
-    if np.array_equal(ledger.results[name][row], value, equal_nan=True) or saved[: len(stamp)] == stamp != saved:
-        if len(stamp) > len(saved):
-            ledger.stamps[cell] = stamp
-    elif stamp[: len(saved)] == saved != stamp:
-        ledger.stamps[cell], ledger.results[name][row] = stamp, value
-    else:
-        change = f"row {row}'s {name or 'failure'} has been changed to {ledger.results[name][row]:g} there"
-        raise BedError(f"{path} has changed since it was read: {change}, and is {value:g} here. {_ADVICE}")
-
-
-def _contents(ledger: Ledger) -> Counter[object]:
-    """Each result with its conditions, however their numbers are written."""
-
-    def canonical(row: int) -> frozenset[tuple[str, object]]:
-        numbers = {name: ledger.table.fields[name].values[row] for name in ledger.conditions(row)}
-        cells = ledger.conditions(row).items()
-        return frozenset((name, cell if np.isnan(numbers[name]) else numbers[name]) for name, cell in cells)
-
-    return Counter((canonical(row), name, ledger.results[name][row]) for row, name in _filled(ledger))
+def _digest(content: bytes) -> bytes:
+    return hashlib.sha256(content).digest()

@@ -10,9 +10,9 @@ import pandas as pd
 
 from bed_agents.core.registry import agent_names
 from bed_agents.experiment.records.goal import Goal, as_shown, parse_limits
-from bed_agents.experiment.records.ledger import FAILED, Ledger
 from bed_agents.experiment.records.matching import read_case
 from bed_agents.experiment.records.setup import Setup
+from bed_agents.experiment.records.table_ledger import FAILED, TableLedger
 from bed_envs.data.encoding import Encoding
 from bed_envs.data.space.space import Space
 from bed_envs.data.tables import Names, Table, listed, plain
@@ -55,7 +55,7 @@ class Request:
         if self.source is None and not self.space:
             raise BedError("Give a table of candidates, or a space of factors.")
 
-    def open(self) -> tuple[Setup, Ledger, list[str]]:
+    def open(self) -> tuple[Setup, TableLedger, list[str]]:
         """The setup, the ledger, and notes on how the table was read."""
         named = [*self.weights, *(limit.column for limit in parse_limits(self.require))]
         table = self._table(named)
@@ -72,7 +72,11 @@ class Request:
         target = None if self.target is None else read_case(self.target, encoding.inputs, table, "The target", False)
         options: dict[str, Any] = {"top": self.top, "space": self.space, "cheap_cost": self.cheap_cost}
         setup = Setup(goal=goal, encoding=encoding, target=target, cost=cost, cheap=cheap, **options)
-        return setup, Ledger(table, results), notes + remarks + [n for each in columns.values() for n in each.notes]
+        return (
+            setup,
+            TableLedger(table, results),
+            notes + remarks + [n for each in columns.values() for n in each.notes],
+        )
 
     def _table(self, named: list[str]) -> Table:
         space, source, as_text = self.space, self.source, [*listed(self.ignore), *listed(self.categorical)]

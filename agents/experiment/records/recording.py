@@ -9,9 +9,10 @@ import numpy as np
 import pandas as pd
 
 from bed_agents.experiment.answers import Suggestion
-from bed_agents.experiment.records.ledger import FAILED, Ledger, Row
+from bed_agents.experiment.records.ledger import Row
 from bed_agents.experiment.records.matching import agreement, difference, read_case, refuse_near_labels
 from bed_agents.experiment.records.setup import Setup
+from bed_agents.experiment.records.table_ledger import FAILED, TableLedger
 from bed_envs.core.layout import MAX_MAGNITUDE
 from bed_envs.data.tables import plain
 from bed_envs.support.errors import BedError, check_choice, check_number
@@ -20,7 +21,7 @@ Run = int | Suggestion | Mapping[str, Any]
 Outcome = float | Mapping[str, float | None]
 
 
-def checked_results(setup: Setup, ledger: Ledger, run: Run, outcome: Outcome | None) -> dict[str, float]:
+def checked_results(setup: Setup, ledger: TableLedger, run: Run, outcome: Outcome | None) -> dict[str, float]:
     """A number or a mapping as results by column, NaN where there is none. A number is for the assay that was asked."""
     if not isinstance(outcome, Mapping | pd.Series):
         asked_cheap = isinstance(run, Integral) and row_number(ledger, run) in ledger.screening
@@ -37,7 +38,7 @@ def checked_results(setup: Setup, ledger: Ledger, run: Run, outcome: Outcome | N
     return results
 
 
-def changed_conditions(ledger: Ledger, row: int, told: Mapping[str, float]) -> dict[str, float]:
+def changed_conditions(ledger: TableLedger, row: int, told: Mapping[str, float]) -> dict[str, float]:
     """The conditions among what is `told` of a row that are not its own."""
     given = {name: value for name, value in told.items() if name not in ledger.results and not np.isnan(value)}
     return {name: v for name, v in given.items() if not math.isclose(v, ledger.table.numbers(name)[row], rel_tol=1e-6)}
@@ -49,7 +50,7 @@ def refuse_conditions(changed: Mapping[str, float]) -> None:
         raise BedError(f"{name!r} is a condition, and no outcome to tell. If it is measured, name it under ignore.")
 
 
-def row_number(ledger: Ledger, run: object, correcting: bool = False) -> int:
+def row_number(ledger: TableLedger, run: object, correcting: bool = False) -> int:
     """The row of a suggestion or a number. A suggestion from another copy of the experiment is found by its values."""
     row = run.row if isinstance(run, Suggestion) else run
     if isinstance(row, bool) or not isinstance(row, Integral):
@@ -72,7 +73,7 @@ def row_number(ledger: Ledger, run: object, correcting: bool = False) -> int:
 
 
 def rows_meant(
-    setup: Setup, ledger: Ledger, run: Mapping[str, Any], new: bool
+    setup: Setup, ledger: TableLedger, run: Mapping[str, Any], new: bool
 ) -> tuple[list[int], dict[str, str], str]:
     """The rows that have a run's conditions, its cells, and how it differs from the nearest row if there are none."""
     columns = setup.encoding.inputs + ([setup.encoding.treatment] if setup.encoding.treatment else [])
@@ -86,7 +87,7 @@ def rows_meant(
     return np.flatnonzero(np.all(list(agrees.values()), 0)).tolist(), record, difference(ledger, record, agrees)
 
 
-def row_to_correct(setup: Setup, ledger: Ledger, run: Run) -> int:
+def row_to_correct(setup: Setup, ledger: TableLedger, run: Run) -> int:
     """The one row that `run` means, which must have a result or have failed."""
     if isinstance(run, Mapping | pd.Series):
         rows = rows_meant(setup, ledger, run, False)[0]
@@ -100,7 +101,7 @@ def row_to_correct(setup: Setup, ledger: Ledger, run: Run) -> int:
     return rows[0]
 
 
-def place(setup: Setup, ledger: Ledger, run: Run, told: Mapping[str, float], new: bool) -> tuple[int, str]:
+def place(setup: Setup, ledger: TableLedger, run: Run, told: Mapping[str, float], new: bool) -> tuple[int, str]:
     """The row for what is `told` of a run: a blank one, pending first, or else one that is added.
 
     Also returns a note if the run is from outside the table.

@@ -9,8 +9,9 @@ import pandas as pd
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from bed_agents.experiment.records.goal import Goal, Limit
-from bed_agents.experiment.records.ledger import FAILED, Ledger
+from bed_agents.experiment.records.ledger import Entry
 from bed_agents.experiment.records.setup import Setup
+from bed_agents.experiment.records.table_ledger import FAILED, TableLedger
 from bed_envs.core.layout import MAX_MAGNITUDE
 from bed_envs.data.encoding import Encoding
 from bed_envs.data.space.space import Space
@@ -132,11 +133,11 @@ class Stored(NamedTuple):
     """All of an experiment."""
 
     setup: Setup
-    ledger: Ledger
+    ledger: TableLedger
     options: Options
 
 
-def serialise(setup: Setup, ledger: Ledger, options: Options) -> bytes:
+def serialise(setup: Setup, ledger: TableLedger, options: Options) -> bytes:
     """The file's content."""
     goal, table = setup.goal, ledger.table
     results = {name: _listed(ledger.results[name]) for name in setup.outcomes}
@@ -201,7 +202,7 @@ def _setup(document: _Document) -> Setup:
     )
 
 
-def _ledger(document: _Document) -> Ledger:
+def _ledger(document: _Document) -> TableLedger:
     cells = pd.DataFrame(document.columns, dtype=object)
     table = Table(cells, as_text=document.as_text, shown_as_percent=document.shown_as_percent)
     if len(table) != len(document.results):
@@ -209,12 +210,17 @@ def _ledger(document: _Document) -> Ledger:
     table.index = document.labels
     results = {document.outcome: document.results, **document.other_results}
     failures = np.where(np.isin(np.arange(len(table)), document.failed), 1.0, np.nan)
-    return Ledger(
+    columns = {name: np.array(values, float) for name, values in results.items()} | {FAILED: failures}
+    entries = {}
+    for stamp in document.stamps:
+        value = float(columns[stamp.outcome][stamp.row])
+        entries[stamp.row, stamp.outcome] = Entry(tuple(stamp.marks), None if np.isnan(value) else value)
+    return TableLedger(
         table,
-        {name: np.array(values, float) for name, values in results.items()} | {FAILED: failures},
-        list(dict.fromkeys(document.pending)),
-        set(document.screening),
-        {(each.row, each.outcome): tuple(each.marks) for each in document.stamps},
-        document.lineage or hashlib.sha256(json.dumps(document.columns).encode()).hexdigest()[:16],
-        document.moved,
+        columns,
+        pending=list(dict.fromkeys(document.pending)),
+        screening=set(document.screening),
+        moved=document.moved,
+        entries=entries,
+        lineage=document.lineage or hashlib.sha256(json.dumps(document.columns).encode()).hexdigest()[:16],
     )
