@@ -7,6 +7,7 @@ from typing import Any
 from stable_baselines3.common.vec_env import VecEnv
 
 from bed_agents.tndp.options import Settings
+from bed_envs.adapters.registry import predictor_of
 from bed_envs.adapters.wrappers import skipped_wrappers
 from bed_envs.core.fingerprint import changed, fingerprint
 from bed_envs.core.layout import Layout, Price
@@ -81,12 +82,17 @@ def _serves(trained: Price, asked: Price) -> bool:
     return all(trained[0] <= price <= trained[1] for price in (asked if isinstance(asked, tuple) else [asked]))
 
 
-def check_trainable(env: VecEnv) -> None:
+def check_wrappers(env: Any) -> None:
     """Refuse wrappers that training would skip, since it collects from the simulator and not through the env."""
     if skipped := skipped_wrappers(env):
         raise BedError(
             f"TNDP collects from the simulator, and would skip these wrappers: {', '.join(skipped)}. "
             "Pass env.unwrapped, or train TNDPPolicy with a stock algorithm."
         )
-    if env.get_attr("episodes")[0].predictor is not None:
+
+
+def check_trainable(env: VecEnv) -> None:
+    """Refuse an env's wrappers, and point out a predictor of its own, which plays no part in training."""
+    check_wrappers(env)
+    if predictor_of(env) is not None:
         warnings.warn("TNDP is rewarded by its own prediction head; the env's predictor is not used.", stacklevel=3)

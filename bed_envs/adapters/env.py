@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import cloudpickle
 import gymnasium as gym
 import numpy as np
 
@@ -14,7 +15,7 @@ from bed_envs.core.protocols import Predictor
 class BEDEnv(gym.Env[Any, Any]):
     """One episode of a task, rewarded by the Decision Utility Gain under `predictor` (the task's own by default).
 
-    Other keywords go to the task. `copy.deepcopy` keeps the episode.
+    Other keywords go to the task. `copy.deepcopy` and `pickle` keep the episode.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 2}  # noqa: RUF012
@@ -51,6 +52,17 @@ class BEDEnv(gym.Env[Any, Any]):
         """The designs `(C, D)` and outcomes `(C,)` observed so far."""
         state = self.episodes.simulator.state
         return state.history_x[state.history_mask].numpy(), state.history_y[state.history_mask].numpy()
+
+    @property
+    def pickled_parts(self) -> bytes | str:
+        """The task and the given predictor, as a worker process can send them, or else why they can't be sent.
+
+        A worker's own pickler refuses lambdas, and any error would end the worker.
+        """
+        try:
+            return cloudpickle.dumps((self.task, self.episodes.predictor))
+        except Exception as error:
+            return str(error)
 
     def render(self) -> Any:
         """A picture `(height, width, 3)` of the episode, if `render_mode="rgb_array"`."""

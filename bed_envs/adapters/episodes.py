@@ -1,15 +1,15 @@
 """The NumPy face of the simulator, which the three env adapters share."""
 
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
-from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium.error import ResetNeeded
 
+from bed_envs.adapters.meter import count_steps
 from bed_envs.adapters.observations import (
     Observation,
     action_space,
@@ -30,7 +30,6 @@ from bed_envs.support.memory import LastCall
 from bed_envs.support.seeding import stream
 
 _TRACED = ("expected_utility", "utility", "net_utility")
-METER: ContextVar[Callable[[int], None] | None] = ContextVar("METER", default=None)  # is told of every env's steps
 
 
 class Episodes:
@@ -102,15 +101,13 @@ class Episodes:
             raise ResetNeeded(
                 "The episode has ended: it stopped, or its budget is spent. Call reset() to start another."
             )
-        if meter := METER.get():
-            meter(self.size - len(waiting))
+        count_steps(self.size - len(waiting))
         with self._mode():
             reward = simulator.step(to_action(actions, self.task.layout, self.size, self.device, waiting))
             self._age += 1
             if rng is not None and len(waiting):
                 self._replace(waiting, rng)
             observation, info = self._look()
-        info["repeated"] = self._copy(simulator.repeated)
         ended = np.count_nonzero(self.ended)
         if self.task.utility.is_binary and ended:
             info["is_success"] = (info["utility"] > 0.5) & self._copy(simulator.ended)
@@ -158,6 +155,7 @@ class Episodes:
         )
         info = {name: self._copy(value) for name, value in scores.items()}
         info["decision"] = self._copy(self.task.report(simulator.decision))
+        info["repeated"] = self._copy(simulator.repeated)
         return self._observe(simulator.state, self.observation_space), info
 
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import inspect
+import pickle
 import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
 
 from bed_envs.support.errors import BedError, check_choice, check_options
 from bed_envs.support.importing import import_object
@@ -17,6 +19,8 @@ if TYPE_CHECKING:
     from bed_envs.core.task import Task
 
 _ENTRY_POINT = "bed_envs.adapters.env:BEDEnv"
+_STATISTICS = ("Monitor", "RecordEpisodeStatistics")  # wrappers whose work the batched env's own monitor does
+_OF_A_VECTOR_ENV = ("num_envs", "vectorization_mode", "vector_kwargs", "wrappers", "autoreset_mode", "tensors")
 
 
 def register_task(env_id: str, factory: str | Callable[..., Task]) -> None:
@@ -80,21 +84,61 @@ def make_env(env_id: str, default_split: str | None = None, **options: Any) -> g
         return gym.make(env_id, **options)
 
 
+def id_and_options(spec: EnvSpec) -> tuple[str, dict[str, Any]]:
+    """The id and the keywords with which the batched env has the same task as the env of `spec`."""
+    if "factory" not in spec.kwargs:
+        raise BedError(f"{spec.id} is not a bed-envs environment.")
+    wrappers = [wrapper.name for wrapper in spec.additional_wrappers if wrapper.name not in _STATISTICS]
+    if spec.max_episode_steps is not None:
+        wrappers.append("TimeLimit")
+    if wrappers or spec.kwargs.get("wrappers"):
+        raise BedError(
+            f"The batched env would skip the wrappers of this spec: {wrappers or spec.kwargs['wrappers']}. "
+            "Pass env.unwrapped.spec, or use SB3's DummyVecEnv."
+        )
+    options = {name: value for name, value in spec.kwargs.items() if name not in _OF_A_VECTOR_ENV}
+    return options.pop("env_id"), options
+
+
 def task_of(env: Any) -> Task:
     """The task behind an id, an env or a vector env of either library. A task or a brief stands for itself."""
-    inner = make_task(env) if isinstance(env, str) else getattr(env, "unwrapped", env)
-    if hasattr(inner, "layout") and hasattr(inner, "utility"):
-        return inner
-    if hasattr(inner, "task"):
-        return inner.task
-    if hasattr(inner, "get_attr"):
-        return inner.get_attr("task")[0]
-    raise BedError(f'{env!r} is not a bed-envs environment. Make one with gym.make("DecisionAL-v0").')
+    task = make_task(env) if isinstance(env, str) else _parts_of(env)[0]
+    if task is None:
+        raise BedError(f'{env!r} is not a bed-envs environment. Make one with gym.make("DecisionAL-v0").')
+    return task
 
 
 def predictor_of(env: Any) -> Any:
     """The predictor that an env was given in place of its task's, or None."""
-    return getattr(getattr(getattr(env, "unwrapped", env), "episodes", None), "predictor", None)
+    return _parts_of(env)[1]
+
+
+def _parts_of(env: Any) -> tuple[Any, Any]:
+    """An env's task and the predictor that it was given. Each is None if there is none."""
+    inner = getattr(env, "unwrapped", env)
+    if hasattr(inner, "layout") and hasattr(inner, "utility"):
+        return inner, None
+    if hasattr(inner, "task"):
+        return inner.task, inner.episodes.predictor if hasattr(inner, "episodes") else None
+    if hasattr(inner, "envs"):
+        return _parts_of(inner.envs[0])
+    if hasattr(inner, "get_attr") and _runs_our_envs(inner):
+        return _parts_from_workers(inner)
+    return None, None
+
+
+def _runs_our_envs(envs: Any) -> bool:
+    """Whether the workers of a vector env hold our envs. Asking for an attribute that they lack would end them."""
+    if isinstance(envs, gym.vector.VectorEnv):
+        return all(envs.call("has_wrapper_attr", "pickled_parts"))  # type: ignore[attr-defined]
+    return envs.has_attr("pickled_parts")
+
+
+def _parts_from_workers(envs: Any) -> tuple[Any, Any]:
+    sent = envs.get_attr("pickled_parts")[0]
+    if isinstance(sent, str):
+        raise BedError(f"The task can't be sent from its worker process ({sent}). Pass an env from gym.make instead.")
+    return pickle.loads(sent)
 
 
 def _resolve(factory: str | Callable[..., Task]) -> Callable[..., Task]:

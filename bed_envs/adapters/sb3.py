@@ -3,12 +3,13 @@
 from typing import Any
 
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
 from bed_envs.adapters.episodes import Episodes, info_of
 from bed_envs.adapters.observations import Observation
-from bed_envs.adapters.registry import make_task
+from bed_envs.adapters.registry import id_and_options, make_task
 from bed_envs.core.protocols import Predictor
 from bed_envs.support.errors import BedError
 
@@ -98,8 +99,16 @@ class BEDVecEnv(VecEnv):
         """Nothing is held open."""
 
 
-def make_vec_env(env_id: str, n_envs: int, seed: int | None = None, **options: Any) -> VecEnv:
-    """A batched, monitored SB3 `VecEnv`. The options are those of `gym.make`, and `device`."""
+def make_vec_env(env_id: str | EnvSpec, n_envs: int, seed: int | None = None, **options: Any) -> VecEnv:
+    """A batched, monitored SB3 `VecEnv` of an id, or of an env's `spec`, which brings that env's options.
+
+    The options are those of `gym.make`, and `device`.
+    """
+    if isinstance(env_id, EnvSpec):
+        env_id, of_spec = id_and_options(env_id)
+        options = of_spec | options
+    elif not isinstance(env_id, str):
+        raise BedError(f"make_vec_env takes an id, or an env's spec, not {env_id!r}. For an env, pass env.spec.")
     env = BEDVecEnv(env_id, n_envs, **options)
     if seed is not None:
         env.seed(seed)

@@ -108,8 +108,7 @@ class BEDVectorEnv(VectorEnv[Observation, Any, np.ndarray]):
         episodes, rng = self.episodes, self.np_random
         observation, fresh = episodes.reset(rng) if ended.all() else episodes.restart(rows, rng)
         finals = {"final_obs": final, "final_info": self._marked(info, **dict.fromkeys(info, ended))}
-        merged = {**fresh, "repeated": info["repeated"] & self._own(~ended), **finals}
-        return observation, self._marked(merged, repeated=~ended, final_obs=ended, final_info=ended)
+        return observation, self._marked(fresh | finals, final_obs=ended, final_info=ended)
 
     def _marked(self, info: dict[str, Any], **partial: np.ndarray) -> dict[str, Any]:
         """`info` with Gymnasium's masks, which are true everywhere unless `partial` gives one."""

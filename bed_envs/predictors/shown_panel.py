@@ -32,7 +32,11 @@ class ShownPanel:
 
     @cached_property
     def _copy_to(self) -> LastCall[Tensor]:
-        return LastCall(torch.inference_mode(False)(self.utility.to))
+        return LastCall(self._copy)
+
+    @torch.inference_mode(False)
+    def _copy(self, device: torch.device) -> Tensor:
+        return self.utility.to(device)
 
     def p_positive(self, designs: Tensor) -> Tensor:
         """The chance `(B, P, H)` that each of `designs (B, P, D)` is positive in each hidden state."""

@@ -3,8 +3,8 @@
 import inspect
 import io
 import pickle
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from bed_agents.core.outsiders import as_agent
 from bed_agents.tndp.recipes import make_settings
 from bed_agents.tndp.sb3.algorithm import TNDP
 from bed_agents.tndp.sb3.policies import TNDPPolicy, TNDPQPolicy
-from bed_envs.adapters.episodes import METER
+from bed_envs.adapters.meter import step_budget
 from bed_envs.adapters.observations import observation_space
 from bed_envs.adapters.registry import make_env, make_task, task_of
 from bed_envs.adapters.sb3 import make_vec_env
@@ -31,7 +31,6 @@ from bed_train.run import train
 from bed_train.supervisor import validate
 
 _OWN_POLICIES = ("TNDPPolicy", "TNDPQPolicy", "MaskableTNDPPolicy")
-_LAST_ROLLOUT = 1.05  # an algorithm ends the rollout in which its budget runs out
 
 
 @dataclass(frozen=True)
@@ -91,7 +90,7 @@ class Training:
     def run(self, folder: Path) -> tuple[Any, list[tuple[int, float]]]:
         """Train in `folder`, or take what it holds. Returns the agent, and its validation score by steps."""
         set_random_seed(self.seed)
-        with nullcontext() if self.budget is None else _within(self.budget):
+        with nullcontext() if self.budget is None else step_budget(self.budget):
             if "function" in self.options:
                 agent = self._by_function(folder)
             else:
@@ -166,27 +165,6 @@ def _normalized(env: VecEnv, options: dict[str, Any]) -> VecNormalize:
     is_ours = isinstance(policy, type) and issubclass(policy, TNDPPolicy | TNDPQPolicy)
     numbers = [name for name, part in parts.items() if isinstance(part, Box)]
     return VecNormalize(env, norm_obs=not is_ours, gamma=options.get("gamma", 0.99), norm_obs_keys=numbers)
-
-
-@contextmanager
-def _within(budget: int) -> Iterator[None]:
-    """Count the steps of every env that is stepped inside, and fail when they pass the budget."""
-    taken = 0
-
-    def count(steps: int) -> None:
-        nonlocal taken
-        taken += steps
-        if taken > _LAST_ROLLOUT * budget:
-            raise BedError(
-                f"Training went past the suite's budget of {budget:,} steps. A function that has a parameter `steps` "
-                "is given the budget. Its last rollout and its own evaluations count too."
-            )
-
-    token = METER.set(count)
-    try:
-        yield
-    finally:
-        METER.reset(token)
 
 
 def _imported(name: Any, home: str) -> Any:

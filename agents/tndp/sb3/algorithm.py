@@ -9,15 +9,17 @@ from dataclasses import asdict, fields, replace
 from typing import Any, ClassVar, Self
 
 import torch
+from gymnasium.vector import VectorEnv
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import get_system_info
+from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
 
 from bed_agents.core.agent import Agent, Unsupported
 from bed_agents.tndp import pretrained
-from bed_agents.tndp.compatibility import known_by, mismatch
+from bed_agents.tndp.compatibility import check_wrappers, known_by, mismatch
 from bed_agents.tndp.model.predictor import NeuralPredictor
 from bed_agents.tndp.options import Architecture, Settings
 from bed_agents.tndp.recipes import check_settings, make_settings, sizes_of
@@ -30,9 +32,10 @@ from bed_agents.tndp.training.memory import fitting_batch
 from bed_agents.tndp.training.optimizers import make_optimizer
 from bed_envs.adapters.observations import action_space, observation_space
 from bed_envs.adapters.registry import make_task, task_of
+from bed_envs.adapters.sb3 import make_vec_env
 from bed_envs.core.layout import Layout
 from bed_envs.core.state import State
-from bed_envs.core.task import Brief
+from bed_envs.core.task import Brief, Task
 from bed_envs.predictors.table.model import restored_gp, storable_gp
 from bed_envs.support.devices import resolve_device
 from bed_envs.support.errors import BedError, check_choice, check_int, check_number
@@ -86,8 +89,11 @@ class TNDP(Agent, Learner):
         BaseAlgorithm.__init__(
             self, policy, env, 0.0, keywords, window, tensorboard_log, support_multi_env=True, **options
         )
-        if task is None:
-            return
+        if task is not None:
+            self.initialise(task, preset, **settings)
+
+    def initialise(self, task: Task, preset: str = "default", **settings: Any) -> None:
+        """Make the card and the network from which training on `task` starts. The constructor calls it."""
         schedule = settings.pop("learning_rate") if callable(settings.get("learning_rate")) else None
         chosen = make_settings(task, preset, **settings)
         if preset == "gpu" and "batch_size" not in settings:
@@ -104,6 +110,15 @@ class TNDP(Agent, Learner):
         measure(self.policy.network, task)
         self.policy.network.reader.serve(task)
         self.learning_rate = schedule or self.learning_rate
+
+    @staticmethod
+    def _wrap_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        """Also takes Gymnasium's vector envs, for which another env of the same task stands in."""
+        if isinstance(env, VectorEnv):
+            check_wrappers(env)
+            inner: Any = env.unwrapped
+            env = inner.env_fns[0]() if hasattr(inner, "env_fns") else make_vec_env(inner.spec, inner.num_envs)
+        return BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
 
     def _setup_model(self) -> None:
         layout, gp = Layout(**self.card["layout"]), restored_gp(self.card["gp"])

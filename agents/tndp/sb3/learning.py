@@ -1,7 +1,7 @@
 """Stable-Baselines3's `learn` over TNDP's trainer: budgets, schedules, callbacks and logs."""
 
 import time
-from copy import copy
+from types import SimpleNamespace
 from typing import Any, Self
 
 import numpy as np
@@ -21,6 +21,7 @@ from bed_agents.tndp.training.collector import Transition
 from bed_agents.tndp.training.optimizers import cosine_rate
 from bed_agents.tndp.training.ranks import agree
 from bed_agents.tndp.training.trainer import Trainer
+from bed_envs.adapters.meter import count_steps
 from bed_envs.adapters.registry import task_of
 from bed_envs.support.errors import BedError, check_int, check_number
 from bed_envs.support.seeding import stream
@@ -68,10 +69,7 @@ class Learner(BaseAlgorithm):
         if reset_num_timesteps:
             self.seconds, self.completed = 0.0, (0, 0.0)
         limit = None if minutes is None else self.seconds + 60 * check_number("minutes", minutes, 1e-9)
-        env, self.env = self.env, copy(self.env)
-        vars(self.env)["reset"] = dict  # the env is never stepped, and with no likelihood it can't yet be reset
-        total_timesteps = self._setup_learn(steps, None, reset_num_timesteps, tb_log_name)[0]
-        self.env = env
+        total_timesteps = self._setup_without_reset(steps, reset_num_timesteps, tb_log_name)
         hooks = self._init_callback(callback)
         self._restart = _share(self.completed[0], total_timesteps) if limit is None else self.completed[1] / limit
         hooks.on_training_start(locals(), globals())
@@ -99,6 +97,19 @@ class Learner(BaseAlgorithm):
         self.logger.record("time/total_timesteps", self.num_timesteps)
         self.logger.dump(self.num_timesteps)
 
+    def _setup_without_reset(self, steps: int, reset_num_timesteps: bool, tb_log_name: str) -> int:
+        """Start the counters and the logger, and return the total timesteps.
+
+        Stable-Baselines3 would also reset the env. It is never stepped, and with no likelihood it can't yet be reset.
+        """
+        env = self.env
+        stand_in: Any = SimpleNamespace(num_envs=self.n_envs, reset=dict)
+        self.env = stand_in
+        try:
+            return self._setup_learn(steps, None, reset_num_timesteps, tb_log_name)[0]
+        finally:
+            self.env = env
+
     def _setup_lr_schedule(self) -> None:
         """A function is the schedule itself; a number is the peak of a ramp and a cosine."""
         self.lr_schedule = FloatSchedule(self.learning_rate) if callable(self.learning_rate) else self._cosine
@@ -113,6 +124,7 @@ class Learner(BaseAlgorithm):
         started = time.monotonic() - self.seconds
 
         def on_step(step: Transition) -> bool:
+            count_steps(reporter.size)
             self.num_timesteps += reporter.size * ranks
             reporter.add(step)
             if wants_locals:

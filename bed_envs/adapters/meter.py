@@ -1,0 +1,61 @@
+"""Counting the steps that a training run takes, in all its threads and in the processes that it starts.
+
+The count is the size of a file, to which each step appends a byte. The operating system keeps appends from mixing, and
+an environment variable tells new processes where the file is.
+"""
+
+import os
+import secrets
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from bed_envs.support.errors import BedError
+
+_VARIABLE = "BED_ENVS_METER"
+_BUDGET, _STEPS = "budget", "steps"
+_ALLOWANCE = 1.05  # an algorithm ends the rollout in which its budget runs out
+_TOKEN = secrets.token_hex(8)
+
+
+@contextmanager
+def step_budget(budget: int) -> Iterator[None]:
+    """Count the steps taken inside, and raise `BedError` once they pass a suite's `budget`. One runs at a time."""
+    # Every run of this process uses one name, since a pool's workers and a fork server outlive a run.
+    folder = Path(tempfile.gettempdir(), f"bed-envs-meter-{_TOKEN}-{os.getpid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    (folder / _BUDGET).write_text(str(budget))
+    (folder / _STEPS).write_bytes(b"")
+    os.environ[_VARIABLE] = str(folder)
+    try:
+        yield
+    finally:
+        taken = (folder / _STEPS).stat().st_size
+        del os.environ[_VARIABLE]
+        shutil.rmtree(folder, ignore_errors=True)
+        _check(taken, budget)  # a thread or a worker may have kept its error to itself, or died of it
+
+
+def count_steps(steps: int) -> None:
+    """Charge `steps` to the budget, if one is running."""
+    folder = os.environ.get(_VARIABLE)
+    if folder is None:
+        return
+    try:
+        budget = int(Path(folder, _BUDGET).read_text())
+        with Path(folder, _STEPS).open("ab", buffering=0) as file:
+            file.write(bytes(steps))
+            taken = file.tell()
+    except FileNotFoundError:  # this process has outlived the run that started it
+        return
+    _check(taken, budget)
+
+
+def _check(taken: int, budget: int) -> None:
+    if taken > _ALLOWANCE * budget:
+        raise BedError(
+            f"Training went past the suite's budget of {budget:,} steps. A function that has a parameter `steps` "
+            "is given the budget. Its last rollout and its own evaluations count too."
+        )
