@@ -12,7 +12,7 @@ from bed_agents.core.registry import make_agent
 from bed_agents.tndp.pretrained import FOLDER, PREDICTOR_ONLY, find_for
 from bed_agents.tndp.sb3.algorithm import TNDP
 from bed_envs.core.state import State
-from bed_envs.core.task import Brief
+from bed_envs.core.task import Brief, Task
 
 
 def trained(task: Brief, path: str | None = None) -> TNDP:
@@ -25,8 +25,16 @@ def myopic(task: Brief) -> TNDP:
     return trained(task, str(find_for(task, myopic=True)))
 
 
-def untrained(task: Brief, path: str | None = None) -> TNDP:
-    """The control for a TNDP: its network as it was before training, which with `gp_features` is the GP's own rule."""
+def untrained(task: Brief, path: str | None = None, seed: int = 0) -> TNDP:
+    """The control for training: a new `TNDP` with the default settings and this `seed`.
+
+    With `path`, it is the network from which that model started. So it is for the shipped model on a real study,
+    which has no problems to train on.
+    """
+    if path is None and isinstance(task, Task):
+        agent = TNDP("TNDPPolicy", None, seed=seed, device="cpu", _init_setup_model=False)
+        agent.initialise(task)
+        return agent
     agent = trained(task, path)
     units = dict(agent.policy.named_buffers())
     agent._setup_model()

@@ -114,7 +114,8 @@ class Network(nn.Module):
     def read(self, state: State, whole: bool = False) -> tuple[Inputs, Outputs]:
         """The inputs and outputs for states. Unless `whole`, a shortlist may stand for the pool."""
         columns, expected = state.history_x.shape[2], self.reader.layout.design_dim
-        if self.settings.designs and columns != expected:
+        reads_columns = self.settings.designs and not isinstance(self.reader, OutlookReader)
+        if reads_columns and columns != expected:
             raise BedError(f"These weights take designs of {expected} columns, not {columns}.")
         inputs = self.reader.read(state, state.candidates[:, :0], whole)
         return inputs, self.in_chunks(inputs)

@@ -135,3 +135,24 @@ def test_empty_slots_change_nothing():
     gapped = replace(state, **{k: v[:, [3, 0, 1, 4, 2]] for k, v in vars(state).items() if "history" in k})
     torch.testing.assert_close(agent.act(gapped), agent.act(simulator.state), atol=1e-4, rtol=0)
     torch.testing.assert_close(agent.predictor(gapped).mean, simulator.belief.mean, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("env_id", ["DecisionAL-v0", "Trial-v0", "BayesOpt-v0", "Dosing-v0"])
+def test_the_untrained_control_is_a_new_default_tndp(env_id):
+    env = gym.make(env_id, horizon=3)
+    control, new = make_agent("tndp-untrained:seed=2", env), TNDP("TNDPPolicy", env, seed=2, device="cpu")
+    assert control.settings == new.settings
+    torch.testing.assert_close(control.policy.state_dict(), new.policy.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "env_id", "options"),
+    [
+        ("tndp", "Screening-v0", {"dim": 2, "n_candidates": 20}),
+        ("tndp-myopic", "Screening-v0", {"dim": 11, "n_candidates": 20}),
+        ("tndp", "DecisionAL-v0", {"dim": 3, "price": 0.005}),
+    ],
+)
+def test_shipped_models_that_read_no_column_play_any_width(name, env_id, options):
+    result = compare(gym.make(env_id, **options), [name], 2)
+    assert not result.failures and result.values(name, "spent")[:, -1].any()
