@@ -37,14 +37,21 @@ class UntilBar(Agent):
 
 
 @torch.no_grad()
-def tune(task: Task, advice: Advice) -> Tuning:
-    """The best bar for `advice`. The rows don't depend on the bar, so one run without stopping scores them all."""
+def tune(task: Task, advice: Advice, decide: Callable[[State], Tensor] | None = None) -> Tuning:
+    """The best bar for `advice`. The rows don't depend on the bar, so one run without stopping scores them all.
+
+    A rule that picks its own option `(B,)`, in place of the posterior's best, passes `decide`.
+    """
     task = task.validation()
     simulator = Simulator(task, task.cases(0, min(task.n_cases or _PROBLEMS, _PROBLEMS), stream(0, "validation")))
     score = "utility" if task.n_cases else "expected_utility"  # without data the model is true, and this is less noisy
     price, urges, earned = price_of(task.layout, simulator.state)[:, 0], [], []
     while True:
-        earned.append(simulator.scores()[score] - price * simulator.spent)
+        if decide is None:
+            worth = simulator.scores()[score]
+        else:
+            worth = simulator.belief.mean.gather(1, decide(simulator.state)[:, None])[:, 0]
+        earned.append(worth - price * simulator.spent)
         if simulator.done:
             break
         rows, urge = advice(simulator.state)

@@ -85,6 +85,25 @@ def test_the_rivals_stop_at_their_bounds():
         assert (told(f"sprt:error={1 / (1 + ratio) - shift},margin=0.5", answers).ask() is None) == stops
 
 
+def test_sprt_decides_by_walds_ratio_even_against_the_posterior():
+    result = compare(gym.make("Exam-v0", data=BANK, cut=1.2), ["sprt:error=0.2,margin=0.5"], 300)
+    record, overruled = result.record("sprt:error=0.2,margin=0.5"), 0
+    for rows, results, decision in set(_episodes(record)):
+        answers = dict(zip(BANK.item[list(rows)], results, strict=True))
+        above, below = (
+            np.prod([right(item, ability) if y else 1 - right(item, ability) for item, y in answers.items()])
+            for ability in (1.7, 0.7)
+        )
+        assert decision == (above > below)
+        overruled += decision != (mass(answers, low=1.2) > mass(answers) / 2)
+    assert overruled
+
+
+def _episodes(record):
+    for rows, results, decision in zip(record.rows, record.outcomes, record.decisions, strict=True):
+        yield tuple(rows[rows >= 0]), tuple(results[rows >= 0]), decision
+
+
 def test_a_tuned_threshold_follows_the_price_and_is_as_good_as_a_grid():
     dear, cheap = (gym.make("Exam-v0", horizon=6, price=price) for price in (0.02, 0.002))
     assert make_agent("threshold", dear).confidence < make_agent("threshold", cheap).confidence
