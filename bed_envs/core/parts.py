@@ -54,6 +54,10 @@ class Part:
         """The free coordinates `(states, *shape)` of each state of a finite part."""
         raise NotImplementedError
 
+    def shaped(self, flat: Tensor) -> Tensor:
+        """Coordinates `(..., count)` as `(..., *shape)`."""
+        return flat.unflatten(-1, self.shape) if self.shape else flat[..., 0]
+
     def to(self, device: torch.device) -> "Part":
         """A copy on `device`."""
         moved = object.__new__(type(self))

@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Mapping
-from itertools import permutations, product
+from itertools import accumulate, pairwise, permutations, product
 from typing import Any
 
 import torch
@@ -33,6 +33,7 @@ class Prior:
         blocks: `(blocks, P)`, the coordinates that belong together: a name, an exchangeable part, or else each alone.
         relabellings: `(R, P)`, the orders of the coordinates that change nothing. The first is the identity.
         mean: `(P,)`, of the points.
+        median: `(P,)`, likewise.
         sd: `(P,)`, likewise.
         floor: a log density that fewer than one draw in a million million falls below.
     """
@@ -49,7 +50,7 @@ class Prior:
             log_density, values = self.log_density(points), self.values(points)
             if not (log_density.isfinite().float().mean() > 0.99 and self.flatten(values).isfinite().all()):
                 raise BedError("The prior gives draws or densities that are not finite in float32. Narrow it.")
-            self.mean, self.sd = points.mean(0), points.std(0)
+            self.mean, self.median, self.sd = points.mean(0), points.median(0).values, points.std(0)
             self.floor = float(log_density[log_density.isfinite()].amin()) - FAR
             self.forms = {name: value[0].clone() for name, value in values.items()}
             is_table = len(parts) == 1 and isinstance(parts[0], Rows)
@@ -98,11 +99,15 @@ class Prior:
         places = {name: product(*map(range, form.shape)) for name, form in self.forms.items()}
         return [f"{name}{list(at) or ''}" for name in places for at in places[name]]
 
+    def parts(self, device: torch.device = _CPU) -> list[tuple[Part, slice]]:
+        """The independent parts on a device, each with the coordinates that it has in a point."""
+        if device not in self._copies:
+            self._copies[device] = [part.to(device) for part in self._copies[_CPU]]
+        places = [slice(start, end) for start, end in pairwise(accumulate(self._sizes, initial=0))]
+        return list(zip(self._copies[device], places, strict=True))
+
     def _split(self, points: Tensor) -> list[tuple[Part, Tensor]]:
-        if points.device not in self._copies:
-            self._copies[points.device] = [part.to(points.device) for part in self._copies[_CPU]]
-        pieces = zip(self._copies[points.device], points.split(self._sizes, -1), strict=True)
-        return [(part, piece.unflatten(-1, part.shape) if part.shape else piece[..., 0]) for part, piece in pieces]
+        return [(part, part.shaped(points[..., place])) for part, place in self.parts(points.device)]
 
     def _symmetries(self, exchangeable: bool) -> tuple[Tensor, Tensor]:
         """The `blocks` and the `relabellings`."""

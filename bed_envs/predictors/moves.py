@@ -15,6 +15,7 @@ from bed_envs.core.model import Model, chunk_size
 from bed_envs.core.prior import FAR
 from bed_envs.core.state import Batch
 from bed_envs.predictors.mixture import Mixture, freedom_for
+from bed_envs.predictors.tilt import Tilt, log_tilt
 from bed_envs.support.seeding import integers, normal, sobol, stream, uniform
 
 LEAPS = 4  # at most
@@ -30,12 +31,14 @@ _IMPOSSIBLE = -1e30  # a log density that, unlike minus infinity, can be multipl
 
 @dataclass(frozen=True)
 class Chains(Batch):
-    """Particles of equal weight, whose target is `log_joint + power * news`, and the results that make it."""
+    """Particles whose target is `log_joint + power * news + log_tilt`, and the results that make it."""
 
     coordinates: Tensor  # (G, P, S)
     log_joint: Tensor  # (G, S), the log prior plus the log likelihood of the known results
     news: Tensor  # (G, S), the log likelihood of the others
     log_prior: Tensor  # (G, S)
+    log_tilt: Tensor  # (G, S)
+    boosts: Tensor  # (G, J, 1), which set the tilt
     log_proposal: Tensor  # (G, S), under the mixture from which leaps are drawn
     moved: Tensor  # (G, S), 1 where a move was accepted, and else 0
     enough: Tensor  # (G,), the share of the particles that should move
@@ -64,6 +67,7 @@ class Moves:
     """The moves of one stage of tempering, for `count` particles and histories whose first results are `known`."""
 
     model: Model
+    tilt: Tilt
     known: int
     count: int
     steps: int
@@ -82,7 +86,7 @@ class Moves:
         chains.one_peak.logical_and_(chains.moved.mean(1) >= chains.enough)
         self._leap_all(chains, (~chains.one_peak).nonzero()[:, 0], COMPONENTS, range(1, LEAPS))
         leapt = chains.moved.mean(1)
-        walks = leapt < chains.enough - NEARLY
+        walks = (leapt < chains.enough - NEARLY) | (chains.log_tilt > 0).any(1)  # leaps may all miss a rare region
         for number in range(WALKS):
             walks |= chains.height() - before > CLIMB * math.sqrt(self.model.prior.dim / self.count)
             if not len(rows := walks.nonzero()[:, 0]):
@@ -153,12 +157,17 @@ class Moves:
         each = model.log_prob(model.outcomes(proposal.mT, chains.x), chains.y[:, :, None])
         log_joint = each[:, : self.known].sum(1).add_(log_prior).clamp_min_(_IMPOSSIBLE)
         news = each[:, self.known :].sum(1).clamp_min_(_IMPOSSIBLE)
-        accepted = (log_joint - chains.log_joint).addcmul_(chains.power, news - chains.news).gt_(threshold).mul_(sane)
+        rise = (log_joint - chains.log_joint).addcmul_(chains.power, news - chains.news)
+        if is_tilted := len(self.tilt) > 0:
+            log_tilts = log_tilt(chains.boosts, self.tilt.regions(proposal.mT))
+            rise += log_tilts - chains.log_tilt
+        accepted = rise.gt_(threshold).mul_(sane)
         after = chains.but(
             coordinates=chains.coordinates.lerp(proposal, accepted[:, None]),
             log_joint=chains.log_joint.lerp(log_joint, accepted),
             news=chains.news.lerp(news, accepted),
             log_prior=chains.log_prior.lerp(log_prior, accepted),
+            log_tilt=chains.log_tilt.lerp(log_tilts, accepted) if is_tilted else chains.log_tilt,
             moved=chains.moved.maximum(accepted),
         )
         return after, accepted

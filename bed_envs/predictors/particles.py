@@ -10,8 +10,10 @@ from torch import Tensor
 
 from bed_envs.core.model import Draws, Model, chunk_size, name_of, pick, systematic
 from bed_envs.core.state import Batch, State
+from bed_envs.predictors.hazards import Stakes
 from bed_envs.predictors.moves import Chains, Moves
 from bed_envs.predictors.recall import Recall
+from bed_envs.predictors.tilt import Tilt, boosts, log_tilt, resampled
 from bed_envs.support.errors import check_int
 from bed_envs.support.seeding import stream, uniform
 
@@ -40,6 +42,7 @@ class _Swarm(Batch):
     coordinates: Tensor  # (G, P, S)
     log_weights: Tensor  # (G, S), normalised
     log_joint: Tensor  # (G, S), the log prior plus the log likelihood of the results taken in whole
+    regions: Tensor  # (G, J, S), those of the tilt that each is in
     log_evidence: Tensor  # (G,)
     stride: Tensor  # (G,), the typical step as a share of the distance between two particles
     one_peak: Tensor  # (G,), as for `Chains`
@@ -59,15 +62,26 @@ class Particles:
     answers are kept: a state that follows one of them costs one update, and any other is worked up from the prior.
     `moves` is the number of local moves after a resampling, where draws from a fitted mixture are seldom accepted. By
     default it is twice the parameters, and at least 8.
+
+    The weights are unequal on purpose: the prior's rare states, and regions in which the `stakes` are outsized, get
+    more than their share of the particles.
     """
 
     label = "particle posterior"
     gives_draws = True
 
-    def __init__(self, model: Model, n_particles: int = 1000, moves: int | None = None, seed: int = 0) -> None:
+    def __init__(
+        self,
+        model: Model,
+        n_particles: int = 1000,
+        moves: int | None = None,
+        seed: int = 0,
+        stakes: Stakes | None = None,
+    ) -> None:
         self.model, self.seed = model, check_int("seed", seed, 0)
         self.n_particles = check_int("n_particles", n_particles, 16, MAX_PARTICLES)
         self.moves = max(2 * model.prior.dim, 8) if moves is None else check_int("moves", moves, 1, 1000)
+        self.tilt = Tilt(model.prior, stakes)
         self._recall = Recall(self._from_prior, self._update_all)
 
     @torch.no_grad()
@@ -77,7 +91,9 @@ class Particles:
 
     def resized(self, n_particles: int, seed: int) -> "Particles":
         """The same posterior as another sample: of another size, and independent of this one if the `seed` differs."""
-        return Particles(self.model, n_particles, self.moves, seed)
+        other = Particles(self.model, n_particles, self.moves, seed)
+        other.tilt = self.tilt
+        return other
 
     @torch.no_grad()
     def at_once(self, x: Tensor, y: Tensor) -> Draws:
@@ -89,11 +105,12 @@ class Particles:
 
     def _from_prior(self, device: torch.device, times: int = 1, *salt: int) -> _Swarm:
         count = times * self.n_particles
-        points = self.model.prior.sample(count, stream(self.seed, "particles", *salt)).to(device)[None]
+        drawn = self.tilt.sample(count, stream(self.seed, "particles", *salt))
+        points, log_weights = (each.to(device)[None] for each in drawn)
         log_prior = self.model.prior.log_density(points)
-        even, zero = torch.full_like(log_prior, -math.log(count)), log_prior.new_zeros(1)
+        zero = log_prior.new_zeros(1)
         tuning = {"stride": zero + 0.5, "one_peak": zero == 0, "fit": zero + 1, "strain": zero, "starved": zero > 0}
-        return _Swarm(points.mT, even, log_prior, log_evidence=zero, **tuning)
+        return _Swarm(points.mT, log_weights, log_prior, self.tilt.regions(points), log_evidence=zero, **tuning)
 
     def _update_all(self, swarm: _Swarm, x: Tensor, y: Tensor) -> _Swarm:
         size = chunk_size(self.n_particles, x.device)
@@ -157,14 +174,15 @@ class Particles:
         worst_fit = torch.ones_like(power)
         for stage in range(MAX_STAGES):
             left, log_weights, theirs = 1 - power[rows], swarm.log_weights[rows], news[rows]
-            rise, share = _largest_rise(log_weights, theirs, left, force=stage == MAX_STAGES - 1)
+            rise, share = _largest_rise(log_weights, theirs, swarm.regions[rows], left, stage == MAX_STAGES - 1)
             log_weights = log_weights.addcmul_(rise[:, None], theirs)
             gained = _log_sum(log_weights)
             swarm.log_weights[rows] = log_weights - gained[:, None]
             swarm.log_evidence[rows] += gained
             power[rows] = torch.where(rise < left, power[rows] + rise, 1.0)
             if len(rows := rows[(share < RESAMPLE_BELOW) | (rise < left)]):
-                moves = Moves(self.model, known, news.shape[1], self.moves, (self.seed, y.shape[1], stage), x.device)
+                key = self.seed, y.shape[1], stage
+                moves = Moves(self.model, self.tilt, known, news.shape[1], self.moves, key, x.device)
                 fit_before = swarm.fit[rows]
                 self._rejuvenate(swarm, news, rows, moves, power[rows, None], x[rows], y[rows])
                 worst_fit[rows] = worst_fit[rows].minimum(fit_before).minimum(swarm.fit[rows])
@@ -177,17 +195,17 @@ class Particles:
     ) -> None:
         """Resample and move the episodes `rows`, in place. They leap, and those of which few could also walk."""
         count, offset = moves.count, float(uniform(stream(self.seed, "resampling", *moves.key[1:]), 1))
-        weights = _weights(swarm.log_weights[rows])
-        kept = systematic(weights, count, offset)
+        kept, boosted, log_tilts, copies = _resampling(swarm.log_weights[rows], swarm.regions[rows], count, offset)
         points = pick(swarm.coordinates[rows].mT, kept)
-        copies = count * weights.square().sum(1)  # of a typical particle
         chains = Chains(
             coordinates=points.mT,
             log_joint=swarm.log_joint[rows].gather(1, kept),
             news=news[rows].gather(1, kept),
             log_prior=self.model.prior.log_density(points),
-            log_proposal=torch.zeros_like(weights),
-            moved=torch.zeros_like(weights),
+            log_tilt=log_tilts,
+            boosts=boosted,
+            log_proposal=torch.zeros_like(log_tilts),
+            moved=torch.zeros_like(log_tilts),
             enough=1 - (0.4 / copies.clamp_min(3)).sqrt(),  # those that stay then add about 0.4 to the variance
             stride=swarm.stride[rows],
             one_peak=swarm.one_peak[rows],
@@ -196,20 +214,22 @@ class Particles:
             y=y,
         )
         swarm.fit[rows] = moves(chains)
-        distinct = chains.moved[:, 1:].maximum(kept.diff(dim=1).clamp_max(1)).mean(1)
+        distinct = chains.moved[:, 1:].maximum(kept.diff(dim=1).ne(0)).mean(1)
         swarm.starved[rows] |= (distinct < 0.1) | (copies > count / FEW_ANCESTORS)
         swarm.coordinates[rows], swarm.log_joint[rows], news[rows] = chains.coordinates, chains.log_joint, chains.news
-        swarm.log_weights[rows], swarm.stride[rows] = -math.log(count), chains.stride
+        swarm.log_weights[rows], swarm.stride[rows] = (-chains.log_tilt).log_softmax(1), chains.stride
+        swarm.regions[rows] = self.tilt.regions(chains.coordinates.mT)
         swarm.one_peak[rows] = chains.one_peak
 
     def _thinned(self, swarm: _Swarm) -> _Swarm:
         """A swarm of `n_particles`, from one that may have more."""
         if swarm.log_joint.shape[1] == self.n_particles:
             return swarm
-        kept = systematic(_weights(swarm.log_weights), self.n_particles, 0.5)
+        kept, _, log_tilts, _ = _resampling(swarm.log_weights, swarm.regions, self.n_particles, 0.5)
         return swarm.but(
             coordinates=pick(swarm.coordinates.mT, kept).mT,
-            log_weights=torch.full_like(kept, -math.log(self.n_particles), dtype=torch.float32),
+            log_weights=(-log_tilts).log_softmax(1),
+            regions=pick(swarm.regions.mT, kept).mT,
             log_joint=swarm.log_joint.gather(1, kept),
         )
 
@@ -242,24 +262,37 @@ def _height(swarm: _Swarm) -> Tensor:
     return (_weights(swarm.log_weights) * swarm.log_joint.clamp_min(-1e30)).sum(1)
 
 
-def _effective_share(log_weights: Tensor) -> Tensor:
-    """The effective sample size over S, `(G,)`, of unnormalised `log_weights (G, S)`, which are used up."""
+def _resampling(log_weights: Tensor, regions: Tensor, count: int, offset: float) -> tuple[Tensor, ...]:
+    """The rows `(G, count)` that are kept, the boosts, the rows' log tilts, and the copies `(G,)` of a typical one."""
+    weights = _weights(log_weights)
+    boosted = boosts(weights, regions)
+    log_tilts = log_tilt(boosted, regions)
+    kept = resampled(weights, log_tilts, count, offset) if regions.shape[1] else systematic(weights, count, offset)
+    return kept, boosted, log_tilts.gather(1, kept), 1 / _effective_share(log_weights.clone(), regions)
+
+
+def _effective_share(log_weights: Tensor, regions: Tensor) -> Tensor:
+    """The effective sample size over S, `(G,)`, for the tilted target. Unnormalised `log_weights` are used up."""
     weights = log_weights.sub_(log_weights.amax(1, keepdim=True)).clamp_min_(_LEAST).div_(math.log(2)).exp2_()
+    if regions.shape[1]:
+        weights *= log_tilt(boosts(weights / weights.sum(1, keepdim=True), regions), regions).exp()
     return weights.sum(1).square() / weights.square_().sum(1) / weights.shape[1]
 
 
-def _largest_rise(log_weights: Tensor, news: Tensor, left: Tensor, force: bool) -> tuple[Tensor, Tensor]:
+def _largest_rise(
+    log_weights: Tensor, news: Tensor, regions: Tensor, left: Tensor, force: bool
+) -> tuple[Tensor, Tensor]:
     """The largest rise in power `(G,)`, up to `left`, that keeps the effective share at `TEMPER_TO`.
 
     Also the share that all that is `left` would give. With `force`, the rise is all that is left.
     """
-    share = _effective_share(log_weights.addcmul(left[:, None], news))
+    share = _effective_share(log_weights.addcmul(left[:, None], news), regions)
     rows = (share < TEMPER_TO).nonzero()[:, 0]
     if force or not len(rows):
         return left, share
-    log_weights, news = log_weights[rows], left[rows, None] * news[rows]
+    log_weights, news, regions = log_weights[rows], left[rows, None] * news[rows], regions[rows]
     log_part = torch.full_like(left[rows], -64.0)
     for step in (32, 16, 8, 4, 2, 1, 0.5, 0.25):  # bisection
         tried = log_weights.addcmul((log_part + step).exp()[:, None], news)
-        log_part += step * (_effective_share(tried) >= TEMPER_TO)
+        log_part += step * (_effective_share(tried, regions) >= TEMPER_TO)
     return left.index_put((rows,), left[rows] * log_part.exp()), share
