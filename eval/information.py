@@ -7,6 +7,7 @@ independent draws, whose spread gives the standard errors. Shapes: S draws, J st
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,15 +21,17 @@ from bed_envs.core.model import Draws, chunk_size
 from bed_envs.core.state import State, Truth
 from bed_envs.predictors.particles import Particles
 from bed_envs.support.errors import BedError, check_int
-from bed_envs.support.numbers import numbers_of
+from bed_envs.support.numbers import written
 from bed_envs.support.seeding import sobol, stream
 from bed_envs.tasks.model_task import ModelTask
-from bed_envs.utilities.parameters import Information
+from bed_envs.utilities.parameters import Choice, Information, weights_in
 from bed_eval.statistics import estimate
 
 ROUNDS, DRAWS = 10, 4096
 MAX_SIZE, MAX_DESIGNS, MAX_STUDIES = 10_000, 200, 10**6
 FEW_DRAWS = 30  # a posterior that rests on fewer is worked out by particles, which can move
+_FIGURES = "size", "value", "se", "cost", "harm", "net"  # the table's columns after the design's
+_SHOWN_DIGITS = 7  # of the width of a box
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,8 +50,10 @@ class ValueOfInformation:
     table: pd.DataFrame
 
     def __str__(self) -> str:
-        rows = self.table.to_string(index=False, float_format="{:.4g}".format)
-        return f"Value of perfect information: {self.perfect:.4g} ± {self.perfect_se:.2g}\n\n{rows}"
+        figures = len(_FIGURES)
+        formats = [written] * (self.table.shape[1] - figures) + [partial(written, digits=4)] * figures
+        rows = self.table.to_string(index=False, formatters=formats)
+        return f"Value of perfect information: {written(self.perfect, 4)} ± {written(self.perfect_se, 2)}\n\n{rows}"
 
 
 @torch.no_grad()
@@ -60,7 +65,7 @@ def value_of_information(
     Args:
         env: a `ModelTask` with a likelihood, or its env or id.
         sizes: the numbers of results.
-        designs: `(N, D)` in the user's units. By default the pool, or 8 points of the box.
+        designs: `(N, D)` in the user's units, perhaps by name. By default the pool, or 8 points of the box.
         studies: how many are simulated for each design.
         seed: picks them.
     """
@@ -78,11 +83,9 @@ def value_of_information(
     cost = size * task.cost_of(x[None])[0].numpy().repeat(len(sizes))
     harm = size * np.mean([each.harms(x) for each in rounds], 0).repeat(len(sizes))
     price = np.mean(task.layout.price or 0.0)  # the middle of a range
-    shown = [float(f"{number:.6g}") for number in task.model.design(x).flatten().tolist()]
-    names = task.designs.names or ["design"] * (x.shape[1] == 1) or [f"design_{i + 1}" for i in range(x.shape[1])]
-    table = pd.DataFrame(np.reshape(shown, x.shape).repeat(len(sizes), 0), columns=names)
-    columns = {"size": size, "value": value.mean, "se": value.se, "cost": cost, "harm": harm}
-    table = pd.concat([table, pd.DataFrame(columns | {"net": value.mean - price * cost - harm})], axis=1)
+    table = pd.DataFrame(_shown(task, x, designs is not None).repeat(len(sizes), 0), columns=task.designs.columns)
+    figures = size, value.mean, value.se, cost, harm, value.mean - price * cost - harm
+    table = pd.concat([table, pd.DataFrame(dict(zip(_FIGURES, figures, strict=True)))], axis=1)
     if math.isinf(perfect[0]):
         return ValueOfInformation(math.inf, 0.0, table)
     whole = estimate(np.array(perfect))
@@ -98,41 +101,46 @@ class _Round:
         self.points = prior.sample(DRAWS, rng) if prior.atoms is None else prior.atoms
         self.log_prior = prior.log_density(self.points)
         self.log_weights = (self.log_prior * self.is_exact).log_softmax(0)
+        self.weights = self.log_weights.double().softmax(0)
 
     def harms(self, x: Tensor) -> np.ndarray:
         """The expected harm `(N,)` of one run of each design."""
-        return (self.task.harms(self.points[None], x[None])[0] @ self.log_weights.exp()).numpy()
+        return (self.task.harms(self.points[None], x[None])[0].double() @ self.weights).numpy()
 
     def values(self, now: Tensor, x: Tensor, sizes: list[int], count: int) -> tuple[float, np.ndarray]:
         """The value of perfect information, and that of each design and size `(N, sizes)`, over the decision `now`."""
-        weights, is_information = self.log_weights.exp(), isinstance(self.task.utility, Information)
-        if is_information:
-            perfect = float(torch.special.entr(weights).sum()) if self.is_exact else math.inf
-            payoffs = torch.zeros(len(weights), 2)
+        if isinstance(self.task.utility, Information):
+            perfect = float(torch.special.entr(self.weights).sum()) if self.is_exact else math.inf
+            stakes = self.weights.new_zeros(len(self.weights), 2)
         else:
-            payoffs = self._payoffs(now)
-            perfect = float(weights @ (payoffs[:, 0] - payoffs[:, 1]))
-        before = weights @ payoffs
-        truths = self.points[torch.multinomial(weights, count, replacement=True, generator=self.rng)]
+            earned = self._earned(now, self.points)
+            stakes = torch.stack([self._best_possible() - earned, earned], 1)
+            perfect = float(self.weights @ stakes[:, 0])
+        before = self.weights @ stakes
+        chosen = torch.multinomial(self.log_weights.exp(), count, replacement=True, generator=self.rng)
         values = []
         for design in x:
-            y = self.task.model.sample(truths, design.expand(count, sizes[-1], -1), self.rng)
-            parts = y.split(chunk_size(len(weights), y.device))
-            each = [list(self._studies(design, part, sizes, payoffs - before)) for part in parts]
+            y = self.task.model.sample(self.points[chosen], design.expand(count, sizes[-1], -1), self.rng)
+            parts = y.split(chunk_size(len(stakes), y.device))
+            each = [list(self._studies(design, part, sizes, stakes - before)) for part in parts]
             for size, found in zip(sizes, zip(*each, strict=True), strict=True):
                 utilities, controls, shares = (torch.cat(column) for column in zip(*found, strict=True))
+                gains = utilities - before[1] - controls[:, 1] * isinstance(self.task.utility, Choice)
                 if not self.is_exact and shares.mean() > 1 / FEW_DRAWS:
-                    utilities = self._by_particles(design, y[:, :size])
-                values.append(_controlled_mean(utilities - before[1], controls))
+                    gains = self._by_particles(design, y[:, :size], now, before[1])
+                values.append(_controlled_mean(gains, controls))
         return perfect, np.reshape(values, (len(x), len(sizes)))
 
-    def _payoffs(self, now: Tensor) -> Tensor:
-        """Under each draw, what the best decision for it earns, and what the decision `now` does: `(S, 2)`."""
-        utility, prior, points = self.task.utility, self.task.model.prior, self.points
-        certain = torch.ones(len(points), 1)
+    def _best_possible(self) -> Tensor:
+        """What the best decision for each draw earns under it, `(S,)`."""
+        certain = torch.ones_like(self.points[:, :1])
+        return self.task.utility.choose(Draws.of(self.points[:, None], certain, certain))[1].double()
+
+    def _earned(self, now: Tensor, points: Tensor) -> Tensor:
+        """What the decision `now` earns under each of `points (S, P)`, `(S,)`."""
+        prior, state = self.task.model.prior, State.start(points[:, :0, None], 1)
         truth = Truth.of(points[:, :0], points, parameters=prior.flatten(prior.values(points)))
-        earned = utility.realised(now.expand(len(points), *now.shape), State.start(points[:, :0, None], 1), truth)
-        return torch.stack([utility.choose(Draws.of(points[:, None], certain, certain))[1], earned], 1)
+        return self.task.utility.realised(now.expand(len(points), *now.shape), state, truth).double()
 
     def _studies(
         self, design: Tensor, y: Tensor, sizes: list[int], controls: Tensor
@@ -145,9 +153,9 @@ class _Round:
         for start, end in zip([0, *sizes], sizes, strict=False):
             total += self._log_likelihood(design, y[:, start:end])
             log_weights = (total + self.log_weights).log_softmax(1).clamp_min(-60).float()
-            weights = log_weights.exp()
-            draws = Draws.of(points, weights, log_weights - self.log_weights + self.log_prior)
-            yield self.task.utility.choose(draws)[1], weights @ controls, weights.square().sum(1)
+            draws = Draws.of(points, log_weights.exp(), log_weights - self.log_weights + self.log_prior)
+            means = weights_in(torch.float64, draws) @ controls
+            yield self.task.utility.choose(draws)[1].double(), means, draws.weights.square().sum(1)
 
     def _log_likelihood(self, design: Tensor, y: Tensor) -> Tensor:
         """Of each study's results `y (J, n)` under each draw, `(J, S)`, up to a constant."""
@@ -165,12 +173,19 @@ class _Round:
         parts = zip(counts.split(len(y), 1), distinct[:, None, None].split(len(y)), strict=True)
         return sum((some @ model.log_prob(outcomes, z)[:, 0].double().clamp_min(-1e30) for some, z in parts), zero)
 
-    def _by_particles(self, design: Tensor, y: Tensor) -> Tensor:
-        """The expected utility `(J,)` after the results `y (J, n)`."""
-        particles, utilities = Particles(self.task.model), []
+    def _by_particles(self, design: Tensor, y: Tensor, now: Tensor, before: Tensor) -> Tensor:
+        """The gain `(J,)` of the results `y (J, n)` over the decision `now`, which earns `before` under the prior.
+
+        A choice is held against `now` on the same particles, so that a benefit common to all decisions adds no noise.
+        """
+        particles, utility, gains = Particles(self.task.model), self.task.utility, []
         for part in y.split(chunk_size(particles.n_particles, y.device)):
-            utilities.append(self.task.utility.choose(particles.at_once(design.expand(*part.shape[:2], -1), part))[1])
-        return torch.cat(utilities)
+            draws = particles.at_once(design.expand(*part.shape[:2], -1), part)
+            if isinstance(utility, Choice):
+                earned = self._earned(now, draws.points.flatten(0, 1)).view_as(draws.weights)
+                before = (weights_in(torch.float64, draws) * earned).sum(1)
+            gains.append(utility.choose(draws)[1] - before)
+        return torch.cat(gains).double()
 
 
 def _decision_now(task: ModelTask, rounds: list[_Round]) -> Tensor:
@@ -182,26 +197,33 @@ def _decision_now(task: ModelTask, rounds: list[_Round]) -> Tensor:
 
 def _controlled_mean(values: Tensor, controls: Tensor) -> float:
     """The mean of `values (J,)`, less the part that chance has put into `controls (J, 2)`, whose true mean is 0."""
-    given = controls.double().numpy()
+    given = (controls / controls.square().mean(0).sqrt().clamp_min(1e-300)).numpy()  # their sizes may differ widely
     slopes = np.linalg.lstsq(given - given.mean(0), (values - values.mean()).double().numpy(), rcond=1e-4)[0]
     return float(values.double().mean()) - float(given.mean(0) @ slopes)
 
 
 def _designs(task: ModelTask, designs: Any) -> Tensor:
-    """The designs `(N, D)` as a `State` holds them."""
+    """The designs as the model takes them."""
     dim, box = task.layout.design_dim, task.model.bounds
     if designs is not None:
-        given = numbers_of("designs", designs).float()
-        given = given[:, None] if given.dim() == 1 and dim == 1 else given
-        if given.dim() != 2 or given.shape[1] != dim:
-            raise BedError(f"designs must have shape (N, {dim}), not {tuple(given.shape)}.")
+        given = task.designs.read(designs)
         if box is not None and (outside := ((given < box[:, 0]) | (given > box[:, 1])).any(1)).any():
             raise BedError(f"The design {given[outside][0].tolist()} lies outside the bounds {box.tolist()}.")
-        x = given if box is None else task.model.action(given)
+        x = task.model.space.told(given)
     elif box is None:
         x = task.candidates
     else:
-        x = torch.linspace(-1, 1, 8)[:, None] if dim == 1 else 2 * sobol(8, dim).float() - 1
+        x = torch.linspace(-1, 1, 8, dtype=torch.float32)[:, None] if dim == 1 else 2 * sobol(8, dim).float() - 1
     if not 0 < len(x) <= MAX_DESIGNS:
         raise BedError(f"There are {len(x):,} designs to value. Name from 1 to {MAX_DESIGNS} of them with designs=.")
     return x
+
+
+def _shown(task: ModelTask, x: Tensor, is_own_choice: bool) -> np.ndarray:
+    """The designs `(N, D)` in the user's units. Points of a box that the user didn't choose lose their last digits."""
+    designs, box = task.model.design(x, torch.float64).numpy(), task.model.bounds
+    if box is None or is_own_choice:
+        return designs
+    decimals = _SHOWN_DIGITS - np.ceil(np.log10(box.diff()[:, 0].numpy())).astype(int)
+    rounded = np.array([list(map(round, design, decimals.tolist())) for design in designs.tolist()])
+    return np.where(abs(x.numpy()) == 1, designs, rounded)

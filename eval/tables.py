@@ -17,14 +17,14 @@ _STANDARD = {"utility", "expected_utility", "log_likelihood", "repeated", "net_u
 
 
 def number(value: float, sign: str = "") -> str:
-    """Three decimals, unless the value is very large or very small; a dash for NaN."""
+    """Three decimals, or fewer for a large value, and an exponent only for an extreme one; a dash for NaN."""
+    size = abs(value)
     if not np.isfinite(value):
         return "-"
-    return (
-        f"{value:{sign}.{3 if value == 0 or abs(value) >= 5e-4 else 4}f}"
-        if value == 0 or 5e-5 <= abs(value) < 1e4
-        else f"{value:{sign}.2e}"
-    )
+    if 0 < size < 5e-5 or size >= 1e15:
+        return f"{value:{sign}.2e}"
+    decimals = 4 if 0 < size < 5e-4 else 3 if size < 1e4 else 2
+    return f"{value:{sign}.{decimals}f}"
 
 
 def with_error(value: Estimate) -> str:

@@ -34,7 +34,7 @@ def curve(best, at_best, step, at_neighbour):
 
 def toxicities(theta, dose):
     """How many of a cohort have a toxicity."""
-    return Binomial(COHORT, (theta["toxicity"] * (dose == DOSES)).sum(-1))
+    return Binomial(COHORT, (theta["toxicity"] * (dose == DOSES.to(dose.device))).sum(-1))
 
 
 def one_step(history, doses):
@@ -93,7 +93,7 @@ class Protocol(Agent):
 
 def counts(state):
     """Each dose's patients and toxicities."""
-    given = state.history_row[..., None] + 1 == DOSES
+    given = state.history_row[..., None] + 1 == DOSES.to(state.history_row.device)
     return COHORT * given.sum(1), (given * state.history_y[..., None]).sum(1)
 
 
@@ -104,7 +104,7 @@ def highest_open(too_toxic):
 
 def isotonic(rates, weights):
     """The rising rates that fit best: at dose i, the most over j <= i of the least over k >= i of j to k pooled."""
-    from_j_on = DOSES[:, None] <= DOSES
+    from_j_on = (DOSES[:, None] <= DOSES).to(rates.device)
     totals, masses = ((part[:, None] * from_j_on).cumsum(2) for part in (weights * rates, weights))
     pooled = (totals / masses).where(from_j_on, torch.inf)  # (B, j, k)
     least = pooled.flip(2).cummin(2).values.flip(2)  # (B, j, i)
@@ -137,15 +137,17 @@ class BOIN(Protocol):
     def select(self, patients, toxic):
         """The open dose whose rate is nearest to the target, after an isotonic regression."""
         top = highest_open(self.too_toxic(patients, toxic) | (patients == 0))
-        rates, is_open = (toxic.double() + 0.05) / (patients + 0.1), top >= DOSES
+        doses = DOSES.to(top.device)
+        rates, is_open = (toxic.double() + 0.05) / (patients + 0.1), top >= doses
         precisions = (patients + 1.1) / (rates * (1 - rates))
-        fitted = isotonic(rates, precisions * is_open + 1e-9) + 1e-7 * DOSES  # ties go towards the target
+        fitted = isotonic(rates, precisions * is_open + 1e-9) + 1e-7 * doses  # ties go towards the target
         nearest = (fitted - TARGET).abs().where(is_open, torch.inf).argmin(1)
         return (nearest + 1) * is_open[:, 0]
 
     def too_toxic(self, patients, toxic):
         """Which doses are over 95% sure to be above the target."""
-        return torch.tensor(beta.sf(TARGET, 1 + toxic, 1 + patients - toxic) > 0.95) & (patients > 0)
+        chances = beta.sf(TARGET, 1 + toxic.cpu(), 1 + (patients - toxic).cpu())
+        return torch.tensor(chances > 0.95, device=toxic.device) & (patients > 0)
 
 
 def characteristics(agent, trials, harm=0.01, price=None):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -11,12 +11,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from bed_envs.core.layout import MAX_MAGNITUDE, Layout, Price
-from bed_envs.core.state import Problem, State
+from bed_envs.core.state import Problem, State, take
 from bed_envs.core.task import Brief, Task
 from bed_envs.support.errors import BedError
-from bed_envs.support.seeding import uniform
+from bed_envs.support.numbers import written
+from bed_envs.support.seeding import sobol, uniform
 
 _ROUNDING = 1 + 1e-6  # so that ten costs of 0.1 fit a budget of 1
+_FEW_POINTS, _MANY_POINTS = 16, 1024  # of a box, on which a rule is tried first, and then
 
 
 def funded(task: Brief, state: State) -> State:
@@ -62,9 +64,15 @@ def reopened(task: Brief, state: State) -> State:
 
 
 def moved_on(task: Brief, told: State, budget: Tensor, spent: Tensor, goes_on: Tensor | None = None) -> State:
-    """The state for the step after the one that gave `told`, which has ended unless it `goes_on (B,)`."""
+    """The state for the step after the one that gave `told`, which has ended unless it `goes_on (B,)`.
+
+    Such an episode also ends when its rule allows nothing. A real study has no `goes_on`, and may be told more.
+    """
     steps_left = (told.steps_left - 1).clamp_min(0)
     state = reopened(task, told.but(steps_left=steps_left if goes_on is None else steps_left * goes_on))
+    if task.layout.restricted and goes_on is not None:
+        is_open = rule_leaves_a_design(task, state) if task.layout.continuous else state.action_mask.any(1)
+        state = state.but(steps_left=state.steps_left * is_open)
     return within_budget(task, state, budget, spent) if task.layout.costed else state
 
 
@@ -72,21 +80,56 @@ def cost_of_action(task: Brief, state: State, design: Tensor) -> Tensor:
     """The costs `(B,)` of rows `(B,)` or points `(B, D)`, which are 0 on a task without costs."""
     if not task.layout.costed:
         return state.history_x.new_zeros(len(state))
-    chosen = design.unsqueeze(1)
-    return (state.costs.gather(1, chosen) if design.dim() == 1 else task.cost_of(chosen)).squeeze(1)
+    return costs_of_actions(task, state, design.unsqueeze(1)).squeeze(1)
+
+
+def costs_of_actions(task: Brief, state: State, designs: Tensor) -> Tensor:
+    """The same for several, `(B, P)`, of rows `(B, P)` or points `(B, P, D)`."""
+    if not task.layout.costed:
+        return state.history_x.new_zeros(designs.shape[:2])
+    if designs.dim() == 3:
+        return task.cost_of(designs)
+    return state.costs.gather(1, designs) if task.row_costs is None else task.row_costs.to(designs.device)[designs]
+
+
+def rule_leaves_a_design(task: Brief, state: State) -> Tensor:
+    """Whether the task's rule still allows something, `(B,)`. In a box, that is one of the `points_to_try`."""
+    if not task.layout.restricted:
+        return torch.ones_like(state.steps_left, dtype=torch.bool)
+    if not task.layout.continuous:
+        return reopened(task, state).action_mask.any(1)
+    few = _spread(task.layout.design_dim)[:_FEW_POINTS].to(state.history_x.device)
+    found = task.allowed(state, few.expand(len(state), -1, -1)).any(1)
+    if len(rest := (~found).nonzero()[:, 0]):
+        found = found.index_put((rest,), task.allowed(state[rest], points_to_try(state[rest])).any(1))
+    return found
+
+
+def points_to_try(state: State) -> Tensor:
+    """Points `(B, P, D)` that a rule may allow: those that were run, even ones, and some near the last."""
+    size, slots, dim = state.history_x.shape
+    spread = _spread(dim).to(state.history_x.device)
+    known = pad(state.history_x, (0, 0, 1, 0), value=-1.0)
+    places = torch.arange(1, slots + 1, device=spread.device) * state.history_mask
+    last = take(known, pad(places, (1, 0)).amax(1, keepdim=True))
+    near = spread * torch.logspace(-5, 0, len(spread), dtype=spread.dtype, device=spread.device)[:, None]
+    return torch.cat([known, spread.expand(size, -1, -1), (last + near).clamp(-1, 1)], 1)
+
+
+@lru_cache(8)
+@torch.inference_mode(False)
+def _spread(dim: int) -> Tensor:
+    """The box's lowest corner, its centre and its highest corner, and then even points, some of them on its faces."""
+    marks = torch.tensor([[-1.0], [0.0], [1.0]], dtype=torch.float64, device="cpu").expand(-1, dim)
+    return torch.cat([marks, (2.4 * sobol(_MANY_POINTS, dim) - 1.2).clamp(-1, 1)]).float()
 
 
 def check_allowed(task: Brief, state: State) -> None:
-    """Refuse a pool whose rule leaves nothing to do. With a price, it may leave only stop once there is a result."""
-    if not task.layout.restricted or task.layout.continuous:
-        return
-    results = state.history_mask.sum(1)
-    must_go_on = results == 0 if task.layout.can_stop else state.steps_left > 0
-    for problem in (must_go_on & ~reopened(task, state).action_mask.any(1)).nonzero()[:1, 0].tolist():
-        count = int(results[problem])
+    """Refuse an episode whose rule allows no first design. One that allows no later design ends there."""
+    if task.layout.restricted and not (state.history_mask.any(1) | rule_leaves_a_design(task, state)).all():
         raise BedError(
-            f"The rule `allowed` of {task.env_id} allows no design for row {count} of the study, after {count} "
-            "results. Let it allow one. To end a study early by a rule, give the task a price, which may be 0."
+            f"The rule `allowed` of {task.env_id} allows no design for row 0 of the study, so an episode can't start. "
+            "Let it allow one when there are no results."
         )
 
 
@@ -104,8 +147,8 @@ def within_budget(task: Brief, state: State, budget: Tensor, spent: Tensor) -> S
         goes_on = affordable(torch.full_like(spent, task.cheapest), budget, spent)[:, 0]
     else:
         goes_on = available.any(1)
-    if layout.restricted and not (layout.continuous or layout.can_stop):
-        goes_on = goes_on | ~state.action_mask.any(1)  # the rule is at fault, which `check_allowed` will say
+    if layout.restricted and not layout.continuous:
+        goes_on = goes_on | ~state.action_mask.any(1)  # it is the rule that leaves nothing, which `moved_on` sees to
     left = (budget - spent).clamp_min(0).float()
     return state.but(action_mask=available, budget_left=left, steps_left=state.steps_left * goes_on)
 
@@ -132,8 +175,7 @@ def open_actions(state: State, can_stop: bool) -> Tensor:
 
 
 def check_costs(task: Brief, state: State) -> None:
-    """Refuse first states whose costs or rule make no sense. It waits for the host."""
-    check_allowed(task, state)
+    """Refuse first states whose costs make no sense. It waits for the host."""
     if not task.layout.costed:
         if state.costs.shape[1]:
             raise BedError(f"{task.env_id} gives costs, but its Layout lacks has_costs=True.")
@@ -143,7 +185,9 @@ def check_costs(task: Brief, state: State) -> None:
     for problem, row in wrong.nonzero()[:1].tolist():
         raise BedError(f"Design {row} costs {float(state.costs[problem, row])}. A cost must be a number of at least 0.")
     if task.layout.budget is not None and not state.steps_left.all():
-        raise BedError(f"budget={task.layout.budget:g} is below the cheapest design of a problem. Raise the budget.")
+        raise BedError(
+            f"budget={written(task.layout.budget)} is below the cheapest design of a problem. Raise the budget."
+        )
 
 
 def with_terms(task: Brief, price: Price = None, budget: float | None = None) -> None:
@@ -154,7 +198,8 @@ def with_terms(task: Brief, price: Price = None, budget: float | None = None) ->
         raise BedError(f"{task.env_id} can't stop early, so it takes no price. Use budget= or horizon= instead.")
     if layout.budget is not None and layout.budget * _ROUNDING < task.cheapest:
         raise BedError(
-            f"budget={layout.budget:g} is below the cheapest design, which costs {task.cheapest:g}. Raise the budget."
+            f"budget={written(layout.budget)} is below the cheapest design, which costs {written(task.cheapest, 6)}. "
+            "Raise the budget."
         )
     if layout.price_range and isinstance(task, Task):
         for name in ("sample", "sample_training", "cases"):

@@ -6,7 +6,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from bed_envs.core.costs import cost_of_action, funded, moved_on, price_of
+from bed_envs.core.costs import costs_of_actions, funded, moved_on, price_of
+from bed_envs.core.model import Mechanistic
 from bed_envs.core.protocols import Predictor, following
 from bed_envs.core.state import Belief, State
 from bed_envs.core.task import Brief
@@ -48,14 +49,11 @@ class Course:
     def record(self, design: Tensor, result: Tensor) -> Tensor:
         """Take in the `result (B,)` or `(B, R)` of rows `(B,)` or points `(B, D)`, and return the reward `(B,)`.
 
-        What was really run always counts, even if the budget, the rule or the horizon had closed it.
+        What was really run always counts, even if the budget, the rule or the horizon had closed it. A point may be
+        `(B, 2 D)`, as in `State.with_results`. A model gets it as told, and all the digits of a float64 result.
         """
-        state, chosen, y = self.state, design[:, None], result[:, None]
-        cost = cost_of_action(self.task, state, design)
-        if design.dim() == 2:
-            return self._advance(state.with_results(chosen, y), cost)
-        opened = state.but(action_mask=state.action_mask.scatter(1, chosen, True))
-        return self._advance(opened.with_row_results(chosen, y, self.task.layout.repeats), cost)
+        told, costs = self._with_results(design[:, None], result[:, None])
+        return self._advance(told, costs[:, 0])
 
     def __getitem__(self, rows: Tensor | slice) -> Self:
         """Some of the episodes."""
@@ -72,6 +70,17 @@ class Course:
         for name in self._tensors:
             setattr(self, name, getattr(self, name).index_put((rows,), getattr(other, name)))
 
+    def _with_results(self, designs: Tensor, results: Tensor) -> tuple[State, Tensor]:
+        """The state with the `results (B, P, ...)` of rows `(B, P)` or points `(B, P, D or 2 D)`, and their costs."""
+        state = self.state.keeping_digits() if results.dtype == torch.float64 else self.state
+        if designs.dim() == 2:
+            opened = state.but(action_mask=state.action_mask.scatter(1, designs, True))
+            told = opened.with_row_results(designs, results, self.task.layout.repeats)
+            return told, costs_of_actions(self.task, state, designs)
+        if not isinstance(self.task, Mechanistic):
+            designs = designs[..., : state.history_x.shape[2]].float()
+        return state.with_results(designs, results), costs_of_actions(self.task, state, designs)
+
     def _advance(self, told: State, due: Tensor, goes_on: Tensor | None = None) -> Tensor:
         """Move to `told`, whose last slot is masked where nothing was run. The reward is the DUG, less the charges."""
         task, layout, ran = self.task, self.task.layout, told.history_mask.select(1, -1)
@@ -86,7 +95,7 @@ class Course:
             reward = reward - self.charge(cost).to(reward.dtype)
         if layout.has_harm:
             harm = task.expected_harm(self.state, self.belief, self._last_designs(told))[:, 0] * ran
-            reward, self.expected_harm = reward - harm.to(reward.dtype), self.expected_harm + harm
+            reward, self.expected_harm = reward - harm, self.expected_harm + harm
         self.state, self.cost, self.spent = state, cost, spent
         self.belief, self.decision, self.expected_utility = belief, decision, expected
         return reward
@@ -99,7 +108,7 @@ class Course:
     @staticmethod
     def _last_designs(state: State) -> Tensor:
         """The last slot's designs `(B, 1, D)`. A masked one holds zeros, which need not be a row of the pool."""
-        last = state.history_x[:, -1:]
+        last = state.exact_history()[0][:, -1:]
         if not state.candidates.shape[1]:
             return last
         return last.where(state.history_mask[:, -1:, None], state.candidates[:, :1])

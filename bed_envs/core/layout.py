@@ -109,8 +109,13 @@ class Layout:
 
     @property
     def costed(self) -> bool:
-        """Whether costs play a part, so that the episodes of a batch may end at different steps."""
+        """Whether costs play a part."""
         return self.has_costs or self.can_stop or self.budget is not None
+
+    @property
+    def ends_early(self) -> bool:
+        """Whether costs or a rule may end an episode before the horizon, and so before the others of its batch."""
+        return self.costed or self.restricted
 
     @property
     def capacity(self) -> int:

@@ -1,7 +1,7 @@
 """A mechanistic model: a prior over parameters, and a likelihood or a simulator of each design's result."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, Protocol, runtime_checkable
@@ -10,18 +10,22 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from bed_envs.core.designs import Box, Pool, is_narrow
+from bed_envs.core.functions import Precision, called, name_of, precision_of, spreads
 from bed_envs.core.layout import MAX_MAGNITUDE, Layout
 from bed_envs.core.parts import Values
 from bed_envs.core.prior import Prior
 from bed_envs.core.state import Belief, take
-from bed_envs.support.densities import compact, log_density, on_device
-from bed_envs.support.distributions import quantile, seeded, validation
+from bed_envs.support.densities import dtype_of, log_density, on_device
+from bed_envs.support.distributions import draw, expanded, quantile, seeded, validation
 from bed_envs.support.errors import BedError
-from bed_envs.support.seeding import stream
+from bed_envs.support.numbers import as_typed, written
+from bed_envs.support.seeding import stream, uniform
 
 Likelihood = Callable[[Any, Tensor], Distribution]
 Run = Callable[[Any, Tensor, torch.Generator], Tensor]
 CPU_ELEMENTS = 1 << 18  # in one call of a likelihood: more would leave the cache
+_NEGLIGIBLE_NATS = 1e-3  # an error in the log likelihood of one result
 
 
 @dataclass(frozen=True)
@@ -73,74 +77,62 @@ def chunk_size(elements: int, device: torch.device) -> int:
     return max(CPU_ELEMENTS * (1 if device.type == "cpu" else 128) // max(elements, 1), 1)
 
 
-def name_of(function: Any) -> str:
-    """A user's function as an error message names it."""
-    name, code = getattr(function, "__qualname__", type(function).__name__), getattr(function, "__code__", None)
-    return name if code is None else f"{name} ({code.co_filename}, line {code.co_firstlineno})"
-
-
-def checked(
-    function: Callable[..., Any], shape: Sequence[int], *arguments: Any, more_axes: bool = False, spread: bool = False
-) -> Tensor:
-    """What a user's `function` returns, which must be finite and have this `shape`, perhaps with `more_axes`.
-
-    With `spread`, it may ignore an argument, and so have axes of length 1.
-    """
-    advice = "Its arguments come with leading axes that broadcast, so index from the end, as in design[..., 0]."
-    try:
-        values = function(*arguments).float()
-    except Exception as error:
-        raise BedError(f"The function {name_of(function)} failed: {error!r:.400}. {advice}") from error
-    if not compact(values).sum().isfinite():
-        raise BedError(f"{name_of(function)} returned NaN or infinity. It must be finite for all that it is given.")
-    if spread and _spreads(values.shape, shape):
-        return values.expand(*shape)
-    if values.shape[: len(shape) if more_axes else None] != tuple(shape):
-        raise BedError(f"{name_of(function)} returned shape {tuple(values.shape)}, not {tuple(shape)}. {advice}")
-    return values
-
-
-def _spreads(given: Sequence[int], due: Sequence[int]) -> bool:
-    return len(given) == len(due) and all(size in (1, full) for size, full in zip(given, due, strict=True))
-
-
 @dataclass(frozen=True, eq=False)
 class Model:
     """Calls the user's `likelihood` on batches, or else the simulator `run`, and checks what it returns.
 
-    Designs `x` are as a `State` holds them: actions in [-1, 1] if there are `bounds (D, 2)`, and else pool rows.
+    Designs `x` are as a `State` holds them, in its `history_x` or its `exact_history`; `space` gives the user's units.
     Results `y` end in `result_shape`, which the shapes below leave out.
+
+    Attributes:
+        precision: of the likelihood or the simulator.
+        fixed_precision: of all the task's functions, if it states one. Otherwise each is tried in both types.
     """
 
     prior: Prior
     likelihood: Likelihood | None
-    bounds: Tensor | None
+    space: Box | Pool
     run: Run | None = None
     result_shape: tuple[int, ...] = ()
+    precision: Precision = Precision.SINGLE
+    fixed_precision: Precision | None = None
+
+    @property
+    def bounds(self) -> Tensor | None:
+        """`(D, 2)` in a box."""
+        return self.space.bounds if isinstance(self.space, Box) else None
 
     def measured(self, x: Tensor, rng: torch.Generator) -> "Model":
-        """The model with the `result_shape` that it shows at the designs `x (B, Q, D)`."""
+        """The model with the `precision` that it needs, and the `result_shape` that it shows, at `x (B, Q, D)`."""
         values = self.prior.values(self.prior.sample(len(x), rng))
+        model = replace(self, precision=self.fixed_precision or self._needed_precision(values, x))
         if self.likelihood is None:
-            shape = self._run(values, x, rng).shape[2:]
+            shape = model._run(values, x, rng).shape[2:]
         else:
-            shape = self._call(_with_axes(values, 2), x, validate=True).event_shape
+            shape = model._call(_with_axes(values, 2), x, validate=True).event_shape
         if len(shape) > 1:
             raise self.fault(f"gives results of shape {tuple(shape)}. A result is one number, or one row of them.")
-        return replace(self, result_shape=tuple(shape))
+        return replace(model, result_shape=tuple(shape))
 
-    def design(self, x: Tensor) -> Tensor:
-        """`x (..., D)` in the likelihood's own units."""
-        if self.bounds is None:
-            return x
-        low, high = self.bounds.to(x).unbind(1)
-        return torch.lerp(low, high, (x + 1) / 2)
+    def dtype(self, x: Tensor, precision: Precision | None = None) -> torch.dtype:
+        """The type in which the likelihood, or a function of another `precision`, gets the designs `x`."""
+        return (precision or self.precision).dtype(self.space.is_told(x))
+
+    def design(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """The designs `x` in the user's own units: as the likelihood gets them, unless a `dtype` is given."""
+        return self.space.design(x, dtype or self.dtype(x))
 
     def action(self, design: Tensor) -> Tensor:
         """The nearest point of the action box to `design (..., D)`."""
-        assert self.bounds is not None
-        low, high = self.bounds.to(design).unbind(1)
-        return (2 * (design - low) / (high - low) - 1).clamp(-1, 1)
+        assert isinstance(self.space, Box)
+        return self.space.action(design)
+
+    def true_values(self, flat: Tensor) -> Values:
+        """A truth's `parameters (..., V)` by name. The real ones stay in float64, unlike in `Prior.unflatten`."""
+        values = self.prior.unflatten(flat)
+        pieces = flat.split([form.numel() for form in self.prior.forms.values()], -1)
+        exact = {name: piece.reshape(values[name].shape) for name, piece in zip(values, pieces, strict=True)}
+        return {name: exact[name] if value.is_floating_point() else value for name, value in values.items()}
 
     def outcomes(self, points: Tensor, x: Tensor, validate: bool = False) -> Distribution:
         """The distribution `(B, Q, S)` of the results of `x (B, Q, D)` under `points (B or 1, S, P)`."""
@@ -166,9 +158,9 @@ class Model:
         """The same for parameters `values (B or 1, S, ...)`, which may lie outside the prior."""
         count = next(iter(values.values())).shape[1]
         if not y.shape[1]:
-            return y.new_zeros(len(y), count)
+            return y.new_zeros(len(y), count, dtype=torch.float32)
         if mask is not None and not mask.all():  # a masked slot holds zeros, which the likelihood may not accept
-            total, rows = y.new_zeros(len(y), count), mask.any(1)
+            total, rows = y.new_zeros(len(y), count, dtype=torch.float32), mask.any(1)
             if rows.any():
                 slots = torch.arange(y.shape[1], device=y.device).where(mask, mask.byte().argmax(1, keepdim=True))[rows]
                 theirs = {name: value[rows] if len(value) > 1 else value for name, value in values.items()}
@@ -183,7 +175,7 @@ class Model:
 
     def sample(self, points: Tensor, x: Tensor, rng: torch.Generator) -> Tensor:
         """The same with fresh noise."""
-        noise = torch.rand(*x.shape[:2], *self.result_shape, generator=rng, device=rng.device).to(x.device)
+        noise = uniform(rng, *x.shape[:2], *self.result_shape).to(x.device)
         return self.results(self.prior.values(points), x, noise, apart=False)
 
     def results(self, values: Values, x: Tensor, noise: Tensor, apart: bool = True) -> Tensor:
@@ -196,7 +188,7 @@ class Model:
         if y is None and not apart:
             y = self._seeded(values, x, noise)
         elif y is None:
-            y = torch.empty_like(noise)
+            y = torch.empty_like(noise, dtype=self.dtype(x))
             for row, column in product(*map(range, x.shape[:2])):
                 one, place = {name: value[row, None] for name, value in values.items()}, (row, column, None, None)
                 y[row, column] = self._seeded(one, x[place], noise[place])[0, 0]
@@ -212,9 +204,8 @@ class Model:
 
     def impossible(self, x: Tensor, y: Tensor, among: str) -> BedError:
         """The error for the last of the results `y (C,)` at `x (C, D)`, which none `among` the draws explains."""
-        result, design = (
-            ", ".join(f"{v:.6g}" for v in each.flatten().tolist()) for each in (y[-1], self.design(x[-1]))
-        )
+        told = (as_typed(each).flatten().tolist() for each in (y[-1], self.design(x[-1])))
+        result, design = (", ".join(map(written, numbers)) for numbers in told)
         return self.fault(
             f"gives the result {result} at the design [{design}] no chance under any of {among}"
             f"{' that fit the earlier results' * (len(y) > 1)}, so it is impossible. "
@@ -230,7 +221,7 @@ class Model:
             return None
         outcomes = self._outcomes(_with_axes(values, 2), x, 1, validate=True)
         try:
-            return quantile(outcomes, noise[:, :, None].clamp(1e-7, 1 - 1e-7))[:, :, 0].float()
+            return quantile(outcomes, noise[:, :, None].clamp(1e-7, 1 - 1e-7))[:, :, 0].to(self.dtype(x))
         except NotImplementedError:
             return None
 
@@ -239,7 +230,7 @@ class Model:
         seed = int(noise.double().sum() * 2**24)
         with seeded(seed, x.device):  # for those who call `Distribution.sample`
             if self.likelihood is not None:
-                return on_device(self._outcomes(_with_axes(values, 2), x, 1), x.device).sample()[:, :, 0].float()
+                return draw(self._outcomes(_with_axes(values, 2), x, 1), x.device)[:, :, 0].to(self.dtype(x))
             y = self._run(values, x, stream(seed, "simulator", device=x.device))
         if y.shape != noise.shape:
             raise self.fault(f"gave results of shape {tuple(y.shape[2:])}, and earlier of {self.result_shape}.")
@@ -251,7 +242,8 @@ class Model:
         each = {name: value.repeat_interleave(x.shape[1], 0) for name, value in values.items()}
         designs = self.design(x).flatten(0, 1).clone()
         try:
-            y = torch.as_tensor(self.run(self.prior.in_form(each), designs, rng), device=x.device).float()
+            y = called(self.run, designs.dtype, self.prior.in_form(each), designs, rng)
+            y = torch.as_tensor(y, dtype=designs.dtype, device=x.device)
         except Exception as error:
             raise self.fault(f"failed: {error!r:.400}. {_RUN_SHAPES}") from error
         if y.shape[:1] != designs.shape[:1]:
@@ -262,25 +254,56 @@ class Model:
         """The distribution `(B, Q, S)` under `values (B or 1, 1, S, ...)`, where S is `count`."""
         outcomes, shape = self._call(values, x, validate), (len(x), x.shape[1], count)
         given = tuple(outcomes.batch_shape)
-        if outcomes.event_shape != self.result_shape or not _spreads(given, shape) or given[2] != count:
+        if outcomes.event_shape != self.result_shape or not spreads(given, shape) or given[2] != count:
             whole, due = (*given, *outcomes.event_shape), shape + self.result_shape
             raise self.fault(f"returned a distribution of shape {whole}, where {due} was due. {_SHAPES}")
         if given == shape:
             return outcomes
         with validation(False):
-            return outcomes.expand(torch.Size(shape))
+            return expanded(outcomes, torch.Size(shape))
 
     def _call(self, values: Values, x: Tensor, validate: bool) -> Distribution:
         if self.likelihood is None:
             raise self.fault("has no likelihood, which this needs. Use `random`, or a TNDP from bed-train.")
+        design = self.design(x)[:, :, None]
         try:
             with validation(validate):
-                outcomes = self.likelihood(self.prior.in_form(values), self.design(x)[:, :, None])
+                outcomes = called(self.likelihood, design.dtype, self.prior.in_form(values), design)
         except Exception as error:
             raise self.fault(f"failed: {error!r:.400}. {_SHAPES}") from error
         if not isinstance(outcomes, Distribution):
             raise self.fault(f"returned a {type(outcomes).__name__}. Return a torch distribution, such as a Normal.")
-        return outcomes
+        if design.is_cpu and dtype_of(outcomes).itemsize <= design.dtype.itemsize:
+            return outcomes
+        return on_device(outcomes, x.device, design.dtype)  # its constants may be float64, or on the CPU
+
+    def _needed_precision(self, values: Values, x: Tensor) -> Precision:
+        """By what float32 does to the log density of some of the likelihood's results, or to the simulator's."""
+        double = replace(self, precision=Precision.DOUBLE)
+        try:
+            with seeded(0, x.device):
+                if self.likelihood is None:
+                    y = double._run(values, x, stream(0, "precision"))
+                else:
+                    y = draw(double._call(_with_axes(values, 2), x, validate=False), x.device)
+        except Exception:  # a later call says why, if it fails in float32 too
+            return Precision.SINGLE
+        if self.likelihood is not None:
+            arguments = self.prior.in_form(_with_axes(values, 2)), double.design(x)[:, :, None], y
+            return precision_of(self._log_density, arguments, lambda _: _NEGLIGIBLE_NATS, self.space.needs_float64)
+        try:
+            with seeded(0, x.device):
+                self._run(values, x, stream(0, "precision"))
+        except BedError:
+            return Precision.DOUBLE
+        is_needed = self.space.needs_float64 or is_narrow(y.flatten(0, 1)).any()
+        return Precision.DOUBLE if is_needed else Precision.SINGLE
+
+    def _log_density(self, parameters: Any, design: Tensor, y: Tensor) -> Tensor:
+        """Of results `y`, with everything in the type of the `design`."""
+        assert self.likelihood is not None
+        with validation(False):
+            return log_density(on_device(self.likelihood(parameters, design), design.device, design.dtype), y)
 
 
 def _with_axes(values: Values, count: int) -> Values:

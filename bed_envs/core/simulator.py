@@ -14,9 +14,9 @@ from bed_envs.core.task import Task
 
 
 class Simulator(Course):
-    """A batch of episodes that move in step, on the device of their problems. A step never waits for the host.
+    """A batch of episodes that move in step, on the device of their problems.
 
-    With costs, episodes end at different steps. One that has ended stands still and earns 0.
+    With costs or a rule, episodes end at different steps. One that has ended stands still and earns 0.
 
     Attributes:
         repeated: whether the last action picked a design that was used, not affordable or not allowed, `(B,)`.
@@ -28,6 +28,7 @@ class Simulator(Course):
     _tensors = (*Course._tensors, "repeated", "harm")
 
     def __init__(self, task: Task, problem: Problem, predictor: Predictor | None = None) -> None:
+        check_allowed(task, problem[0])
         super().__init__(task, problem[0], predictor)
         self.truth, self.harm, self.steps_taken = problem[1], self.spent, 0
         self.repeated = torch.zeros_like(self.spent, dtype=torch.bool)
@@ -40,13 +41,13 @@ class Simulator(Course):
 
     @property
     def done(self) -> bool:
-        """Whether all have ended. With costs, asking waits for the host."""
-        return bool(self.ended.all()) if self.task.layout.costed else self.steps_taken >= self.task.layout.horizon
+        """Whether all have ended. With costs or a rule, asking waits for the host."""
+        layout = self.task.layout
+        return bool(self.ended.all()) if layout.ends_early else self.steps_taken >= layout.horizon
 
     def step(self, action: Tensor) -> Tensor:
         """Run rows `(B,)` or points `(B, D)`. The reward `(B,)` is the unclipped DUG, less the price and the harm."""
         task = self.task
-        check_allowed(task, self.state)
         told, cost, tries = _run(task, self.state, self.truth, action, self.budget, self.spent.unsqueeze(1))
         reward, ran = self._advance(told, cost, tries), told.history_mask.select(1, -1)
         self.repeated = ~ran if tries is None else tries ^ ran
@@ -79,7 +80,7 @@ def _run(
 ) -> tuple[State, Tensor, Tensor | None]:
     """The state with one more slot, the design's cost, and which episodes try it (None if all must)."""
     layout = task.layout
-    if not (layout.costed or layout.restricted):
+    if not layout.ends_early:
         return task.observe(state, truth, action), cost_of_action(task, state, action), None
     design, stops = split_stop(action, state)
     tries, cost = (state.steps_left > 0) & ~stops, cost_of_action(task, state, design)
@@ -93,7 +94,7 @@ def _run(
         runs = runs & task.allowed(state, design[:, None])
     # A user's function may be a real experiment, so where it costs no wait only the points that count are run.
     rows = runs.nonzero()[:, 0] if design.is_cpu else torch.arange(len(runs), device=design.device)
-    y = state.history_y.new_zeros(len(runs), 1, *layout.result_shape)
+    y = state.exact_history()[1].new_zeros(len(runs), 1, *layout.result_shape)
     if len(rows):
-        y[rows] = task.observe(state[rows], truth[rows], design[rows]).history_y[:, -1:]
+        y[rows] = task.observe(state[rows], truth[rows], design[rows]).exact_history()[1][:, -1:]
     return state.with_results(design[:, None], y, runs), cost, tries

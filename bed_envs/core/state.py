@@ -84,9 +84,11 @@ class State(Batch):
     costs: Tensor = _EMPTY  # (B, N) if the task has costs
     budget_left: Tensor = _EMPTY  # (B, 1) if the task has costs
     price: Tensor = _EMPTY  # (B, 1) if each problem has its own
+    exact_x: Tensor = _EMPTY  # (B, C, D) in float64 once a point of a box was told in the user's units; or NaN
+    exact_y: Tensor = _EMPTY  # (B, C, R) in float64, if the results have digits that float32 lacks
 
     def __post_init__(self) -> None:
-        for name in ("costs", "budget_left", "price"):
+        for name in ("costs", "budget_left", "price", "exact_x", "exact_y"):
             if vars(self)[name] is None:
                 vars(self)[name] = self.history_x.new_empty(self.history_x.shape[0], 0)
 
@@ -117,16 +119,40 @@ class State(Batch):
         )
 
     def with_results(self, x: Tensor, y: Tensor, mask: Tensor | None = None, rows: Tensor | None = None) -> State:
-        """Append results `x (B, P, D)`, `y (B, P)` or `(B, P, R)`; `mask (B, P)` marks those that count."""
+        """Append results `x (B, P, D)`, `y (B, P)` or `(B, P, R)`; `mask (B, P)` marks those that count.
+
+        Points of a box may be `(B, P, 2 D)`: each action, and then its design as it was told.
+        """
         mask = y.new_ones(y.shape[:2], dtype=torch.bool) if mask is None else mask
         rows = torch.full_like(mask, -1, dtype=torch.long) if rows is None else rows.where(mask, -1)
-        by_column = mask.unsqueeze(2)
+        by_column, exact, dim = mask.unsqueeze(2), {}, self.history_x.shape[2]
+        if x.shape[2] > dim or self.exact_x.dim() == 3:
+            x, exact["exact_x"] = x[..., :dim].float(), self._told_with(x)
+        if self.exact_y.dim() == 3:
+            exact["exact_y"] = torch.cat([self.exact_y, torch.atleast_3d(y) * by_column], 1)
+            y = y.float()
         return self.but(
+            **exact,
             history_x=torch.cat([self.history_x, x * by_column], 1),
             history_y=torch.cat([self.history_y, y * (by_column if y.dim() == 3 else mask)], 1),
             history_mask=torch.cat([self.history_mask, mask], 1),
             history_row=torch.cat([self.history_row, rows], 1),
         )
+
+    def keeping_digits(self) -> State:
+        """The same state, which from now on also keeps its results in float64."""
+        if self.exact_y.dim() == 3:
+            return self
+        return self.but(exact_y=torch.atleast_3d(self.history_y).double())
+
+    def exact_history(self) -> tuple[Tensor, Tensor]:
+        """The designs, as `with_results` takes them, and the results, with all the digits that are known."""
+        x, y = self.history_x, self.history_y
+        if self.exact_x.dim() == 3:
+            x = torch.cat([x, self.exact_x], 2)
+        if self.exact_y.dim() == 3:
+            y = self.exact_y.reshape(y.shape)
+        return x, y
 
     def with_rows(self, rows: Tensor, outcomes: Tensor, again: bool = False) -> State:
         """Reveal distinct pool `rows (B, P)` of `outcomes (B, N, ...)`, as `with_row_results` does."""
@@ -143,7 +169,9 @@ class State(Batch):
     def padded(self, capacity: int) -> State:
         """The same state with masked history slots added up to `capacity`."""
         extra = max(capacity - self.history_y.shape[1], 0)
+        exact = {name: pad(values, (0, 0, 0, extra)) for name, values in self._exact().items()}
         return self.but(
+            **exact,
             history_x=pad(self.history_x, (0, 0, 0, extra)),
             history_y=pad(self.history_y, (0, 0) * (self.history_y.dim() - 2) + (0, extra)),
             history_mask=pad(self.history_mask, (0, extra)),
@@ -154,6 +182,7 @@ class State(Batch):
         """The same state with its results at the start of a history of `width` slots, which must hold them."""
         order = self.history_mask.byte().argsort(dim=1, descending=True, stable=True)[:, :width]
         history = {name: take(vars(self)[name], order) for name in ("history_y", "history_mask", "history_row")}
+        history |= {name: take(values, order) for name, values in self._exact().items()}
         size, slots, dim = self.history_x.shape  # whole rows are copied several times faster than they are indexed
         rows = order + slots * torch.arange(size, device=order.device)[:, None]
         history["history_x"] = self.history_x.flatten(0, 1).index_select(0, rows.flatten()).view(*order.shape, dim)
@@ -187,12 +216,28 @@ class State(Batch):
         count = self.history_mask.sum(1, keepdim=True)
         return best_first.gather(1, count.clamp(1, k) - 1).where(count > 0, 0.0)
 
+    def _told_with(self, x: Tensor) -> Tensor:
+        """`exact_x` with the points `x` as well. It stays empty until one of them was told."""
+        dim = self.history_x.shape[2]
+        told = x[..., dim:] if x.shape[2] > dim else _untold(x)
+        if self.exact_x.dim() == 3:
+            return torch.cat([self.exact_x, told], 1)
+        return self.exact_x if told.isnan().all() else torch.cat([_untold(self.history_x), told], 1)
+
+    def _exact(self) -> dict[str, Tensor]:
+        """The exact parts of the history that are in use."""
+        return {name: vars(self)[name] for name in ("exact_x", "exact_y") if vars(self)[name].dim() == 3}
+
+
+def _untold(x: Tensor) -> Tensor:
+    return torch.full_like(x, math.nan, dtype=torch.float64)
+
 
 @lru_cache(8)
 @torch.inference_mode(False)
 def first_state(layout: Layout, size: int, device: torch.device) -> State:
     """The first state of a pool of one-hot rows. It is always the same object, which an env need assess only once."""
-    rows = torch.eye(layout.n_candidates, layout.design_dim, device=device)
+    rows = torch.eye(layout.n_candidates, layout.design_dim, dtype=torch.float32, device=device)
     return State.start(rows.expand(size, -1, -1), layout.horizon)
 
 

@@ -31,6 +31,7 @@ class Brief:
     identity: Mapping[str, Any] = {}  # JSON that trained weights must match, such as an HPO space
     can_stop = True  # a decision can be made at any step, so the task takes a price
     cheapest = 1.0  # the least budget with which every problem can afford a design
+    row_costs: Tensor | None = None  # (N,) in float64, if a pool's costs have digits that `State.costs` lacks
 
     def cost_of(self, designs: Tensor) -> Tensor:
         """The costs `(B, P)` of `designs (B, P, D)`. A pool whose costs are not a function of it sets `State.costs`."""

@@ -1,7 +1,7 @@
 """A task in its user's terms: what its designs, results, decisions and unknowns are called in a real study."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
@@ -39,8 +39,10 @@ class Vocabulary:
         design: a name for each column of a design in a log. By default "design", or "design_1" and so on.
         result: likewise for the numbers of a result.
         rows: what each row of the pool is called: text, a number, or a list of numbers. By default its place, from 0.
+        aliases: other names for the rows, by the heading that they have in the user's table, such as an item's id.
         bounds: `(D, 2)`, the user's units at the ends of the action box. By default -1 and 1.
         outcomes: the only results that there are, such as `(0, 1)`.
+        exact: the task can use all the digits of a result, which its `State` then keeps in float64 as well.
         measure: `(row, result as the user gave it)` to the number that a `State` holds. In a box the row is -1.
         free: the names of what is known of a case before any experiment, such as a patient's age.
         start: what is known, by those names or by those of `rows`, to a first state with a batch of 1 and no
@@ -52,13 +54,20 @@ class Vocabulary:
     design: Sequence[str] = ()
     result: Sequence[str] = ()
     rows: Sequence[Any] | None = None
+    aliases: Mapping[str, Sequence[str]] = field(default_factory=dict)
     bounds: Tensor | None = None
     outcomes: Sequence[float] | None = None
+    exact: bool = False
     measure: Callable[[int, Any], float] | None = None
     free: Sequence[str] = ()
     start: Callable[[Mapping[Any, Any]], State] | None = None
     decision: Callable[[Tensor], Any] | None = None
     unknowns: Callable[[State, Belief], Unknowns] | None = None
+
+
+def column_names(given: Sequence[str], stem: str, count: int) -> list[str]:
+    """The names `given`; or else `stem` for one column, and "stem_1" and so on for several."""
+    return list(given or ([stem] if count == 1 else [f"{stem}_{place + 1}" for place in range(count)]))
 
 
 @runtime_checkable

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from bed_envs.core.state import Batch, State
 
+Form = tuple[torch.device, int, torch.dtype]  # of histories: their device, bytes for each result, and results' type
 Kept = TypeVar("Kept", bound=Batch)
 _CALLS = 3  # whose answers are kept at least; more are, while they hold fewer episodes than two of the largest batch
 
@@ -25,7 +26,7 @@ class Recall(Generic[Kept]):
     def __init__(self, start: Callable[[torch.device], Kept], update: Callable[[Kept, Tensor, Tensor], Kept]) -> None:
         self.start, self.update = start, update
         self._first: dict[torch.device, Kept] = {}
-        self._calls: deque[tuple[torch.device, dict[bytes, int], Kept]] = deque()
+        self._calls: deque[tuple[Form, dict[bytes, int], Kept]] = deque()
         self._capacity = 0
 
     def __call__(self, state: State) -> Kept:
@@ -33,11 +34,12 @@ class Recall(Generic[Kept]):
         counts, device = state.history_mask.sum(1).tolist(), state.history_x.device
         if not state.history_mask.all():
             state = state.packed(max(counts))
-        x, y = state.history_x.float(), state.history_y.float()
-        numbers = torch.cat([x, y if y.dim() == 3 else y[..., None]], 2).cpu().numpy()
+        x, y = state.exact_history()
+        numbers = torch.cat([x, torch.atleast_3d(y)], 2).cpu().numpy()
         width = numbers.shape[2] * numbers.itemsize
         histories = [each.tobytes()[: count * width] for each, count in zip(numbers, counts, strict=True)]
-        kept, taken = self._longest_kept(histories, width, device)
+        form = device, width, y.dtype
+        kept, taken = self._longest_kept(histories, form)
         for count in range(min(taken) + 1, max(counts) + 1):
             due = [row for row in range(len(state)) if taken[row] < count <= counts[row]]
             if len(due) == len(state):
@@ -46,14 +48,15 @@ class Recall(Generic[Kept]):
                 rows = torch.tensor(due, device=device)
                 kept = kept.put(rows, self.update(kept[rows], x[rows, :count], y[rows, :count]))
         if taken != counts:
-            self._keep(device, histories, kept)
+            self._keep(form, histories, kept)
         return kept
 
-    def _longest_kept(self, histories: list[bytes], width: int, device: torch.device) -> tuple[Kept, list[int]]:
+    def _longest_kept(self, histories: list[bytes], form: Form) -> tuple[Kept, list[int]]:
         """For each history, the posterior of its longest start that is kept, and how many results that has."""
+        device, width, _ = form
         if device not in self._first:
             self._first[device] = self.start(device)
-        calls = [(rows, kept) for where, rows, kept in self._calls if where == device]
+        calls = [(rows, kept) for theirs, rows, kept in self._calls if theirs == form]
         calls.append(({b"": 0}, self._first[device]))
 
         def find(history: bytes) -> tuple[int, int, int]:
@@ -70,8 +73,8 @@ class Recall(Generic[Kept]):
         parts = [calls[call][1][place[source == call]] for call in sorted(set(sources))]
         return type(parts[0]).cat(parts)[source.argsort(stable=True).argsort()], taken
 
-    def _keep(self, device: torch.device, histories: list[bytes], kept: Kept) -> None:
-        self._calls.appendleft((device, {history: row for row, history in enumerate(histories)}, kept))
+    def _keep(self, form: Form, histories: list[bytes], kept: Kept) -> None:
+        self._calls.appendleft((form, {history: row for row, history in enumerate(histories)}, kept))
         self._capacity = max(self._capacity, 2 * len(kept) + 4)
         while len(self._calls) > _CALLS and (
             sum(len(c[2]) for c in self._calls) > self._capacity or len(self._calls) > 32

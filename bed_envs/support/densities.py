@@ -11,8 +11,12 @@ from torch.distributions import Distribution, Transform, constraints
 from torch.distributions.constraints import Constraint
 from torch.distributions.transforms import _InverseTransform
 
+from bed_envs.support.dtypes import default_dtype
+
+LAW = "sample", "rsample", "log_prob", "cdf", "icdf"  # the methods by which a subclass can be another distribution
 _TAIL = -12.0  # below this, erfc leaves float32
 _LEAST_LOG_MASS = -700.0  # of a tail, below which float64 can't tell
+_NEAR_WHOLE = 1e-3  # what rounding may leave of a count that was scaled and shifted, and back
 
 
 def compact(values: Tensor) -> Tensor:
@@ -22,16 +26,17 @@ def compact(values: Tensor) -> Tensor:
     return values[tuple(slice(None) if stride else slice(1) for stride in values.stride())]
 
 
-def on_device(part: Any, device: torch.device, dtype: torch.dtype = torch.float32) -> Any:
-    """A copy of a distribution with its real tensors in `dtype` on `device`, and without its argument checks."""
+def on_device(part: Any, device: torch.device, dtype: torch.dtype | None = torch.float32) -> Any:
+    """A copy of a distribution on `device`, without its argument checks. Its real tensors get `dtype`, unless None."""
     if isinstance(part, Tensor):
-        return compact(part).to(device, dtype if part.is_floating_point() else part.dtype).expand(part.shape)
+        return compact(part).to(device, dtype if dtype and part.is_floating_point() else part.dtype).expand(part.shape)
     if isinstance(part, list):
         return [on_device(each, device, dtype) for each in part]
     if not isinstance(part, Distribution | Transform):
         return part
-    if isinstance(part, td.MixtureSameFamily):  # it can't sample unless its weights have its whole batch shape
-        part = part.expand(part.batch_shape)
+    if type(part) is td.MixtureSameFamily and part.mixture_distribution.batch_shape != part.batch_shape:
+        choices = part.mixture_distribution.expand(part.batch_shape)  # or it can't sample
+        part = td.MixtureSameFamily(choices, part.component_distribution, validate_args=False)
     clone = object.__new__(type(part))
     fields = vars(part) | {"_validate_args": False}
     if isinstance(part, Transform) and not isinstance(part, _InverseTransform):
@@ -40,15 +45,62 @@ def on_device(part: Any, device: torch.device, dtype: torch.dtype = torch.float3
     return clone
 
 
+def dtype_of(part: Any) -> torch.dtype:
+    """float64 if any tensor of a distribution has it, and else float32."""
+    if isinstance(part, Tensor):
+        is_double = part.dtype == torch.float64
+    elif isinstance(part, list):
+        is_double = any(dtype_of(each) == torch.float64 for each in part)
+    elif isinstance(part, Distribution | Transform):
+        skipped = None if isinstance(part, _InverseTransform) else "_inv"  # which points back
+        is_double = dtype_of([each for name, each in vars(part).items() if name != skipped]) == torch.float64
+    else:
+        is_double = False
+    return torch.float64 if is_double else torch.float32
+
+
+def inherits(distribution: Distribution, family: Any, *methods: str) -> bool:
+    """Whether it is of a `family`, and has that family's own `methods`, for which a formula may then stand in."""
+    kind = type(distribution)
+    return issubclass(kind, family) and all(getattr(kind, name) is getattr(family, name) for name in methods)
+
+
+def is_about_own_draws(distribution: Distribution, *names: str) -> bool:
+    """Whether the attributes `names`, such as "icdf", were written for its own draws, and not for a parent class's."""
+    for kind in type(distribution).__mro__:
+        names = tuple(name for name in names if name not in vars(kind))
+        if not names or kind.__module__.startswith("torch."):
+            return True
+        if "sample" in vars(kind) or "rsample" in vars(kind):
+            return False
+    return True
+
+
+def draws_as_torch_does(distribution: Distribution) -> bool:
+    """Whether it draws by the code of one of torch's own classes."""
+    return all(getattr(type(distribution), name).__module__.startswith("torch.") for name in ("sample", "rsample"))
+
+
+def is_moved_count(distribution: Distribution) -> bool:
+    """Whether it is a transformed discrete distribution, such as 1 + Poisson."""
+    return isinstance(distribution, td.TransformedDistribution) and support_of(distribution.base_dist).is_discrete
+
+
 def support_of(distribution: Distribution) -> Constraint:
-    """Where the draws lie. Of a shifted or scaled distribution, torch names the whole line."""
+    """Where the draws lie. Torch names the whole line for a shifted or scaled one, and one may not say at all."""
     if isinstance(distribution, td.Independent):
         return constraints.independent(support_of(distribution.base_dist), distribution.reinterpreted_batch_ndims)
     if isinstance(distribution, td.MixtureSameFamily):
         return _hull(support_of(distribution.component_distribution))
     if type(distribution).support is td.TransformedDistribution.support:  # a subclass that names its own is right
         return _image(distribution)
-    return distribution.support  # type: ignore[return-value]
+    if isinstance(distribution, td.GeneralizedPareto) and (distribution.concentration >= 0).all():
+        return constraints.greater_than_eq(distribution.loc)  # torch names an interval up to infinity
+    try:
+        support = distribution.support
+    except NotImplementedError:
+        support = None
+    return support or constraints.independent(constraints.real, len(distribution.event_shape))
 
 
 def ends_of(support: Constraint) -> tuple[Any, Any]:
@@ -62,27 +114,34 @@ def ends_of(support: Constraint) -> tuple[Any, Any]:
 
 def log_density(distribution: Distribution, value: Tensor) -> Tensor:
     """The log density or chance of `value` in float32, which is minus infinity where it is impossible."""
-    return OWN_FORMULAS.get(type(distribution), _in_float64)(distribution, value)
+    if value.dtype == torch.float64:  # digits that the distribution lacks would set a value beside an end of it
+        value = value.to(dtype_of(distribution))
+    return OWN_FORMULAS.get(type(distribution), _in_float64)(distribution, value).float()
 
 
-def log_tail(distribution: Distribution, end: Tensor, side: Any) -> Tensor:
+def log_tail(distribution: Any, end: Tensor, side: Any) -> Tensor:
     """The log of the mass at or below `end` if `side` is 1, and at or above it if -1."""
-    if isinstance(distribution, td.Normal):
+    if inherits(distribution, td.Normal, *LAW):
         return log_normal_cdf(side * (end - distribution.loc) / distribution.scale)
-    if isinstance(distribution, td.Exponential):
+    if inherits(distribution, td.Exponential, *LAW):
         beyond = -distribution.rate * end.clamp_min(0)
         return beyond if side < 0 else (-beyond.expm1()).log().clamp_min(_LEAST_LOG_MASS)
-    if isinstance(distribution, td.MixtureSameFamily):
+    if inherits(distribution, td.MixtureSameFamily, *LAW):
         each = log_tail(distribution.component_distribution, end[..., None], side)
         return (each + distribution.mixture_distribution.logits).logsumexp(-1)
-    if isinstance(distribution, td.LogNormal | td.Weibull):
+    if any(inherits(distribution, family, *LAW) for family in (td.LogNormal, td.Weibull)):
         for transform in reversed(distribution.transforms):
             end = transform.inv(end.clamp_min(1e-37))
         return log_tail(distribution.base_dist, end, side)
+    if is_moved_count(distribution) and inherits(distribution, td.TransformedDistribution, *LAW):
+        side = side * math.prod(int(torch.as_tensor(each.sign).flatten()[0]) for each in distribution.transforms)
+        return log_tail(distribution.base_dist, _count_behind(distribution, end), side)
+    if not is_about_own_draws(distribution, "cdf"):
+        raise NotImplementedError(f"{type(distribution).__name__} has its own draws, and no cdf of its own")
+    end = end.ceil() - 1 if side < 0 and support_of(distribution).is_discrete else end
     if type(distribution).cdf is Distribution.cdf:
-        end = end.ceil() - 1 if side < 0 and distribution.support.is_discrete else end  # type: ignore[union-attr]
         return by_scipy("logcdf" if side > 0 else "logsf", distribution, end).clamp_min(_LEAST_LOG_MASS)
-    below = on_device(distribution, end.device, torch.float64).cdf(end.double())
+    below = _precisely("cdf", distribution, end)
     return (below if side > 0 else 1 - below).clamp_min(math.exp(_LEAST_LOG_MASS)).log().float()
 
 
@@ -97,7 +156,7 @@ def by_scipy(method: str, distribution: Distribution, value: Tensor) -> Tensor:
     """SciPy's `method`, such as "ppf", of the same distribution at `value`; `NotImplementedError` if it has none."""
     from scipy import stats
 
-    match distribution:
+    match distribution if draws_as_torch_does(distribution) else None:
         case td.Poisson(rate=rate):
             family, arguments = stats.poisson, [rate]
         case td.Binomial(total_count=count, probs=chance):
@@ -115,7 +174,19 @@ def by_scipy(method: str, distribution: Distribution, value: Tensor) -> Tensor:
         case _:
             raise NotImplementedError(f"{type(distribution).__name__} has no distribution function")
     arrays = [each.double().numpy(force=True) for each in (value, *arguments)]
-    return torch.as_tensor(getattr(family, method)(*arrays), dtype=torch.float32, device=value.device)
+    return torch.as_tensor(getattr(family, method)(*arrays), dtype=dtype_of(distribution), device=value.device)
+
+
+class _Lattice(Constraint):
+    """Separate values from `lower_bound` to `upper_bound`, which need not be whole."""
+
+    is_discrete = True
+
+    def __init__(self, lower_bound: Tensor, upper_bound: Tensor) -> None:
+        self.lower_bound, self.upper_bound = lower_bound, upper_bound
+
+    def check(self, value: Tensor) -> Tensor:
+        return (self.lower_bound <= value) & (value <= self.upper_bound)
 
 
 def _hull(support: Constraint) -> Constraint:
@@ -126,7 +197,8 @@ def _hull(support: Constraint) -> Constraint:
     axis = -1 - support.event_dim
     low = low.amin(axis) if torch.is_tensor(low) and low.dim() > support.event_dim else low
     high = high.amax(axis) if torch.is_tensor(high) and high.dim() > support.event_dim else high
-    hull = constraints.integer_interval(low, high) if support.is_discrete else _between(low, high)
+    discrete = _Lattice if isinstance(support, _Lattice) else constraints.integer_interval
+    hull = discrete(low, high) if support.is_discrete else _between(low, high)
     return constraints.independent(hull, support.event_dim) if support.event_dim else hull
 
 
@@ -135,10 +207,14 @@ def _image(distribution: Any) -> Constraint:
     inner, transforms = support_of(distribution.base_dist), distribution.transforms
     if inner is constraints.simplex or not all(each.bijective and not each.domain.event_dim for each in transforms):
         return distribution.support
-    ends = [end if torch.is_tensor(end) else torch.tensor(float(end), device="cpu") for end in ends_of(inner)]
+    ends = [
+        end if torch.is_tensor(end) else torch.tensor(end, dtype=dtype_of(distribution), device="cpu")
+        for end in ends_of(inner)
+    ]
     for transform in transforms:
         ends = [transform(end) for end in ends]
-    support = _between(torch.minimum(*ends), torch.maximum(*ends))
+    low, high = torch.minimum(*ends), torch.maximum(*ends)
+    support = _Lattice(low, high) if inner.is_discrete else _between(low, high)
     return constraints.independent(support, len(distribution.event_shape)) if distribution.event_shape else support
 
 
@@ -151,11 +227,34 @@ def _between(low: Any, high: Any) -> Constraint:
     return constraints.less_than(high) if above else constraints.real
 
 
-def _in_float64(distribution: Distribution, value: Tensor) -> Tensor:
+def _in_float64(distribution: Any, value: Tensor) -> Tensor:
     """Torch's formulas take differences of terms that grow with the counts, and float32 loses them above 1e4."""
-    possible = support_of(distribution).check(value)
-    log_prob = on_device(distribution, value.device, torch.float64).log_prob(value.double()).float()
-    return log_prob.where(possible, -math.inf)
+    if is_moved_count(distribution) and inherits(distribution, td.TransformedDistribution, "log_prob"):
+        return log_density(distribution.base_dist, _count_behind(distribution, value))
+    log_prob = _precisely("log_prob", distribution, value).float()
+    if is_about_own_draws(distribution, "support"):
+        return log_prob.where(support_of(distribution).check(value), -math.inf)
+    return log_prob.masked_fill(log_prob.isnan(), -math.inf)  # its draws may lie outside the support that it inherits
+
+
+def _precisely(method: str, distribution: Distribution, value: Tensor) -> Tensor:
+    """The distribution's own `method` in float64, or in float32 if that is all that it was written for."""
+
+    def in_type(dtype: torch.dtype) -> Tensor:
+        with default_dtype(dtype):
+            return getattr(on_device(distribution, value.device, dtype), method)(value.to(dtype))
+
+    try:
+        return in_type(torch.float64)
+    except RuntimeError:
+        return in_type(torch.float32)
+
+
+def _count_behind(distribution: Any, value: Tensor) -> Tensor:
+    """The base's value that the transforms of a moved count take to `value`. Its chance has no Jacobian."""
+    for transform in reversed(distribution.transforms):
+        value = transform.inv(value)
+    return value.round().where((value - value.round()).abs() < _NEAR_WHOLE, value)
 
 
 def _normal(normal: td.Normal, value: Tensor) -> Tensor:

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions import (
@@ -14,14 +15,32 @@ from torch.distributions import (
     Independent,
     MultivariateNormal,
     Normal,
+    TransformedDistribution,
     constraints,
 )
 
-from bed_envs.support.densities import OWN_FORMULAS, by_scipy, ends_of, log_density, log_tail, on_device, support_of
+from bed_envs.support.densities import (
+    LAW,
+    OWN_FORMULAS,
+    by_scipy,
+    draws_as_torch_does,
+    dtype_of,
+    ends_of,
+    inherits,
+    is_about_own_draws,
+    is_moved_count,
+    log_density,
+    log_tail,
+    on_device,
+    support_of,
+)
+from bed_envs.support.dtypes import default_dtype
 from bed_envs.support.errors import BedError
 from bed_envs.support.seeding import integers
 
 _REACH = 8  # deviations, and as many units again, beyond which a count's tail is not listed
+_ROUNDING_STEPS = 4  # of a floating type, by which a reading may miss an end and still be at it
+_FLOAT32 = torch.finfo(torch.float32)
 
 
 class Censored(Distribution):
@@ -39,7 +58,7 @@ class Censored(Distribution):
         if base.event_shape:
             raise BedError("Censored takes a distribution of one number. For several: Independent(Censored(...), 1).")
         if torch.is_tensor(ordered):
-            base = base.expand(torch.broadcast_shapes(base.batch_shape, ordered.shape))
+            base = expanded(base, torch.broadcast_shapes(base.batch_shape, ordered.shape))
         self.base, self.low, self.high, self.has_rsample = base, low, high, base.has_rsample
         super().__init__(base.batch_shape, validate_args=False)
 
@@ -50,11 +69,11 @@ class Censored(Distribution):
 
     def expand(self, batch_shape: Any, _instance: Any = None) -> "Censored":
         """The same over a larger batch."""
-        return Censored(self.base.expand(batch_shape), self.low, self.high)
+        return Censored(expanded(self.base, torch.Size(batch_shape)), self.low, self.high)
 
     def clip(self, value: Tensor) -> Tensor:
         """What the instrument reads."""
-        return value.float().clamp(min=self.low).clamp(max=self.high)
+        return value.to(dtype_of(self)).clamp(min=self.low).clamp(max=self.high)
 
     def sample(self, sample_shape: Any = ()) -> Tensor:
         """Clipped draws of the base."""
@@ -71,18 +90,64 @@ class Censored(Distribution):
     def log_prob(self, value: Tensor) -> Tensor:
         """The base's log density inside, and the log of the mass beyond at an end."""
         log_prob = log_density(self.base, value)
-        at_low, at_high = value == self.low, value == self.high
+        at_low, at_high = _is_at(value, self.low), _is_at(value, self.high)
         ends = [(at_low, 1), (at_high, -1)]
-        if isinstance(self.base, Normal):  # by symmetry, both tails take one pass
+        if inherits(self.base, Normal, *LAW):  # by symmetry, both tails take one pass
             ends = [(at_low | at_high, 1 - 2.0 * at_high)]
         for clipped, side in ends:
             if clipped.any():
                 log_prob = torch.where(clipped, log_tail(self.base, value, side), log_prob)
-        outside = (value < self.low) | (value > self.high)
+        outside = ((value < self.low) & ~at_low) | ((value > self.high) & ~at_high)
         return log_prob.masked_fill(outside, -math.inf) if outside.any() else log_prob
 
 
-OWN_FORMULAS[Censored] = Censored.log_prob
+class _Repeated(Distribution):
+    """Independent copies of `base` over a larger batch, for a distribution that has no `expand` of its own."""
+
+    arg_constraints: ClassVar[dict[str, Any]] = {}
+
+    def __init__(self, base: Distribution, batch_shape: torch.Size) -> None:
+        self.base = base
+        super().__init__(batch_shape, base.event_shape, validate_args=False)
+
+    @property
+    def support(self) -> constraints.Constraint:
+        return support_of(self.base)
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        """Each place of the batch takes its value from a draw of the base that no place like it takes."""
+        shape, own = torch.Size(sample_shape) + self.batch_shape, self.base.batch_shape
+        draws = self.base.sample(torch.Size([shape.numel() // own.numel()]))
+        places = torch.arange(own.numel(), device=draws.device).view(own).expand(shape)
+        by_place = draws.reshape(len(draws), own.numel(), -1).transpose(0, 1).flatten(0, 1)
+        return by_place[places.flatten().argsort(stable=True).argsort()].reshape(shape + self.event_shape)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        log_prob = log_density(self.base, value)
+        return log_prob.expand(torch.broadcast_shapes(log_prob.shape, self.batch_shape))
+
+    def cdf(self, value: Tensor) -> Tensor:
+        return log_tail(self.base, value, 1).exp()
+
+
+OWN_FORMULAS.update({Censored: Censored.log_prob, _Repeated: _Repeated.log_prob})
+
+
+def expanded(distribution: Distribution, batch_shape: torch.Size) -> Distribution:
+    """The same over a larger batch. Torch's `expand` refuses a subclass, or drops what that has added."""
+    if distribution.batch_shape == batch_shape:
+        return distribution
+    if "expand" in vars(type(distribution)) or type(distribution).__init__.__module__.startswith("torch."):
+        with suppress(NotImplementedError):
+            return distribution.expand(batch_shape)
+    return _Repeated(distribution, batch_shape)
+
+
+def draw(distribution: Distribution, device: torch.device) -> Tensor:
+    """One draw by the distribution's own `sample`, from torch's global generator."""
+    dtype = dtype_of(distribution)
+    with default_dtype(dtype):
+        return on_device(distribution, device, dtype).sample().to(dtype)
 
 
 @contextmanager
@@ -109,6 +174,8 @@ def validation(enabled: bool) -> Iterator[None]:
 
 def listed(distribution: Distribution, most: int = 64) -> Tensor | None:
     """The values `(Z, *event)` that any of a batch may take, if they are at most `most` but for a negligible tail."""
+    if not is_about_own_draws(distribution, "support") and support_of(distribution) is not constraints.boolean:
+        return None
     if isinstance(distribution, Independent):
         each, count = listed(distribution.base_dist, most), distribution.event_shape.numel()
         if each is None or each.dim() > 1 or len(each) ** count > most:
@@ -119,7 +186,7 @@ def listed(distribution: Distribution, most: int = 64) -> Tensor | None:
             return None
         each = _counts(distribution.base, most, distribution.high)
         return None if each is None else distribution.clip(each).unique()
-    if distribution.support is constraints.one_hot:
+    if support_of(distribution) is constraints.one_hot:
         return distribution.enumerate_support(expand=False).flatten(1).float()
     return _counts(distribution, most, math.inf)
 
@@ -127,13 +194,15 @@ def listed(distribution: Distribution, most: int = 64) -> Tensor | None:
 def _counts(distribution: Distribution, most: int, cap: float) -> Tensor | None:
     """The whole numbers `(Z,)` that a distribution may give, as far as `cap`."""
     support = support_of(distribution)
-    if distribution.event_shape or not support.is_discrete:
+    if distribution.event_shape or not support.is_discrete or _has_moved_counts(distribution):
         return None
     low, high = ends_of(support)
     low, high = (
         float(low.amin() if torch.is_tensor(low) else low),
         float(high.amax() if torch.is_tensor(high) else high),
     )
+    if high > most and not is_about_own_draws(distribution, "mean", "variance"):
+        return None
     try:
         centre = distribution.mean
         reach = float((centre + _REACH * (distribution.stddev + 1)).amax()) if high > most else high
@@ -143,18 +212,26 @@ def _counts(distribution: Distribution, most: int, cap: float) -> Tensor | None:
     return torch.arange(low, math.floor(high) + 1, device=centre.device).float() if high - low < most else None
 
 
+def _has_moved_counts(distribution: Distribution) -> bool:
+    return is_moved_count(getattr(distribution, "component_distribution", distribution))
+
+
 def quantile(distribution: Distribution, level: Tensor, thorough: bool = True) -> Tensor:
     """The values at uniform `level (..., *event)`; `NotImplementedError` if they can't be told.
 
     Unless `thorough`, it doesn't ask SciPy, which takes some microseconds for each.
     """
+    if not is_about_own_draws(distribution, "icdf"):
+        raise NotImplementedError(f"{type(distribution).__name__} has its own draws, and no icdf of its own")
+    if not (draws_as_torch_does(distribution) or type(distribution) is Censored):
+        return distribution.icdf(level)
     if isinstance(distribution, Independent):
         return quantile(distribution.base_dist, level, thorough)
     if isinstance(distribution, Censored):
         return distribution.clip(quantile(distribution.base, level, thorough))
     if isinstance(distribution, MultivariateNormal):
         return distribution.loc + (distribution.scale_tril * torch.special.ndtri(level)[..., None, :]).sum(-1)
-    if distribution.support is constraints.boolean:
+    if support_of(distribution) is constraints.boolean:
         return (level > log_density(distribution, torch.zeros_like(level)).exp()).to(level.dtype)
     if isinstance(distribution, Categorical):
         return (level[..., None] > distribution.probs.cumsum(-1)[..., :-1]).sum(-1).to(level.dtype)
@@ -162,12 +239,42 @@ def quantile(distribution: Distribution, level: Tensor, thorough: bool = True) -
         counts = counts.view(-1, *[1] * max(len(distribution.batch_shape), level.dim()))
         passed = level > log_density(distribution, counts).exp().cumsum(0)
         return passed.sum(0).minimum(distribution.total_count).to(level.dtype)
+    if isinstance(distribution, TransformedDistribution) and not draws_as_torch_does(distribution.base_dist):
+        raise NotImplementedError(f"{type(distribution.base_dist).__name__} has its own draws")
     try:
-        return distribution.icdf(level)
+        values = distribution.icdf(level)
     except NotImplementedError:
         if not thorough:
             raise
-        return by_scipy("ppf", distribution, level)
+        values = by_scipy("ppf", distribution, level)
+    return _inside(values, support_of(distribution))
+
+
+def _inside(values: Tensor, support: constraints.Constraint) -> Tensor:
+    """`values`, off the ends of a continuous support, where rounding may put them and the density may be infinite.
+
+    They stay off 0 and 1 in float32 too, in which an observation shows them.
+    """
+    if support.is_discrete:
+        return values
+    low, high = ends_of(support)
+    if torch.is_tensor(low) or math.isfinite(low):
+        low = torch.as_tensor(low).to(values)
+        values = values.maximum(low.nextafter(low.new_tensor(math.inf)).where(low != 0, _FLOAT32.tiny))
+    if torch.is_tensor(high) or math.isfinite(high):
+        high = torch.as_tensor(high).to(values)
+        values = values.minimum(high.nextafter(high.new_tensor(-math.inf)).where(high != 1, 1 - _FLOAT32.eps / 2))
+    return values
+
+
+def _is_at(value: Tensor, end: Any) -> Tensor:
+    """Where a reading is at an end. One that the likelihood works out may differ from it by rounding."""
+    if not torch.is_tensor(end):
+        return value == end if value.dtype != torch.float64 else (value == end) | (value == float(np.float32(end)))
+    if not end.is_floating_point():
+        return value == end
+    slack = _ROUNDING_STEPS * torch.finfo(end.dtype).eps * end.abs().nan_to_num(posinf=0.0)
+    return ((value - end).abs() <= slack) | (value == end.float())  # an observation shows it in float32
 
 
 def log_prob_of_jumps(distribution: Distribution, value: Tensor) -> Tensor:
@@ -187,7 +294,7 @@ def log_prob_of_jumps(distribution: Distribution, value: Tensor) -> Tensor:
 def sample_at(distribution: Distribution, level: Tensor) -> Tensor:
     """Draws that share their noise: the quantiles at `level (..., *event)` if they are quick, and else seeded draws."""
     try:
-        return quantile(distribution, level.clamp(1e-6, 1 - 1e-6), thorough=False).float()
+        return quantile(distribution, level.clamp(1e-6, 1 - 1e-6), thorough=False).to(dtype_of(distribution))
     except NotImplementedError:
         with seeded(int(level.flatten()[0] * 2**24), level.device):
-            return on_device(distribution, level.device).sample().float()
+            return draw(distribution, level.device)

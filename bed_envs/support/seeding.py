@@ -16,12 +16,12 @@ def stream(seed: int, purpose: str, *indices: int, device: torch.device | str = 
 
 def normal(rng: torch.Generator, *shape: int) -> torch.Tensor:
     """Standard normal draws on the generator's device."""
-    return torch.randn(shape, generator=rng, device=rng.device)
+    return torch.randn(shape, generator=rng, dtype=torch.float32, device=rng.device)
 
 
 def uniform(rng: torch.Generator, *shape: int, low: float = 0.0, high: float = 1.0) -> torch.Tensor:
     """Uniform draws on the generator's device."""
-    draws = torch.rand(shape, generator=rng, device=rng.device)
+    draws = torch.rand(shape, generator=rng, dtype=torch.float32, device=rng.device)
     return draws if (low, high) == (0, 1) else low + (high - low) * draws
 
 

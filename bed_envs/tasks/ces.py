@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Dirichlet, Normal, Uniform
 
+from bed_envs.core.functions import Precision
 from bed_envs.core.state import State, Truth
 from bed_envs.support.distributions import Censored
 from bed_envs.support.figures import COLOURS
@@ -47,6 +48,8 @@ class CES(ModelTask):
 
     The decision is the logs of the parameters, under squared error. `utility="information"` is the classic objective.
     """
+
+    precision = Precision.SINGLE
 
     def __init__(self, utility: str = "decision", horizon: int = 10, n_particles: int = 1000) -> None:
         one = torch.ones((), device="cpu")

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Bernoulli, HalfNormal, Normal
 
+from bed_envs.core.functions import Precision
 from bed_envs.core.state import State, Truth
 from bed_envs.support.figures import COLOURS
 from bed_envs.support.seeding import normal, uniform
@@ -44,6 +45,8 @@ class Discounting(ModelTask):
 
     The decision is (ln k, ln alpha), under squared error. `utility="information"` gives the classic objective.
     """
+
+    precision = Precision.SINGLE
 
     def __init__(self, utility: str = "decision", horizon: int = 20, n_particles: int = 1000) -> None:
         one = torch.ones((), device="cpu")

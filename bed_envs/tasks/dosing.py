@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Normal
 
+from bed_envs.core.functions import Precision
 from bed_envs.core.state import State, Truth
 from bed_envs.support.errors import check_choice
 from bed_envs.support.figures import COLOURS
@@ -40,6 +41,8 @@ class Dosing(ModelTask):
     The dose should reach a `target`: a "peak" of 15 mg/L, a "trough" of 2 mg/L at 24 hours, or an "exposure" of
     200 mg h/L. It earns minus its squared log error. `utility="information"` gives the classic objective.
     """
+
+    precision = Precision.SINGLE
 
     def __init__(
         self, utility: str = "decision", target: str = "peak", horizon: int = 10, n_particles: int = 1000

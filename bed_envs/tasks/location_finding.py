@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Normal
 
+from bed_envs.core.functions import Precision
 from bed_envs.core.state import State, Truth
 from bed_envs.support.figures import COLOURS
 from bed_envs.support.seeding import normal, uniform
@@ -30,6 +31,8 @@ class LocationFinding(ModelTask):
 
     The decision is both positions. `utility="information"` gives the classic objective.
     """
+
+    precision = Precision.SINGLE
 
     def __init__(self, utility: str = "decision", horizon: int = 30, n_particles: int = 1000) -> None:
         super().__init__(

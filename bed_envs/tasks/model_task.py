@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from bed_envs.core.functions import Precision, checked, differences_along, name_of, precision_of
 from bed_envs.core.layout import Layout
-from bed_envs.core.model import Draws, Likelihood, Model, Run, checked, chunk_size, name_of
+from bed_envs.core.model import Draws, Likelihood, Model, Run, chunk_size
 from bed_envs.core.parts import Values
 from bed_envs.core.prior import MAX_STATES, Prior
 from bed_envs.core.scenarios import true_values
@@ -19,18 +20,29 @@ from bed_envs.core.state import Belief, Problem, State, Truth, take
 from bed_envs.core.task import Task
 from bed_envs.core.vocabulary import Vocabulary
 from bed_envs.predictors.enumeration import Enumeration
+from bed_envs.predictors.hazards import Stakes
 from bed_envs.predictors.particles import MAX_PARTICLES, Particles
 from bed_envs.predictors.untrained import Untrained
 from bed_envs.support.errors import BedError, check_choice, check_flag, check_int
 from bed_envs.support.figures import COLOURS
+from bed_envs.support.numbers import written
 from bed_envs.support.seeding import integers, sobol, stream, uniform
 from bed_envs.tasks.model_terms import Decisions, Designs, unknowns_of
-from bed_envs.utilities.parameters import Choice, Estimate, Information, Labelled, ParameterUtility, distinct
+from bed_envs.utilities.parameters import (
+    Choice,
+    Estimate,
+    Information,
+    Labelled,
+    ParameterUtility,
+    distinct,
+    weights_in,
+)
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 MAX_RUNS = 200_000
+_NEGLIGIBLE_COST = 1e-5  # an error; money keeps its cents
 
 
 class History(NamedTuple):
@@ -45,7 +57,8 @@ class ModelTask(Task):
     """Learn about a mechanistic model's parameters, in order to decide.
 
     The functions get tensors with leading axes that broadcast, so they index from the end, as in `design[..., 0]`.
-    The predictor is exact if the prior is finite, and otherwise a particle posterior.
+    The predictor is exact if the prior is finite, and otherwise a particle posterior. Each function gets float32 if
+    that changes none of its values, and else float64, unless a subclass states one `precision` for all.
 
     Args:
         prior: a torch distribution, continuous or discrete; a dict of independent ones; or a table of draws, as a
@@ -67,6 +80,7 @@ class ModelTask(Task):
     """
 
     utility: ParameterUtility
+    precision: Precision | None = None
 
     def __init__(
         self,
@@ -90,9 +104,12 @@ class ModelTask(Task):
         if (likelihood is None) == (simulate is None):
             raise BedError("Give either a likelihood, or simulate= for a model that can only be run.")
         self.designs, self.cost, self.rule, self.loss = Designs.of(bounds, candidates), cost, allowed, harm
-        self.candidates, box, rng = self.designs.candidates, self.designs.bounds, stream(0, "trial")
+        self.decisions = None if decisions is None else Decisions.of(decisions)
+        self.candidates, rng = self.designs.candidates, stream(0, "trial")
         states = max(check_int("n_particles", n_particles, 16, MAX_PARTICLES), MAX_STATES)
-        model = Model(Prior(prior, check_flag("exchangeable", exchangeable), states), likelihood, box, simulate)
+        prior = Prior(prior, check_flag("exchangeable", exchangeable), states)
+        model = Model(prior, likelihood, self.designs.space, simulate, fixed_precision=self.precision)
+        box = model.bounds
         tried = self.candidates if box is None else (2.4 * sobol(1024, len(box)).float() - 1.2).clamp(-1, 1)
         self._trial_designs = tried[integers(rng, len(tried), 7, 13)]
         self.model = model.measured(self._trial_designs, rng)
@@ -108,16 +125,18 @@ class ModelTask(Task):
         )
         self._runs = horizon if self.layout.repeats or box is not None else 1
         check_int("candidates x horizon, with repeats,", len(self.candidates) * self._runs, 0, MAX_RUNS)
+        self._precisions = self._needed_precisions()
+        self.utility = self._utility(utility, estimate)
         if simulate is not None:
             self.predictor = Untrained(self)
+        elif model.prior.atoms is None:
+            self.predictor = Particles(self.model, n_particles, stakes=self._stakes())
         else:
-            self.predictor = (
-                Particles(self.model, n_particles) if model.prior.atoms is None else Enumeration(self.model)
-            )
-        self.decisions = None if decisions is None else Decisions.of(decisions)
-        self.utility = self._utility(utility, estimate)
+            self.predictor = Enumeration(self.model)
         self.identity = {"utility": "information" if utility == "information" else "decision"}
-        cheapest, row = self.cost_of(tried[None])[0].min(0)
+        costs = self.cost_of(tried[None])[0]
+        cheapest, row = costs.min(0)
+        self.row_costs = costs if box is None and costs.dtype == torch.float64 else None
         self.cheapest, self.cheapest_design = float(cheapest), tried[row]
         self._try_out(rng)
 
@@ -140,6 +159,7 @@ class ModelTask(Task):
         state = State.start(
             self.candidates.to(rng.device).expand(size, -1, -1), self.layout.horizon, result_shape=shape
         )
+        state = state.keeping_digits() if self.model.precision is Precision.DOUBLE else state
         parameters = prior.flatten(prior.values(points))
         return Problem(state, Truth.of(points[:, :0], points, parameters=parameters, repeats=noise))
 
@@ -161,6 +181,9 @@ class ModelTask(Task):
 
     def parameters(self, truth: Truth) -> Values:
         """The true parameters `(B, ...)` by name, in the user's units. A prior with no names has one, "theta"."""
+        is_double = Precision.DOUBLE in (self.model.precision, *self._precisions.values())
+        if is_double or (isinstance(self.utility, Labelled) and self.utility.dtype == torch.float64):
+            return self.model.true_values(truth.parameters)
         return self.model.prior.unflatten(truth.parameters)
 
     def observe(self, state: State, truth: Truth, action: Tensor) -> State:
@@ -184,9 +207,10 @@ class ModelTask(Task):
             return super().allowed(state, designs)
         if not state.history_mask.all():
             state = state.packed(int(state.history_mask.sum(1).amax()))
-        mask = state.history_mask
-        history = History(self.model.design(state.history_x) * mask[..., None], state.history_y, mask)
-        return checked(self.rule, designs.shape[:2], history, self.model.design(designs), spread=True) > 0
+        (x, y), mask = state.exact_history(), state.history_mask
+        dtype = self.model.dtype(x, self._precisions["allowed"])
+        history = History(self.model.design(x, dtype) * mask[..., None], y, mask)
+        return checked(self.rule, dtype, designs.shape[:2], history, self.model.design(designs, dtype), spread=True) > 0
 
     def harms(self, points: Tensor, designs: Tensor) -> Tensor:
         """What running each of `designs (B, P, D)` loses under each of `points (B or 1, S, P)`, `(B, P, S)`."""
@@ -200,14 +224,16 @@ class ModelTask(Task):
         """The mean `(B, P)` of the harms under the belief."""
         draws = self._draws(state, belief)
         parts = designs.split(chunk_size(draws.weights.numel(), designs.device), 1)
-        return torch.cat([(self.harms(draws.points, part) * draws.weights[:, None]).sum(2) for part in parts], 1)
+        weights = weights_in(self.model.dtype(designs, self._precisions["harm"]), draws)
+        return torch.cat([(self.harms(draws.points, part) * weights[:, None]).sum(2) for part in parts], 1)
 
     def vocabulary(self) -> Vocabulary:
         """The designs, decisions and parameters as the user gave them."""
         return Vocabulary(
             design=self.designs.names,
             rows=self.designs.rows,
-            bounds=self.designs.bounds,
+            bounds=self.model.bounds,
+            exact=self.model.precision is not Precision.SINGLE,
             decision=self._decision_of,
             unknowns=lambda state, belief: unknowns_of(self.model.prior, self._draws(state, belief)),
         )
@@ -216,9 +242,12 @@ class ModelTask(Task):
         """The costs `(B, P)` of `designs (B, P, D)`."""
         if self.cost is None:
             return super().cost_of(designs)
-        costs = checked(self.cost, designs.shape[:2], self.model.design(designs))
+        dtype = self.model.dtype(designs, self._precisions["cost"])
+        costs = checked(self.cost, dtype, designs.shape[:2], self.model.design(designs, dtype))
         if (costs < 0).any():
-            raise BedError(f"{name_of(self.cost)} returned {float(costs.amin()):g}. A cost must be at least 0.")
+            raise BedError(
+                f"{name_of(self.cost)} returned {written(float(costs.amin()), 6)}. A cost must be at least 0."
+            )
         return costs
 
     def random_designs(self, size: int, rng: torch.Generator) -> Tensor:
@@ -258,6 +287,19 @@ class ModelTask(Task):
             raise BedError('utility="information" needs a likelihood. With simulate=, give estimate= or decisions=.')
         return Information(self.model) if utility == "information" else self.decision(estimate)
 
+    def _stakes(self) -> Stakes:
+        """What the particles must not miss: the utility's labels, and the harms of some designs."""
+        harms = None if self.loss is None else self._some_harms
+        if isinstance(self.utility, Labelled):
+            return Stakes(self.utility.labels, self.utility.picks, harms)
+        return Stakes(harms=harms)
+
+    def _some_harms(self, points: Tensor) -> Tensor:
+        """The harms `(B, S, 13)` of some of the trial designs under `points (B, S, P)`."""
+        designs = self._trial_designs.flatten(0, 1).unique(dim=0)
+        spaced = designs[torch.linspace(0, len(designs) - 1, 13, device="cpu").long()].to(points.device)
+        return self.harms(points, spaced.expand(len(points), -1, -1)).mT
+
     def _draws(self, state: State, belief: Belief | None) -> Draws:
         """The belief if it has draws of the parameters, and else the task's own."""
         draws = belief if isinstance(belief, Draws) else self.predictor(state, state.history_x[:, :0])
@@ -270,7 +312,29 @@ class ModelTask(Task):
         if self.loss is None:
             return designs.new_zeros(()).expand(shape)
         parameters = self.model.prior.in_form({name: value[:, None] for name, value in values.items()})
-        return checked(self.loss, shape, parameters, self.model.design(designs)[:, :, None], spread=True)
+        dtype = self.model.dtype(designs, self._precisions["harm"])
+        return checked(self.loss, dtype, shape, parameters, self.model.design(designs, dtype)[:, :, None], spread=True)
+
+    def _needed_precisions(self) -> dict[str, Precision]:
+        """Of the cost, the harm and the rule. A rule reads the results, so it needs at least what they do."""
+        found = dict.fromkeys(("cost", "harm", "allowed"), self.precision or Precision.SINGLE)
+        if self.precision:
+            return found
+        model, rng, is_needed = self.model, stream(0, "precision"), self.model.space.needs_float64
+        x, prior = self._trial_designs, model.prior
+        designs, points = model.design(x, torch.float64), prior.sample(len(x) * 11, rng).view(len(x), 1, 11, -1)
+        if self.cost is not None:
+            found["cost"] = precision_of(self.cost, [designs], lambda _: _NEGLIGIBLE_COST, is_needed)
+        if self.loss is not None:
+            arguments = prior.constrain(points), designs[:, :, None]
+            found["harm"] = precision_of(self.loss, arguments, differences_along(1, 2), is_needed)
+        if self.rule is not None:
+            y = model.sample(points[:, 0, 0], x[:, :3], rng)
+            history = History(designs[:, :3], y, torch.ones_like(x[:, :3, 0], dtype=torch.bool))
+            found["allowed"] = precision_of(self.rule, [history, designs], lambda _: _NEGLIGIBLE_COST, is_needed)
+            if found["allowed"] is Precision.EITHER and model.precision is Precision.DOUBLE:
+                found["allowed"] = Precision.DOUBLE
+        return found
 
     def _decision_of(self, decision: Tensor) -> Any:
         """One decision as the user knows it: one of `decisions`, or the estimate."""

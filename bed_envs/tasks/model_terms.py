@@ -1,6 +1,6 @@
 """A `ModelTask`'s designs, decisions and parameters as its user gave them, beside the tensors that stand for them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,11 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bed_envs.core.designs import Box, Pool
+from bed_envs.core.layout import MAX_CELLS, MAX_POOL
 from bed_envs.core.model import Draws
 from bed_envs.core.prior import Prior, is_frame
-from bed_envs.core.vocabulary import Unknowns
+from bed_envs.core.vocabulary import Unknowns, column_names
 from bed_envs.support.errors import BedError, check_int
-from bed_envs.support.numbers import numbers_of
+from bed_envs.support.numbers import as_typed, in_order, named_columns, numbers_of
 from bed_envs.tasks.box import check_bounds
 
 MAX_DECISIONS = 10_000
@@ -20,11 +22,10 @@ MAX_DECISIONS = 10_000
 
 @dataclass(frozen=True, eq=False)
 class Designs:
-    """A box with its `bounds (D, 2)`, or a pool with its `rows` as Python numbers."""
+    """A box, or a pool with its `rows` as Python numbers."""
 
     names: list[str]  # of the columns, if they have any
-    candidates: Tensor  # (N, D), with no rows in a box
-    bounds: Tensor | None = None
+    space: Box | Pool
     rows: list[Any] | None = None
 
     @classmethod
@@ -33,13 +34,36 @@ class Designs:
         if (bounds is None) == (candidates is None):
             raise BedError("Give either bounds, for a box of designs, or candidates, for a pool.")
         if candidates is None:
-            named = isinstance(bounds, Mapping)
-            box = check_bounds(list(bounds.values()) if named else bounds, None)
-            return cls(list(map(str, bounds)) if named else [], torch.empty(0, len(box), device="cpu"), bounds=box)
-        pool = _rows_of("candidates", candidates).float()
-        pool, rows = pool.view(len(pool), -1), _as_given(candidates)
-        names = list(map(str, candidates)) if is_frame(candidates) else []
-        return cls(names, pool, rows=np.reshape(rows, -1).tolist() if pool.shape[1] == 1 else rows)
+            pairs = _pairs_by_name(bounds)
+            return cls(list(pairs or ()), Box(_box_of(bounds if pairs is None else list(pairs.values()))))
+        names, given = _table_of("candidates", candidates)
+        given = given.reshape(len(given), -1)
+        check_int("n_candidates", len(given), 1, MAX_POOL)
+        check_int("candidates x design columns", given.numel(), 1, MAX_CELLS)
+        return cls(names, Pool(as_typed(given)), _as_python(given.squeeze(1)))
+
+    @property
+    def candidates(self) -> Tensor:
+        """`(N, D)` as a state holds them, with no rows in a box."""
+        if isinstance(self.space, Pool):
+            return self.space.candidates
+        return torch.empty(0, len(self.space.bounds), dtype=torch.float32, device="cpu")
+
+    @property
+    def columns(self) -> list[str]:
+        """The columns' names, or else "design", or "design_1" and so on."""
+        return column_names(self.names, "design", self.candidates.shape[1])
+
+    def read(self, designs: Any) -> Tensor:
+        """A user's `designs` as `(N, D)` in float64. Columns that have names are found by them."""
+        columns, dim = named_columns(designs), len(self.columns)
+        if columns is not None and (self.names or set(columns) & set(self.columns)):
+            designs = dict(zip(self.columns, in_order("designs", columns, self.columns), strict=True))
+        given = as_typed(_table_of("designs", designs)[1])
+        given = given[:, None] if given.dim() == 1 and dim == 1 else given
+        if given.dim() != 2 or given.shape[1] != dim:
+            raise BedError(f"designs must have shape (N, {dim}), not {tuple(given.shape)}.")
+        return given
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,16 +76,18 @@ class Decisions:
     @classmethod
     def of(cls, decisions: Any) -> "Decisions":
         """From numbers, rows of them, or names, which stand for 0 to K - 1."""
-        if isinstance(decisions, list | tuple) and all(isinstance(each, str) for each in decisions):
-            options, given = torch.arange(len(decisions), device="cpu"), list(decisions)
-        else:
-            options, given = _rows_of("decisions", decisions), _as_given(decisions)
+        is_listed = isinstance(decisions, Sized) and not isinstance(decisions, str | Mapping)
+        if is_listed and getattr(decisions, "ndim", 1):
+            check_int("the number of decisions", len(decisions), 2, MAX_DECISIONS)  # before anything is copied
+            if not is_frame(decisions) and all(isinstance(each, str) for each in decisions):
+                return cls(torch.arange(len(decisions), device="cpu"), list(map(str, decisions)))
+        options = _table_of("decisions", decisions)[1]
         check_int("the number of decisions", len(options), 2, MAX_DECISIONS)
-        return cls(options, given)
+        return cls(as_typed(options) if options.is_floating_point() else options, _as_python(options))
 
     def own(self, decision: Tensor) -> Any:
         """The user's value for one of the options."""
-        matches = (self.options == decision.cpu()).view(len(self.options), -1).all(1)
+        matches = (self.options.to(decision.dtype) == decision.cpu()).reshape(len(self.options), -1).all(1)
         return self.given[int(matches.byte().argmax())]
 
 
@@ -75,17 +101,38 @@ def unknowns_of(prior: Prior, draws: Draws) -> Unknowns:
     return Unknowns(names, torch.cat(rows), draws.weights)
 
 
-def _rows_of(name: str, values: Any) -> Tensor:
-    """A user's array of one or two axes."""
-    array = numbers_of(name, values)
+def _pairs_by_name(bounds: Any) -> dict[str, Any] | None:
+    """Bounds that have names. A DataFrame has a column for each, or else the columns `low` and `high`."""
+    if is_frame(bounds) and set(bounds.columns) == {"low", "high"}:
+        bounds = bounds[["low", "high"]].T
+    pairs = None if isinstance(bounds, list | tuple) else named_columns(bounds)
+    return pairs and {name: pair.tolist() if hasattr(pair, "keys") else pair for name, pair in pairs.items()}
+
+
+def _box_of(pairs: Any) -> Tensor:
+    box = check_bounds(pairs, None)
+    return as_typed(torch.as_tensor(pairs)) if getattr(pairs, "dtype", None) in (torch.float32, np.float32) else box
+
+
+def _table_of(what: str, values: Any) -> tuple[list[str], Tensor]:
+    """The names of the columns, if they have any, and a user's array of one or two axes."""
+    columns = named_columns(values)
+    array = numbers_of(what, values) if columns is None else _side_by_side(what, columns)
     if array.dim() not in (1, 2) or not array.numel():
         raise BedError(
-            f"{name} must be a list of finite numbers, or of equally long rows of them, not {values!r:.200}."
+            f"{what} must be a list of finite numbers, or of equally long rows of them, not {values!r:.200}."
         )
-    return array
+    return list(columns or ()), array
 
 
-def _as_given(values: Any) -> list[Any]:
-    """The rows of an array as Python numbers. A float32 comes back as the short decimal that it was made from."""
-    array = values.numpy(force=True) if torch.is_tensor(values) else np.asarray(values)
-    return (array.astype(str).astype(float) if array.dtype == np.float32 else array).tolist()
+def _side_by_side(what: str, columns: Mapping[str, Any]) -> Tensor:
+    """Named columns as `(N, D)`. One number for each name is one row."""
+    each = [torch.atleast_1d(numbers_of(f"The column {name!r} of {what}", cells)) for name, cells in columns.items()]
+    if len({column.shape for column in each}) != 1:
+        raise BedError(f"{what} needs columns of one length, not of {[len(column) for column in each]}.")
+    is_whole = not any(column.is_floating_point() for column in each)
+    return torch.stack(each if is_whole else [as_typed(column) for column in each], 1)
+
+
+def _as_python(array: Tensor) -> list[Any]:
+    return (as_typed(array) if array.is_floating_point() else array).tolist()

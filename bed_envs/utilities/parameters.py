@@ -3,16 +3,23 @@
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
-from bed_envs.core.model import Draws, Model, checked, chunk_size, moments
+from bed_envs.core.designs import needs_float64
+from bed_envs.core.functions import Precision, checked, differences_along, precision_of
+from bed_envs.core.model import Draws, Model, chunk_size, moments
 from bed_envs.core.parts import Values
 from bed_envs.core.protocols import Predictor
 from bed_envs.core.state import Belief, State, Truth
 from bed_envs.core.utility import Utility
 from bed_envs.support.errors import BedError
+from bed_envs.support.seeding import stream
+
+_TRIAL_DRAWS = 64  # on which a function is tried in both floating types
 
 
 @dataclass(frozen=True)
@@ -54,7 +61,7 @@ class ParameterUtility(Utility):
 
     def true_values(self, truth: Truth) -> Values:
         """The true parameters as one draw, `(B, 1, ...)`. A fixed truth may lie where no point does."""
-        return self.model.prior.unflatten(truth.parameters[:, None])
+        return self.model.true_values(truth.parameters[:, None])
 
 
 class Labelled(ParameterUtility):
@@ -64,6 +71,18 @@ class Labelled(ParameterUtility):
     """
 
     picks: ClassVar[bool]  # the labels are the payoffs of the decisions, and else quantities to estimate
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        """The labels' type: float64 if float32 would blur their differences, as under a large common benefit."""
+        prior = self.model.prior
+        if self.model.fixed_precision:
+            return self.model.fixed_precision.dtype()
+        return self.needed_precision(prior.values(prior.sample(_TRIAL_DRAWS, stream(0, "precision"))[None])).dtype()
+
+    def needed_precision(self, values: Values) -> Precision:
+        """What the labels need, judged on the parameters `values (1, S, ...)`."""
+        return Precision.SINGLE
 
     @abstractmethod
     def labels_of(self, values: Values) -> Tensor:
@@ -107,6 +126,14 @@ def distinct(points: Tensor) -> Tensor:
     return points if points.stride(0) else points[:1]
 
 
+def weights_in(dtype: torch.dtype, draws: Draws) -> Tensor:
+    """The weights `(B, S)` in `dtype`. In float32 they sum to 1 + 1e-7, which would add 17 to a mean of 170 million."""
+    if dtype == torch.float32:
+        return draws.weights
+    weights = draws.weights.to(dtype)
+    return weights / weights.sum(1, keepdim=True)
+
+
 class Information(ParameterUtility):
     """The classic objective: KL(posterior || prior), whose expected rise is the expected information gain.
 
@@ -135,7 +162,7 @@ class Information(ParameterUtility):
         return self._log_likelihood(self.true_values(truth), state)[:, 0] - decision
 
     def _log_likelihood(self, values: Values, state: State) -> Tensor:
-        return self.model.log_likelihood_of(values, state.history_x, state.history_y, state.history_mask)
+        return self.model.log_likelihood_of(values, *state.exact_history(), state.history_mask)
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,7 +176,12 @@ class Estimate(Labelled):
     def labels_of(self, values: Values) -> Tensor:
         """The quantities `(B, S, M)`."""
         shape = next(iter(values.values())).shape[:2]
-        return checked(self.quantity, shape, self.model.prior.in_form(values), more_axes=True).reshape(*shape, -1)
+        parameters = self.model.prior.in_form(values)
+        return checked(self.quantity, self.dtype, shape, parameters, more_axes=True).reshape(*shape, -1)
+
+    def needed_precision(self, values: Values) -> Precision:
+        """By how the quantities differ between draws."""
+        return precision_of(self.quantity, [self.model.prior.in_form(values)], differences_along(1))
 
     def settle(self, mean: Tensor, var: Tensor) -> tuple[Tensor, Tensor]:
         """The posterior mean `(B, M)`, and minus the mean posterior variance."""
@@ -166,11 +198,24 @@ class Estimate(Labelled):
 
 @dataclass(frozen=True, eq=False)
 class Choice(Labelled):
-    """Choose one of `decisions (K, ...)`, and earn `payoff(decision, parameters)`."""
+    """Choose one of `options (K, ...)`, and earn `payoff(decision, parameters)`."""
 
     payoff: Callable[[Tensor, Any], Tensor]
-    decisions: Tensor
+    options: Tensor
     picks: ClassVar[bool] = True
+
+    @cached_property
+    def decisions(self) -> Tensor:
+        """The options as the payoff gets them."""
+        return self.options.to(self.dtype) if self.options.is_floating_point() else self.options
+
+    def needed_precision(self, values: Values) -> Precision:
+        """By how the payoffs differ between decisions, and between draws."""
+        options = self.options.reshape(len(self.options), -1)
+        is_needed = options.is_floating_point() and needs_float64(options)
+        return precision_of(
+            self.payoff, self._arguments(self.options[None], values), differences_along(1, 2), is_needed
+        )
 
     def labels_of(self, values: Values) -> Tensor:
         """Each decision's payoff, `(B, S, K)`."""
@@ -182,15 +227,20 @@ class Choice(Labelled):
         return self.decisions.to(mean.device)[best], value
 
     def choose(self, draws: Draws) -> tuple[Tensor, Tensor]:
-        """By the weighted mean payoffs, which are summed in pieces that fit the cache."""
-        points, weights, device = distinct(draws.points), draws.weights, draws.weights.device
+        """By the expected payoffs."""
+        expected = self.expected_payoffs(draws)
+        return self.settle(expected, expected)
+
+    def expected_payoffs(self, draws: Draws) -> Tensor:
+        """Each decision's weighted mean payoff `(B, K)`, summed in pieces that fit the cache."""
+        points, weights, device = distinct(draws.points), weights_in(self.dtype, draws), draws.weights.device
         width = chunk_size(len(self.decisions), device)  # draws at once
         height = len(weights) if len(points) == 1 else chunk_size(len(self.decisions) * points.shape[1], device)
         expected = weights.new_zeros(len(weights), 1, len(self.decisions))
         for total, theirs, shares in zip(*(each.split(height) for each in (expected, points, weights)), strict=True):
             for some, share in zip(theirs.split(width, 1), shares.split(width, 1), strict=True):
                 total += share[:, None] @ self.labels(some)
-        return self.settle(expected[:, 0], expected[:, 0])
+        return expected[:, 0]
 
     def realised(self, decision: Tensor, state: State, truth: Truth) -> Tensor:
         """The payoff under the true parameters."""
@@ -199,6 +249,8 @@ class Choice(Labelled):
     def _payoffs(self, options: Tensor, values: Values) -> Tensor:
         """`(B, K, S)` for `options (B or 1, K, ...)` and `values (B, S, ...)`."""
         first = next(iter(values.values()))
-        parameters = self.model.prior.in_form({name: value[:, None] for name, value in values.items()})
         shape = len(first), options.shape[1], first.shape[1]
-        return checked(self.payoff, shape, options.to(first.device)[:, :, None], parameters)
+        return checked(self.payoff, self.dtype, shape, *self._arguments(options.to(first.device), values))
+
+    def _arguments(self, options: Tensor, values: Values) -> tuple[Tensor, Any]:
+        return options[:, :, None], self.model.prior.in_form({name: value[:, None] for name, value in values.items()})

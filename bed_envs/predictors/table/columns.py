@@ -44,8 +44,10 @@ class Columns:
 
         # log(1 + t / knee) puts the median of the inner values in the middle. On a geometric grid it is log x.
         share, median = ((pool - low) / span)[..., numbers], torch.full_like(low, 0.5)
-        inner = share.where((share > 0) & (share < 1), math.nan)
-        median[..., numbers] = inner.nanmedian(1, keepdim=True).values.nan_to_num(0.5)
+        is_inner = (share > 0) & (share < 1)
+        middle = (is_inner.sum(1, keepdim=True) - 1).clamp_min(0) // 2
+        ordered = share.where(is_inner, math.inf).sort(1).values  # CUDA has no deterministic median along an axis
+        median[..., numbers] = ordered.gather(1, middle).nan_to_num(posinf=0.5)
         from_top = median > 1 - _CROWDED
         median = median.minimum(1 - median)
         knee = (median.square() / (1 - 2 * median)).where(median < _CROWDED, 0.0)

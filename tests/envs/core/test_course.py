@@ -71,14 +71,13 @@ def test_the_reward_is_charged_the_expected_harm_and_the_score_the_true_one():
     assert (info["harm"], info["net_utility"]) == pytest.approx((0.1, 0.9))
 
 
-def test_a_rule_that_allows_nothing_is_an_error_unless_the_study_can_stop():
+def test_a_rule_that_allows_nothing_ends_the_episode_and_is_an_error_only_at_its_start():
     with pytest.raises(BedError, match="no design for row 0"):
         make(Ladder, price=0.0, closes_after=0).reset(seed=0)
     env = make(Ladder, closes_after=1)
     env.reset(seed=0)
-    env.step(0)
-    with pytest.raises(BedError, match="no design for row 1"):
-        env.step(0)
+    obs, _, ended, *_ = env.step(0)
+    assert ended and obs["steps_left"] == 0
     assert len(env.history()[1]) == 1
     env = make(Ladder, price=0.0, closes_after=1)
     env.reset(seed=0)

@@ -169,8 +169,7 @@ def test_a_rule_binds_the_agent_and_not_the_record():
     live.tell(20, 0)
     assert live.ask() == 10
     live.tell(10, 1)
-    with pytest.raises(BedError, match=r"Row 2 .*allows no design"):
-        live.ask()
+    assert live.ask() is None
     live.correct(1, 0)
     assert live.ask() == 10
 
