@@ -40,8 +40,9 @@ def read_workbook(content: bytes, path: Path, sheet: str | None) -> dict[str, Gr
     try:
         looks = SUFFIXES[path.suffix.lower()](content)  # first, since it refuses what calamine would not fit in memory
         with CalamineWorkbook.from_filelike(io.BytesIO(content)) as book:
-            titles = _titles(book, sheet)
-            return {title: _grid(book.get_sheet_by_name(title), looks.get(title, Appearance())) for title in titles}
+            has_merges = path.suffix.lower() not in (".ods", ".xlsb")  # there, the appearance has them
+            sheets = (book.get_sheet_by_name(title, load_merged_cells=has_merges) for title in _titles(book, sheet))
+            return {each.name: _grid(each, looks.get(each.name, Appearance()), has_merges) for each in sheets}
     except BedError as error:
         raise BedError(f"{path}: {error}") from error
     except _DAMAGE as error:
@@ -59,7 +60,7 @@ def _titles(book: CalamineWorkbook, wanted: str | None) -> list[str]:
     return [wanted if wanted in alike else alike[0]]
 
 
-def _grid(sheet: CalamineSheet, look: Appearance) -> Grid:
+def _grid(sheet: CalamineSheet, look: Appearance, has_merges: bool) -> Grid:
     values = sheet.to_python(skip_empty_area=False)
     rows = [list(map(_text, row)) for row in values]
     spelled, shares = _percentages(values, look.percents)
@@ -68,7 +69,7 @@ def _grid(sheet: CalamineSheet, look: Appearance) -> Grid:
         rows[line] += [""] * (place + 1 - len(rows[line]))
         rows[line][place] = text
     spans = []
-    for (top, left), (bottom, right) in look.merges or sheet.merged_cell_ranges or []:
+    for (top, left), (bottom, right) in look.merges or (has_merges and sheet.merged_cell_ranges) or []:
         for line in range(top, min(bottom + 1, len(rows))):
             rows[line][left : left + 1] = rows[top][left : left + 1]
             spans += [((line, left), right)] * (right > left)
