@@ -1,5 +1,6 @@
 """A table of past cases: a row is a patient, one column the diagnosis, and each other column a test."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,14 +9,23 @@ import numpy as np
 import pandas as pd
 
 from bed_envs.data.encoding import Column
-from bed_envs.data.inputs import left_out
-from bed_envs.data.numerals import NO_VALUE, Field
-from bed_envs.data.tables import NOT_MEASURED, Names, Table
+from bed_envs.data.inputs import is_record_keeping, left_out
+from bed_envs.data.labels import NO_FINDING, labels_of, read_labels
+from bed_envs.data.measurements import holds_measurements, read_measurements, unit_of
+from bed_envs.data.numerals import PYTHON, Dialect
+from bed_envs.data.splitting import find_copies, split_cases, telling_gaps
+from bed_envs.data.tables import CellError, Names, Table, plain
+from bed_envs.data.words import NO, YES
 from bed_envs.support.errors import BedError
 from bed_envs.support.files import PathLike
 
 MAX_LEVELS = 32
-_NO_LABEL = NO_VALUE | {"?", "missing"}  # "none" and "-" are findings in a column of labels
+_FEW_PATIENTS = 10  # a column called "patient" or "case" with fewer values is a finding, such as "inpatient"
+_PERSON = "patient|pat|pt|subject|participant|person|case|animal"
+_PATIENT_NAME = re.compile(
+    rf"({_PERSON})[ _.-]?(id|no\.?|nr\.?|nbr|num|number|code|name|#)?|(.*[ _.-])?(id|mrn)|u?subjid|name"
+    r"|(hospital|nhs|record|medical record)[ _.-](no\.?|number)"
+)
 Source = PathLike | pd.DataFrame
 
 
@@ -24,14 +34,16 @@ class Test:
     """A column, and its results as scores: their ranks among the training cases, centred and scaled.
 
     `values (U,)` are the numbers that it has taken, or the places of its labels, and `scores (U,)` rise with them.
+    A result that is told as text is read in the `dialect`.
     """
 
     column: Column
     values: np.ndarray
     scores: np.ndarray
+    dialect: Dialect = PYTHON
 
     @classmethod
-    def ranking(cls, column: Column, results: np.ndarray) -> "Test":
+    def ranking(cls, column: Column, results: np.ndarray, dialect: Dialect) -> "Test":
         """The test whose training cases had these `results (n,)`."""
         known = np.append(results[~np.isnan(results)], range(len(column.levels)))
         values, counts = np.unique(known, return_counts=True)
@@ -39,7 +51,7 @@ class Test:
             raise BedError(f"No training case has a result in the column {column.name!r}. Ignore it.")
         ranks = (2 * counts.cumsum() - counts) / len(known) - 1
         deviation = np.sqrt(np.average(ranks**2, weights=counts))
-        return cls(column, values, ranks / max(deviation, 0.3))
+        return cls(column, values, ranks / max(deviation, 0.3), dialect)
 
     def score(self, results: np.ndarray) -> np.ndarray:
         """The scores `(n,)` of `results (n,)`, NaN where there is none."""
@@ -47,8 +59,18 @@ class Test:
 
     def measure(self, cell: object) -> float:
         """The score of one result as a user gave it."""
-        table = Table(pd.DataFrame({self.column.name: [cell], "": [0]}))
-        return float(self.score(_results(table, self.column))[0])
+        name, is_numeric = self.column.name, not self.column.levels
+        if is_numeric and plain(cell) in YES | NO and not np.isin(self.values, (0, 1)).all():
+            raise BedError(f"{cell!r} is not a number, as the results of {name!r} are.")
+        table = Table.of_cell(name, cell, self.dialect)
+        try:
+            results = _results(table, self.column)
+        except CellError as error:
+            raise BedError(f"in the result of {name!r}, {error.problem}") from error
+        is_bare = is_numeric and table.fields[name].values[0] == results[0] and not table.fields[name].unit
+        if is_bare and self.column.unit == "%" and 0 < results[0] <= 1 < self.values[0]:
+            raise BedError(f"{cell!r} may be a share or a percentage, and {name!r} is in %. Give it with a % sign.")
+        return float(self.score(results)[0])
 
 
 class Cases(NamedTuple):
@@ -59,81 +81,121 @@ class Cases(NamedTuple):
 
 
 class Archive(NamedTuple):
-    """The N tests, the K diagnoses, the cases of "train", "validation" and "test", and notes for the user."""
+    """What a table of past cases holds.
+
+    Attributes:
+        tests: the N tests.
+        classes: the K diagnoses.
+        splits: the cases of "train", "validation" and "test".
+        telling: `(N,)`, the tests whose mere absence tells of the diagnosis.
+        notes: for the user.
+    """
 
     tests: list[Test]
     classes: list[str]
     splits: dict[str, Cases]
+    telling: np.ndarray
     notes: list[str]
 
 
-def read_cases(
-    tables: Sequence[Table], outcome: str | int, priced: Sequence[str], ignore: Names, categorical: Names
-) -> Archive:
+def read_cases(tables: Sequence[Table], outcome: str | int, keep: Names, ignore: Names, categorical: Names) -> Archive:
     """Split each class of the first table: a fifth for validation, and a fifth for the test unless a second is."""
     table, label = tables[0], tables[0].find(outcome)
-    names = [name for name in table.fields if name not in [label, *table.select(ignore)]]
     labelled = table.select(categorical) + table.categorical
-    unused = left_out(table, names, [*table.select(priced), *labelled])
+    kept, ignored = table.select(keep) + table.select(categorical), table.select(ignore)
+    ids = [name for name in table.fields if name not in [label, *kept] and _names_patients(table, name)]
+    names = [name for name in table.fields if name not in [label, *ignored]]
+    unused = _no_tests(table, names, kept + [name for name in labelled if name not in ids], ids)
     columns = [_column(tables, name, name in labelled) for name in names if name not in unused]
     if not columns:
         raise BedError(" ".join(["The table has no test whose results vary.", *unused.values()]))
     classes = _column(tables, label, True)
     if len(classes.levels) < 2:
         raise BedError(f"The column {label!r} has the values {classes.levels}. A diagnosis needs at least two.")
+
     results = np.vstack([np.column_stack([_results(each, column) for column in columns]) for each in tables])
     diagnoses = np.concatenate([_results(each, classes) for each in tables])
-    usable = ~np.isnan(diagnoses) & ~np.isnan(results).all(1)
     notes = [*table.notes, *unused.values()]
-    if not usable.all():
-        notes.append(f"Left out {(~usable).sum()} rows that lack a diagnosis, or have no test's result.")
-    rows = _split(np.where(usable, diagnoses, np.nan), classes, len(table))
-    tests = [Test.ranking(column, each) for column, each in zip(columns, results[rows["train"]].T, strict=True)]
+    if (unusable := np.isnan(diagnoses) | np.isnan(results).all(1)).any():
+        notes.append(f"Left out {unusable.sum()} rows that lack a diagnosis, or have no test's result.")
+        diagnoses[unusable] = np.nan
+
+    patients = _patients(tables, ids)
+    once = ~_listed_again(results, diagnoses, patients, len(table))
+    if not once.all():
+        notes.append(f"Left out {(~once).sum()} rows that repeat another row's case, such as row {once.argmin()}.")
+    results, diagnoses = results[once], diagnoses[once]
+    rows = split_cases(diagnoses, classes.levels, patients[once], int(once[: len(table)].sum()))
+
+    dialects = [table.fields[column.name].dialect_of_new_cells for column in columns]
+    tests = list(map(Test.ranking, columns, results[rows["train"]].T, dialects))
     scores = np.column_stack([test.score(each) for test, each in zip(tests, results.T, strict=True)])
     splits = {name: Cases(scores[part], diagnoses[part].astype(np.int64)) for name, part in rows.items()}
-    return Archive(tests, classes.levels, splits, notes)
+    learned = np.append(rows["train"], rows["validation"])
+    return Archive(tests, classes.levels, splits, telling_gaps(results[learned], diagnoses[learned]), notes)
+
+
+def _no_tests(table: Table, names: Sequence[str], kept: Sequence[str], ids: Sequence[str]) -> dict[str, str]:
+    """The columns that are no tests, each with a note. Unlike a plan's input, a test may have gaps."""
+    evident = [name for name in names if name not in ids and _is_test(table, name)]
+    return left_out(table, names, [*kept, *evident], known_ids=ids)
+
+
+def _is_test(table: Table, name: str) -> bool:
+    """Whether a column has gaps and yet is plainly a test: it holds measurements, or a few findings that recur."""
+    field = table.fields[name]
+    written = field.text[~field.says(NO_FINDING)]
+    if is_record_keeping(name) or len(written) in (0, len(table)):
+        return False
+    return holds_measurements(table, name) or len(set(map(plain, written))) <= min(len(written) / 2, MAX_LEVELS)
+
+
+def _names_patients(table: Table, name: str) -> bool:
+    is_named = _PATIENT_NAME.fullmatch(plain(name)) or re.search(r"[a-z]I[Dd]$", name)
+    return bool(is_named) and table.fields[name].distinct >= _FEW_PATIENTS
 
 
 def _column(tables: Sequence[Table], name: str, categorical: bool) -> Column:
     """A column of numbers, or one with the labels that any of the tables has."""
+    if not categorical and holds_measurements(tables[0], name):
+        return Column(name, unit=unit_of(tables[0], name))
     fields = [table.fields[table.find(name)] for table in tables]
-    filled = ~fields[0].says(NOT_MEASURED)
-    if not categorical and np.isfinite(fields[0].values).sum() > filled.sum() / 2:
-        return Column(name, unit=fields[0].unit)
-    labels = np.concatenate([field.text[~field.says(_NO_LABEL)] for field in fields])
-    column = Column.fit(name, Field(labels, np.full(len(labels), np.nan)), True)
-    if len(column.levels) > MAX_LEVELS:
-        raise BedError(f"The column {name!r} has {len(column.levels):,} labels, above the limit of {MAX_LEVELS}.")
-    return column
+    labels = labels_of(np.concatenate([field.text[~field.says(NO_FINDING)] for field in fields]))
+    if len(labels) > MAX_LEVELS:
+        raise BedError(f"The column {name!r} has {len(labels):,} labels, above the limit of {MAX_LEVELS}.")
+    return Column(name, labels)
 
 
 def _results(table: Table, column: Column) -> np.ndarray:
     """A column's numbers `(n,)`, or the places of its labels; NaN where a case lacks one."""
     name = table.find(column.name)
-    if not column.levels:
-        return table.results(name).values
-    field = table.fields[name]
-    codes, lacking = column.codes(field), field.says(_NO_LABEL)
-    for row in np.flatnonzero((codes < 0) & ~lacking):
-        raise table.fault(row, name, f"{field.text[row]!r} is not among the known values, {column.levels}.")
-    return np.where(lacking, np.nan, codes)
+    return read_labels(table, name, column.levels) if column.levels else read_measurements(table, name, column.unit)
 
 
-def _split(diagnoses: np.ndarray, classes: Column, own: int) -> dict[str, np.ndarray]:
-    """Each split's rows. The first `own` rows are shuffled and shared out by class, and any others are the test."""
-    order = np.random.RandomState(0).permutation(own)
-    is_given = own < len(diagnoses)
-    part = np.full(len(diagnoses), "test", object)
-    for place, label in enumerate(classes.levels):
-        rows = order[diagnoses[order] == place]
-        if len(rows) < 3:
-            raise BedError(
-                f"The class {label!r} of {classes.name!r} has {len(rows)} cases, too few to split for training, "
-                "validation and testing. Each needs at least 3: add cases, or merge it with another class."
-            )
-        fifth = max(len(rows) // 5, 1)
-        part[rows[:fifth]] = "validation"
-        part[rows[fifth : None if is_given else -fifth]] = "train"
-    mixed = np.append(order, range(own, len(diagnoses))).astype(int)
-    mixed = mixed[~np.isnan(diagnoses[mixed])]
-    return {name: mixed[part[mixed] == name] for name in ("train", "validation", "test")}
+def _patients(tables: Sequence[Table], ids: Sequence[str]) -> np.ndarray:
+    """A number `(n,)` for each row of the tables in turn, which rows share if their patient's id is the same."""
+    first = tables[0]
+    by_person = [name for name in ids if re.match(f"{_PERSON}|mrn|u?subjid", plain(name))]
+    counts = {name: first.fields[name].distinct for name in by_person or ids}
+    name = (min if by_person else max)(counts, key=counts.__getitem__, default="")  # and not a visit's id, or a site's
+    keys: list[object] = []
+    for table in tables:
+        field = next((field for heading, field in table.fields.items() if name and plain(heading) == plain(name)), None)
+        counts_anew = field is not None and table is not first and field.counts_rows and field.values[0] <= 1
+        cells = [""] * len(table) if field is None or counts_anew else np.where(field.says(NO_FINDING), "", field.text)
+        keys += [cell or len(keys) + row for row, cell in enumerate(cells)]
+    return pd.factorize(np.array(keys, object))[0]
+
+
+def _listed_again(results: np.ndarray, diagnoses: np.ndarray, patients: np.ndarray, own: int) -> np.ndarray:
+    """Which rows `(n,)` repeat another. A case in both tables stays in the held-out one, after the first `own` rows."""
+    rows = np.roll(np.arange(len(diagnoses)), -own)
+    rows = rows[~np.isnan(diagnoses[rows])]
+    again = np.zeros(len(diagnoses), bool)
+    if not len(rows):
+        return again
+    again[rows] = pd.DataFrame(np.column_stack([results, diagnoses, patients])[rows]).duplicated()
+    rows = rows[~again[rows]]
+    again[rows] = find_copies(results[rows], diagnoses[rows])
+    again[:own] |= np.isin(patients[:own], patients[rows[rows >= own]])
+    return again

@@ -19,12 +19,16 @@ _COUNT_NAME = re.compile(  # of a column that is an id if it counts the rows, ho
     r"(.*[ _.-])?(n|nº|n°|№|seq|idx|test|batch|vial|tube|well|reaction|rxn|case|item|obs|point|step|round|iter"
     r"|iteration|cohort|versuch|essai)|.*(trial|number|num\.?|order|no\.?|nr\.?|#)"
 )
+_ROW_NAMES = re.compile(r"unnamed: 0|column 1|index|row")
 _NO_NAME = re.compile(r"(unnamed:|column) \d+")
 _REMARKS_NAME = re.compile(r"(.*[ _.-])?(notes?|comments?|remarks?)")
+_LOGBOOK_NAME = re.compile(r"(.*[ _.-])?(date|timestamp|operator)|((result|report|run|sample)[ _.-])?status")
 _RECORD_NAME = re.compile(r"(.*[ _.-])?(observations?|description|date|timestamp|operator|status)")
 
 
-def left_out(table: Table, names: Sequence[str], kept: Collection[str]) -> dict[str, str]:
+def left_out(
+    table: Table, names: Sequence[str], kept: Collection[str], known_ids: Collection[str] = ()
+) -> dict[str, str]:
     """Those of the columns `names` that are no inputs, each with a note. Only a constant can't be `kept`."""
     fields = {name: table.fields[name] for name in names if UNCOMPUTED not in table.fields[name].text}  # to be named
     constant = [name for name, field in fields.items() if field.distinct == 1]
@@ -43,6 +47,7 @@ def left_out(table: Table, names: Sequence[str], kept: Collection[str]) -> dict[
     ids = [name for name, field in free.items() if name not in reasons and _is_id(name, field)]
     if len(ids) + len(reasons) + len(constant) == len(names):  # the only varying input is not a label
         ids = [name for name in ids if np.isnan(fields[name].values).any() or has_id_name(name)]
+    ids += [name for name in free if name in known_ids]
     reasons = dict.fromkeys(ids, "looks like an id") | reasons
     notes = {name: f"{reason}, so it is not used. To use it, name it under keep" for name, reason in reasons.items()}
     notes |= dict.fromkeys(constant, "is the same in every row, so it is not used")
@@ -95,6 +100,12 @@ def has_record_name(name: str) -> bool:
     return has_id_name(name) or any(pattern.fullmatch(plain(name)) for pattern in (_REMARKS_NAME, _RECORD_NAME))
 
 
+def is_record_keeping(name: str) -> bool:
+    """Whether a column is called what can hold no measurement: remarks, dates, or nothing. "ER status" can."""
+    text = plain(name)
+    return any(pattern.fullmatch(text) for pattern in (_REMARKS_NAME, _NO_NAME, _LOGBOOK_NAME))
+
+
 def _is_whole(field: Field) -> bool:
     """Whether every cell is a whole number, and not merely too large for a float to have a fraction."""
     return bool((abs(field.values) < MAX_MAGNITUDE).all() and (field.values % 1 == 0).all())
@@ -103,6 +114,8 @@ def _is_whole(field: Field) -> bool:
 def _is_id(name: str, field: Field) -> bool:
     """Nearly all cells differ, and they are text, a count of the rows, or whole numbers under a name like "id"."""
     count, rows, values = field.distinct, len(field.text), field.values
+    if _ROW_NAMES.fullmatch(plain(name)) and count >= 8 and _is_whole(field) and np.ptp(values) < 1.1 * count:
+        return True  # the numbers of the rows start again where tables were joined
     if count < 0.9 * rows:
         return False
     if np.isnan(values).all() or (field.unit and not field.numeric):

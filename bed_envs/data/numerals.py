@@ -29,6 +29,27 @@ _NOT_PLAIN = re.compile(r"[^0-9.eE+-]")
 _NOT_DIGIT = re.compile(r"\D")
 _ADVICE = "Save the numbers with one decimal mark, and none for thousands."
 Fault = tuple[int, str]  # a row, and what is wrong there
+Doubt = tuple[str, str]  # a cell's text, and what is wrong with it
+
+
+class Dialect(NamedTuple):
+    """What a whole table tells of its decimal marks.
+
+    Attributes:
+        separator: the file's, "" for a workbook, and None if the cells are Python's own, whose points are decimal.
+        shown: the marks that some column shows to be decimal.
+    """
+
+    separator: str | None = None
+    shown: frozenset[str] = frozenset()
+
+    @property
+    def usual(self) -> frozenset[str]:
+        """The marks that are shown, or else the one that the separator implies."""
+        return self.shown or frozenset("," if self.separator == ";" else ".")
+
+
+PYTHON = Dialect()
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,22 +59,26 @@ class Field:
     Attributes:
         text: `(n,)` the cells, "" where blank. In a numeric column, numbers have a point and no thousands mark.
         values: `(n,)` NaN where a cell is not a number.
+        typed: `(n,)` the cells as they were typed.
         unit: what the numbers are written with, such as "%" or "equiv".
         fault: why the values can't be trusted. It matters only if the column is used as numbers.
         note: what the user should know in that case.
         as_text: the cells are as they were typed, at the user's wish.
         mark: the decimal mark that the file's cells show or imply, or "" if they have no mark.
         shares: a workbook shows the values as percentages.
+        dialect: its table's.
     """
 
     text: np.ndarray
     values: np.ndarray
+    typed: np.ndarray
     unit: str = ""
     fault: Fault | None = None
     note: str = ""
     as_text: bool = False
     mark: str = ""
     shares: bool = False
+    dialect: Dialect = PYTHON
 
     @property
     def percent(self) -> float | None:
@@ -83,8 +108,18 @@ class Field:
         """How many different cells there are."""
         return len(set(self.text))
 
+    @property
+    def counts_rows(self) -> bool:
+        """Whether the cells are whole numbers that go up by one."""
+        return not self.unit and bool((self.values % 1 == 0).all() and (np.diff(self.values) == 1).all())
 
-class _Numeral(NamedTuple):
+    @property
+    def dialect_of_new_cells(self) -> Dialect:
+        """How to read a cell that comes later: with decimal commas if the table has them, and else as Python's own."""
+        return self.dialect if self.dialect.usual == {","} else PYTHON
+
+
+class Numeral(NamedTuple):
     """A cell that holds a number, in parts."""
 
     currency: str
@@ -95,6 +130,7 @@ class _Numeral(NamedTuple):
 
     @property
     def unit(self) -> str:
+        """What stands before and after the number."""
         return self.currency + self.after.strip()
 
     def number(self, mark: str) -> str:
@@ -104,30 +140,45 @@ class _Numeral(NamedTuple):
         return ("" if self.sign in ("", "+") else "-") + digits + self.exponent
 
 
-def read_fields(
-    columns: Mapping[str, Sequence[str]], separator: str | None, as_text: Collection[str]
-) -> dict[str, Field]:
-    """Clean each column of a table. Those in `as_text` keep their text, and say nothing about the others' marks.
-
-    `separator` is the file's, "" for a workbook, and None if the cells are Python's own, whose points are decimal.
-    """
+def read_fields(columns: Mapping[str, Sequence[str]], dialect: Dialect, as_text: Collection[str]) -> dict[str, Field]:
+    """Clean each column of a table. Each adds its decimal mark to the `dialect`, but for those kept `as_text`."""
     ready = {name: _plain_field(cells) for name, cells in columns.items()}
     numerals = {name: _numerals(columns[name]) for name, field in ready.items() if field is None}
-    shown: set[str] = set()
+    shown = set(dialect.shown)
     for name in columns.keys() - as_text:
         if (field := ready[name]) is not None:
             shown |= {"."} if _shows_a_point(field) else set()
         elif len(numerals[name]) > len(set(columns[name]) - {""}) / 2 and len(marks := _marks(numerals[name])) == 1:
             shown |= marks
-    fields = {}
+    fields, dialect = {}, dialect._replace(shown=frozenset(shown))
     for name, cells in columns.items():
         field = ready[name]
-        if field is None or (separator is not None and not _shows_a_point(field)):
-            field = _field(cells, numerals.get(name) or _numerals(cells), separator, shown)
+        if field is None or (dialect.separator is not None and not _shows_a_point(field)):
+            field = _field(cells, numerals.get(name) or _numerals(cells), dialect)
         if name in as_text or not field.numeric:
-            field = replace(field, text=np.array(cells, object), as_text=name in as_text)
-        fields[name] = field
+            field = replace(field, text=field.typed, as_text=name in as_text)
+        fields[name] = replace(field, dialect=dialect)
     return fields
+
+
+def numeral_in(cell: str) -> Numeral | None:
+    """A cell's parts, if it starts with a well-formed number. Anything may come after that."""
+    numeral = Numeral(*match.groups("")) if (match := _CELL.fullmatch(cell)) else None
+    return numeral if numeral and _marks({cell: numeral}) else None
+
+
+def decimal_marks(numerals: Mapping[str, Numeral], dialect: Dialect) -> tuple[dict[str, str], Doubt | None]:
+    """Each cell's decimal mark, in a column that many hands may have typed; and a cell that is left in doubt.
+
+    So 4,5 may stand beside 4.5, as long as no cell such as 1,250 needs the column to have one mark.
+    """
+    if _marks(numerals):
+        mark, doubt, _ = _decimal_mark(numerals, dialect)
+        return dict.fromkeys(numerals, mark), doubt
+    for cell, numeral in numerals.items():
+        if _TWO_WAYS.fullmatch(numeral.digits):
+            return {}, _two_ways(cell)
+    return {cell: max(_marks({cell: numeral})) for cell, numeral in numerals.items()}, None
 
 
 def spelled(cell: str, mark: str, beyond_doubt: bool) -> str:
@@ -144,7 +195,8 @@ def _plain_field(cells: Sequence[str]) -> Field | None:
         with suppress(ValueError):
             filled = [cell or "nan" for cell in cells] if "" in cells else cells
             values = np.fromiter(map(float, filled), float, len(cells))
-            return Field(np.array(cells, object), values, mark="." * ("." in joined))
+            text = np.array(cells, object)
+            return Field(text, values, text, mark="." * ("." in joined))
     return None
 
 
@@ -152,13 +204,13 @@ def _shows_a_point(field: Field) -> bool:
     return any("." in cell and not _TWO_WAYS.fullmatch(cell.lstrip("+-")) for cell in field.text)
 
 
-def _numerals(cells: Sequence[str]) -> dict[str, _Numeral]:
+def _numerals(cells: Sequence[str]) -> dict[str, Numeral]:
     """The distinct cells that hold a number. A word after it must be a known unit, or else be the same throughout."""
     matches = {cell: _CELL.fullmatch(cell) for cell in dict.fromkeys(cells)}
-    found = {cell: _Numeral(*match.groups("")) for cell, match in matches.items() if match}
+    found = {cell: Numeral(*match.groups("")) for cell, match in matches.items() if match}
     one_word = len({numeral.unit.removesuffix("s") for numeral in found.values()}) == 1 and len(found) > 1
 
-    def is_amount(numeral: _Numeral) -> bool:
+    def is_amount(numeral: Numeral) -> bool:
         well_formed = any(pattern.fullmatch(numeral.digits) for pattern in _WELL_FORMED.values())
         named = one_word and re.fullmatch(r"\s+[^\W\d]\D*", numeral.after)
         return well_formed and bool(not numeral.after or named or UNIT.fullmatch(numeral.unit))
@@ -166,25 +218,26 @@ def _numerals(cells: Sequence[str]) -> dict[str, _Numeral]:
     return {cell: numeral for cell, numeral in found.items() if is_amount(numeral)}
 
 
-def _marks(numerals: Mapping[str, _Numeral]) -> set[str]:
+def _marks(numerals: Mapping[str, Numeral]) -> set[str]:
     """The decimal marks under which every number is well formed."""
     return {mark for mark in ".," if all(_WELL_FORMED[mark].fullmatch(each.digits) for each in numerals.values())}
 
 
-def _field(cells: Sequence[str], numerals: Mapping[str, _Numeral], separator: str | None, shown: set[str]) -> Field:
-    mark, mark_problem, note = _decimal_mark(numerals, separator, shown)
+def _field(cells: Sequence[str], numerals: Mapping[str, Numeral], dialect: Dialect) -> Field:
+    typed = np.array(cells, object)
+    mark, mark_problem, note = _decimal_mark(numerals, dialect)
     numbers = {cell: numeral.number(mark) for cell, numeral in numerals.items()}
     value_of = {cell: _infinity(cell) for cell in set(cells) - numbers.keys()}
     value_of |= {cell: float(number) for cell, number in numbers.items()}
     values = np.array([value_of[cell] for cell in cells], float)
     unit, unit_problem = _unit(numerals, value_of)
     if problem := mark_problem or unit_problem:
-        return Field(np.array(cells, object), values, unit, (list(cells).index(problem[0]), problem[1]))
+        return Field(typed, values, typed, unit, (list(cells).index(problem[0]), problem[1]))
     written = {cell: each.currency + numbers[cell] + each.after for cell, each in numerals.items()}
     notes = [note] * bool(note) + [f"is read as amounts in {unit}"] * bool(unit)
     text = np.array([written.get(cell, cell) for cell in cells], object)
     has_marks = any(re.search("[.,]", each.digits) for each in numerals.values())
-    return Field(text, values, unit, note=", and ".join(notes), mark=mark * has_marks)
+    return Field(text, values, typed, unit, note=", and ".join(notes), mark=mark * has_marks)
 
 
 def _infinity(cell: str) -> float:
@@ -194,14 +247,9 @@ def _infinity(cell: str) -> float:
     return -np.inf if cell.startswith("-") else np.inf
 
 
-def _decimal_mark(
-    numerals: Mapping[str, _Numeral], separator: str | None, shown: set[str]
-) -> tuple[str, tuple[str, str] | None, str]:
-    """A column's decimal mark; a cell that leaves it in doubt, and why; and a note if other columns had to settle it.
-
-    `shown` has the marks that some column of the table shows to be decimal.
-    """
-    marks = _marks(numerals)
+def _decimal_mark(numerals: Mapping[str, Numeral], dialect: Dialect) -> tuple[str, Doubt | None, str]:
+    """A column's decimal mark; a cell that leaves it in doubt; and a note if other columns had to settle it."""
+    marks, (separator, shown), usual = _marks(numerals), dialect, dialect.usual
     if not marks:
         cell = next(cell for cell, numeral in numerals.items() if "," in numeral.digits)
         return ".", (cell, f"{cell!r} has a comma where other cells have a point. {_ADVICE}"), ""
@@ -219,16 +267,19 @@ def _decimal_mark(
     if len(set(two_ways.values())) == 1:
         if used == "," and separator == "," and shown == {"."}:
             return ".", None, f"is read with commas for thousands, as in {cell!r}"
-        usual = shown or ({","} if separator == ";" else {"."})
         if len(marks) == 2 and used == "." and ("." in usual or separator is None):
             return ".", None, ""
         beside_whole_numbers = any(each.digits.isdecimal() and int(each.digits) >= 10 for each in numerals.values())
         if len(marks) == 2 and usual == {used} and not beside_whole_numbers:
             return ",", None, f"is read with decimal commas, as in {cell!r}"
-    return max(marks), (cell, f"the mark in {cell!r} may be decimal or for thousands. {_ADVICE}"), ""
+    return max(marks), _two_ways(cell), ""
 
 
-def _unit(numerals: Mapping[str, _Numeral], value_of: Mapping[str, float]) -> tuple[str, tuple[str, str] | None]:
+def _two_ways(cell: str) -> Doubt:
+    return cell, f"the mark in {cell!r} may be decimal or for thousands. {_ADVICE}"
+
+
+def _unit(numerals: Mapping[str, Numeral], value_of: Mapping[str, float]) -> tuple[str, Doubt | None]:
     """A column's unit, and a cell that disagrees with it. A bare number among many that have the unit takes it too."""
     with_unit = {cell: numeral.unit for cell, numeral in numerals.items() if numeral.unit}
     if not with_unit:

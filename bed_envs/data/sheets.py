@@ -1,6 +1,7 @@
 """Reading: from a file or a DataFrame to a header and rows of text."""
 
 import csv
+import fnmatch
 import gzip
 import io
 import zlib
@@ -22,6 +23,10 @@ MAX_BYTES = 200_000_000
 _HEADER_LINES = 50
 _BLOCK = 256  # rows that fit the cache
 Rows = Sequence[list[str]]
+
+
+class MissingHeader(BedError):
+    """No line of a file names a column that was asked for."""
 
 
 @dataclass(frozen=True)
@@ -109,10 +114,19 @@ def records(lines: Iterable[str], separator: str, strict: bool = True) -> Iterat
 
 
 def _merits(rows: Rows, names: Sequence[str]) -> list[tuple[bool, int]]:
-    """How like a header each of the first rows is: whether it has one of `names`, and then how many cells it fills."""
+    """How like a header each of the first rows is: whether it has one of `names`, and then how many cells it fills.
+
+    A name may be a pattern, such as "hit_*". R and pandas leave a header's first cell blank, above the rows' names.
+    """
     wanted = set(map(plain, names))
-    cells = [[plain(unguard_text(cell)) for cell in row if cell.strip()] for row in rows[:_HEADER_LINES] or [[]]]
-    return [(not wanted.isdisjoint(row), len(row)) for row in cells]
+    patterns = [name for name in wanted if "*" in name]
+    merits = []
+    for row in rows[:_HEADER_LINES] or [[]]:
+        cells = [plain(unguard_text(cell)) for cell in row if cell.strip()]
+        has_name = not wanted.isdisjoint(cells) or any(fnmatch.filter(cells, pattern) for pattern in patterns)
+        names_rows = has_name and len(cells) > 1 and not row[0].strip()
+        merits.append((has_name, len(cells) + names_rows))
+    return merits
 
 
 def _choose_sheet(path: Path, grids: dict[str, Grid], names: Sequence[str]) -> Grid:
@@ -133,7 +147,7 @@ def _below_header(path: Path, grid: Grid, anchors: Sequence[str | int], separato
     top = list(filled)[merits.index(max(merits))]
     header = [cell.strip() for cell in filled[top]]
     if names and not max(merits)[0]:
-        raise BedError(f"{path}: " + unknown("column", names[0], filter(None, header)))
+        raise MissingHeader(f"{path}: " + unknown("column", names[0], filter(None, header)))
     body = {line: row for line, row in filled.items() if line >= top + bool(names)}
     headed = [place for place, cell in enumerate(header) if cell]
     width = headed[-1] + 1

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -15,7 +15,7 @@ import pandas as pd
 from bed_envs.core.layout import MAX_MAGNITUDE
 from bed_envs.data.appearance.shown import UNCOMPUTED
 from bed_envs.data.margins import find_margins
-from bed_envs.data.numerals import read_fields
+from bed_envs.data.numerals import PYTHON, Dialect, read_fields
 from bed_envs.data.sheets import Origin, Sheet, check_size, read_sheet
 from bed_envs.data.sheets import plain as plain
 from bed_envs.data.words import NOT_MEASURED
@@ -24,6 +24,12 @@ from bed_envs.support.files import PathLike, unguard_text
 
 Names = str | int | Iterable[str | int]
 _INVISIBLE = re.compile(r"[\u200b\u200e\u200f\u2060\ufeff]")
+
+
+class CellError(BedError):
+    """A cell that can't be read. `problem` is the message without the cell's place."""
+
+    problem = ""
 
 
 class Results(NamedTuple):
@@ -37,12 +43,15 @@ class Results(NamedTuple):
 class Table:
     """A cleaned table. Rows count from 0. The columns in `as_text` keep their text even if it looks like numbers.
 
+    A row that starts with one of `labels` is data, even if it looks like a comment or a total.
+
     Attributes:
         fields: each column, by its name.
         lines: each row's line in its file, or None.
         index: each row's label in its DataFrame, or None if the labels only count the rows.
         categorical: the columns that a DataFrame gave the category dtype.
         metadata: the columns that the table itself marks as no inputs.
+        units: what a row of units below the header says of each column.
         notes: remarks on how it was read.
         shown_as_percent: the columns that a workbook shows as percentages, though they hold shares such as 0.08.
         origin: where it lies in its file, or None.
@@ -58,22 +67,24 @@ class Table:
         as_text: Names = (),
         notes: Iterable[str] = (),
         shown_as_percent: Iterable[str] = (),
+        labels: Collection[str] = (),
     ) -> None:
         check_size(len(frame), len(frame.columns), "The table")
         if frame.columns.empty:
             raise BedError("The table has no columns. Add a header, and one row for each candidate.")
         names, metadata = _header(frame.columns)
         cells = [_text(column) for _, column in frame.items()]
-        margins = find_margins(names, np.array(cells, object).T)
+        margins = find_margins(names, np.array(cells, object).T, labels)
         rows = [row for row in range(len(frame)) if row not in margins.rows]
         cells = [[column[row] for row in rows] for column in cells] if margins.rows else cells
         columns = dict(zip(names, cells, strict=True))
         saved_with = separator or (None if lines is None else "")
-        self.fields = read_fields(columns, saved_with, _select(names, as_text))
+        self.fields = read_fields(columns, Dialect(saved_with), _select(names, as_text))
         self._show_as_percent(shown_as_percent)
         self.lines = None if lines is None else [lines[row] for row in rows]
-        labels = frame.index[rows].tolist()
-        self.index = None if lines is not None or labels == list(range(len(rows))) else labels
+        index = frame.index[rows].tolist()
+        self.index = None if lines is not None or index == list(range(len(rows))) else index
+        self.labels, self.units = labels, margins.units
         self.separator, self.metadata = separator, metadata + margins.metadata
         self.categorical = [name for name, kind in zip(names, frame.dtypes, strict=True) if kind == "category"]
         self.notes = [*notes]
@@ -91,8 +102,9 @@ class Table:
         as_text: Names = (),
         allow_empty: bool = False,
         sheet: str | None = None,
+        labels: Collection[str] = (),
     ) -> "Table":
-        """Read a file or take a DataFrame. The header is the line that names one of `anchors`.
+        """Read a file or take a DataFrame. The header is the line that names one of `anchors`, which may be patterns.
 
         A whole number as the anchor means that the file has no header, and its columns are called 0, 1, and so on.
         `sheet` is the title of the one to read, in a workbook.
@@ -100,19 +112,27 @@ class Table:
         if sheet is not None and isinstance(source, Table | pd.DataFrame):
             raise BedError(f"The table is not a workbook's file, so it has no sheet {sheet!r}. Leave the sheet out.")
         if isinstance(source, pd.DataFrame):
-            source = cls(source, as_text=as_text)
+            source = cls(source, as_text=as_text, labels=labels)
         elif not isinstance(source, Table):
-            source = cls.of_sheet(read_sheet(source, anchors, sheet), as_text)
+            source = cls.of_sheet(read_sheet(source, anchors, sheet), as_text, labels)
         if not len(source) and not allow_empty:
             raise BedError("The table has no data rows. Add one row for each candidate.")
         return source
 
     @classmethod
-    def of_sheet(cls, sheet: Sheet, as_text: Names = ()) -> "Table":
+    def of_sheet(cls, sheet: Sheet, as_text: Names = (), labels: Collection[str] = ()) -> "Table":
         """Clean a table that was read from a file."""
-        table = cls(sheet.frame, sheet.lines, sheet.separator, as_text, sheet.notes)
+        table = cls(sheet.frame, sheet.lines, sheet.separator, as_text, sheet.notes, labels=labels)
         names, table.origin = list(table.fields), sheet.origin
         table._show_as_percent(names[place] for place in sheet.shown_as_percent)
+        return table
+
+    @classmethod
+    def of_cell(cls, column: str, cell: object, dialect: Dialect = PYTHON) -> "Table":
+        """One value that a user gave, to be read as a file's cell would be. Text is read in the `dialect`."""
+        table = cls(pd.DataFrame({column: [0]}))
+        cells = {column: _text(pd.Series([cell], dtype=object))}
+        table.fields = read_fields(cells, dialect if isinstance(cell, str) else PYTHON, ())
         return table
 
     def __len__(self) -> int:
@@ -135,13 +155,15 @@ class Table:
         """One row's cells by column."""
         return {name: field.text[row] for name, field in self.fields.items()}
 
-    def fault(self, row: int | np.integer, column: str, problem: str) -> BedError:
+    def fault(self, row: int | np.integer, column: str, problem: str) -> CellError:
         """An error that names a cell."""
         place = f" (line {self.lines[int(row)]})" if self.lines else ""
         place = f" (index {self.index[int(row)]!r})" if self.index else place
         if self.fields[column].text[row] == UNCOMPUTED:
             problem = "the formula has no stored value. Open the workbook in a spreadsheet program, and save it."
-        return BedError(f"Row {row}{place}, column {column!r}: {problem}")
+        error = CellError(f"Row {row}{place}, column {column!r}: {problem}")
+        error.problem = problem
+        return error
 
     def numbers(self, column: str) -> np.ndarray:
         """A column as floats `(n,)`, NaN where a cell is not a number. Doubtful marks or units are an error."""
@@ -157,7 +179,7 @@ class Table:
         """
         field, values = self.fields[column], self.numbers(column)
         words = [plain(word) for word in (failed if np.iterable(failed) and not isinstance(failed, str) else [failed])]
-        codes = read_fields({"": words}, None, ())[""].values  # a word may be a number, such as -999
+        codes = read_fields({"": words}, PYTHON, ())[""].values  # a word may be a number, such as -999
         has_failed = field.says(words) | np.isin(values, codes)
         unmeasured = field.says(NOT_MEASURED) & ~has_failed
         values[has_failed] = np.nan
@@ -194,7 +216,7 @@ class Table:
         as_text = [name for name, field in self.fields.items() if field.as_text]
         longer = copy(self)
         vars(longer).pop("cells", None)
-        longer.fields, longer.lines = read_fields(columns, None, as_text), None
+        longer.fields, longer.lines = read_fields(columns, PYTHON, as_text), None
         longer.index = self.index and self.index + [None] * len(records)
         longer._show_as_percent(self.shown_as_percent)
         return longer

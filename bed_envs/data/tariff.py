@@ -3,15 +3,43 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import pandas as pd
 import torch
 from torch import Tensor
 
-from bed_envs.core.layout import MAX_MAGNITUDE
 from bed_envs.core.state import Batch
-from bed_envs.data.tables import listed, plain
-from bed_envs.support.errors import BedError, check_number, unknown
+from bed_envs.data.tables import CellError, Table, listed, plain
+from bed_envs.support.errors import BedError, unknown
 
 Fees = Sequence[tuple[float, Sequence[str]]]  # each fee, and the tests of which the first to be run pays it
+
+
+def read_costs(costs: object) -> dict[str, float]:
+    """The prices of a user's dict or Series, by the names of their tests. None gives none."""
+    if not isinstance(costs, Mapping | pd.Series | None):
+        raise BedError(f'costs gives columns their prices, as in {{"TSH": 22.78}}, not {costs!r}.')
+    prices: dict[str, float] = {}
+    for name, cost in () if costs is None else costs.items():
+        if plain(name) in map(plain, prices):
+            raise BedError(f"costs names {name!r} twice. Give each test one price.")
+        prices[str(name)] = _money(f"The cost of {name!r} in costs", cost)
+    return prices
+
+
+def read_fees(fees: object) -> Fees:
+    """A user's pairs of a fee and its tests. None gives none."""
+    pairs = listed(fees)
+    if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
+        raise BedError(f'fees lists each fee with its tests, as in [(2.10, ["chol", "fbs"])], not {fees!r}.')
+    return [(_money(f"The fee of {names}", fee), listed(names)) for fee, names in pairs]
+
+
+def _money(what: str, given: object) -> float:
+    """An amount that is given as any kind of number, or as a cell such as "$22.78"."""
+    try:
+        return float(Table.of_cell("cost", given).costs("cost")[0])
+    except CellError as error:
+        raise BedError(f"{what}: {error.problem}") from error
 
 
 @dataclass(frozen=True)
@@ -24,12 +52,8 @@ class Tariff(Batch):
 
     @staticmethod
     def named(costs: Mapping[str, float], fees: Fees) -> list[str]:
-        """The tests that a user's `costs` and `fees` name. It refuses those of another form."""
-        if not isinstance(costs, Mapping):
-            raise BedError(f'costs gives columns their prices, as in {{"TSH": 22.78}}, not {costs!r}.')
-        if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in listed(fees)):
-            raise BedError(f'fees lists each fee with its tests, as in [(2.10, ["chol", "fbs"])], not {fees!r}.')
-        return [*costs, *(name for _, names in fees for name in listed(names))]
+        """The tests that `costs` and `fees` name."""
+        return [*costs, *(name for _, names in fees for name in names)]
 
     @classmethod
     def checked(cls, tests: Sequence[str], costs: Mapping[str, float], fees: Fees) -> "Tariff":
@@ -40,10 +64,10 @@ class Tariff(Batch):
                 raise BedError(f"A price is given for a column that is no test. {unknown('test', name, tests)}")
         tariff = cls(torch.ones(len(tests)), torch.zeros(len(fees)), torch.zeros(len(fees), len(tests)))
         for name, cost in costs.items():
-            tariff.own[place[plain(name)]] = check_number(f"The cost of {name!r}", cost, 0, MAX_MAGNITUDE)
+            tariff.own[place[plain(name)]] = cost
         for index, (fee, names) in enumerate(fees):
-            tariff.fees[index] = check_number(f"The fee of {names}", fee, 0, MAX_MAGNITUDE)
-            tariff.sharers[index, [place[plain(name)] for name in listed(names)]] = 1
+            tariff.fees[index] = fee
+            tariff.sharers[index, [place[plain(name)] for name in names]] = 1
         if len(tariff.free()) == len(tests):
             raise BedError("Every test costs 0, so all are known from the start. Give some a price.")
         return tariff

@@ -10,7 +10,7 @@ from sklearn.tree import DecisionTreeClassifier
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from bed_envs.predictors.profiles import Tables
+from bed_envs.predictors.profiles import Profiles, Tables
 from bed_envs.support.memory import LastCall
 from bed_envs.support.seeding import integers, normal, stream, uniform
 
@@ -20,20 +20,26 @@ _PROFILES_A_CLASS, _SMOOTHING = (1, 4, 12), (1.0, 5.0, 25.0, 125.0)
 _EM_STEPS, _SHARPENING_STEPS, _PATIENCE = 30, 400, 80
 
 
-def _contents(train: Cases, validation: Cases, labels: Sequence[np.ndarray | None]) -> list[Tensor]:
+def _contents(train: Cases, validation: Cases, labels: Sequence[np.ndarray | None], telling: Tensor) -> list[Tensor]:
     levels = torch.tensor([0 if each is None else len(each) for each in labels])
-    return [part.nan_to_num(1e9) for part in (*train, *validation, levels)]
+    return [part.nan_to_num(1e9) for part in (*train, *validation, levels, telling.long())]
 
 
 @partial(LastCall, key=_contents)  # a task is built again for each split, price and copy
-def fit_tables(train: Cases, validation: Cases, labels: Sequence[np.ndarray | None]) -> Tables:
+def fit_tables(train: Cases, validation: Cases, labels: Sequence[np.ndarray | None], telling: Tensor) -> Tables:
     """The model, of several sizes and smoothings, that best diagnoses the `validation` cases from some of their tests.
 
-    `labels` has the scores of each test's labels, or None for a test of numbers.
+    `labels` has the scores of each test's labels, or None for a test of numbers. The gaps of the `telling (N,)` tests
+    depend on the diagnosis. They are filled first, or the model would learn that any result at all is a sign.
     """
     (scores, diagnoses), classes = (part[:_MOST_CASES] for part in train), int(train[1].max()) + 1
     blank = _binned(scores.numpy(), diagnoses.numpy(), labels)
     bins, rng = blank.bins(scores), stream(0, "profiles")
+    if telling.any():
+        size = min(_PROFILES_A_CLASS[1], _MOST_PROFILES // classes)
+        filler = Profiles(_mixture(blank, bins, one_hot(diagnoses, classes), size, _SMOOTHING[1], rng))
+        bins = blank.bins(filler.complete(scores, diagnoses, rng)[0].where(telling, scores))
+        validation = filler.complete(*validation, rng)[0].where(telling, validation[0]), validation[1]
     drawn = integers(rng, len(validation[0]), 4096)
     check = _some_tests(blank.bins(validation[0][drawn]), rng), validation[1][drawn]
 

@@ -5,28 +5,34 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Mapping
+from copy import copy
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from bed_envs.core.layout import Layout, Price
 from bed_envs.core.state import Problem, State, Truth
 from bed_envs.core.task import Task
 from bed_envs.core.vocabulary import Unknowns, Vocabulary
 from bed_envs.data.cases import Archive, Source, read_cases
-from bed_envs.data.tables import Names, Table
-from bed_envs.data.tariff import Fees, Tariff
+from bed_envs.data.tables import Names, Table, listed
+from bed_envs.data.tariff import Fees, Tariff, read_costs, read_fees
 from bed_envs.predictors.profiles import Profiles
 from bed_envs.support.errors import BedError, check_choice
 from bed_envs.support.figures import COLOURS, literal
 from bed_envs.support.memory import LastCall
-from bed_envs.support.seeding import integers
+from bed_envs.support.seeding import integers, uniform
 from bed_envs.tasks import clinic
 from bed_envs.utilities import BestPayoff
 
 if TYPE_CHECKING:
+    import pandas as pd
     from matplotlib.axes import Axes
+
+_HIGHEST = 1e9  # above every score, and below the infinity that stands for a gap
 
 
 class Workup(Task):
@@ -39,12 +45,13 @@ class Workup(Task):
     """
 
     predictor: Profiles
+    _telling_on: LastCall[Tensor] | None = None  # which tests' gaps tell the diagnosis, if any do
 
     def __init__(
         self,
         data: Source | None = None,
         outcome: str | int | None = None,
-        costs: Mapping[str, float] | None = None,
+        costs: Mapping[str, float] | pd.Series | None = None,
         fees: Fees | None = None,
         price: Price = 0.001,
         horizon: int | None = None,
@@ -53,24 +60,29 @@ class Workup(Task):
         ignore: Names = (),
         categorical: Names = (),
         sheet: str | None = None,
+        keep: Names = (),
     ) -> None:
         check_choice("split", split, [None, "train", "validation", "test"])
         self.split = split
         self.splits: dict[str, tuple[Tensor, ...]] = {}
+        prices, shared = read_costs(costs), read_fees(fees)
         if data is None:
-            if outcome is not None or held_out is not None or ignore or categorical or sheet:
-                raise BedError("outcome, held_out, ignore, categorical and sheet describe a table. Give it as data=.")
+            if outcome is not None or held_out is not None or sheet or any(map(listed, (ignore, categorical, keep))):
+                raise BedError(
+                    "outcome, held_out, ignore, categorical, keep and sheet describe a table. Give it as data=."
+                )
             self.tests, self.classes = clinic.TESTS, clinic.DIAGNOSES
             self.predictor = Profiles(clinic.tables(), exact=True)
-            costs, fees = clinic.COSTS | dict(costs or {}), clinic.FEES if fees is None else fees
+            prices, shared = clinic.COSTS | prices, clinic.FEES if fees is None else shared
         elif outcome is None:
             raise BedError("Name the column of diagnoses with outcome=.")
         else:
             tables = [Table.read(data, [outcome], as_text=ignore, sheet=sheet)]
             tables += [] if held_out is None else [Table.read(held_out, [outcome], as_text=ignore)]
-            self._learn(read_cases(tables, outcome, Tariff.named(costs or {}, fees or ()), ignore, categorical))
+            kept = [*listed(keep), *Tariff.named(prices, shared)]
+            self._learn(read_cases(tables, outcome, kept, ignore, categorical))
         self.names = [test.column.name for test in self.tests]
-        self.tariff = Tariff.checked(self.names, costs or {}, fees or ())
+        self.tariff = Tariff.checked(self.names, prices, shared)
         self._tariff_on, self.free = LastCall(self.tariff.to), self.tariff.free()
         self.cheapest = self.tariff.least()
         self.layout = Layout(
@@ -81,34 +93,57 @@ class Workup(Task):
             horizon=min(len(self.tests) - len(self.free), 20) if horizon is None else horizon,
             price=price,
             has_costs=True,
-            shares_costs=bool(fees),
+            shares_costs=bool(shared),
             by_row=True,
         )
         self.utility = BestPayoff(len(self.classes), is_binary=True)
         self.identity = {"tests": self.names, "classes": self.classes}
 
     def _learn(self, archive: Archive) -> None:
-        from bed_envs.predictors.profile_fitting import fit_tables
-
-        self.tests, self.classes, splits, notes = archive
+        self.tests, self.classes, splits, telling, notes = archive
         for note in notes:
             warnings.warn(note, stacklevel=2)
         self.splits = {name: tuple(map(torch.from_numpy, cases)) for name, cases in splits.items()}
-        labels = [test.scores if test.column.levels else None for test in self.tests]
-        self.predictor = Profiles(fit_tables(self.splits["train"], self.splits["validation"], labels))
+        self._telling_on = LastCall(torch.from_numpy(telling).to) if telling.any() else None
+        self._has_gaps = bool(self.splits["train"][0].isnan().any())
+        self._ranked_on = LastCall(self.splits["train"][0].T.nan_to_num(torch.inf).sort(1).values.contiguous().to)
+        self.predictor = self._fitted(torch.from_numpy(telling))
         self.n_cases = len(splits[self.split or "test"].scores)
 
+    def _fitted(self, telling: Tensor) -> Profiles:
+        from bed_envs.predictors.profile_fitting import fit_tables
+
+        labels = [test.scores if test.column.levels else None for test in self.tests]
+        return Profiles(fit_tables(self.splits["train"], self.splits["validation"], labels, telling))
+
     def sample(self, size: int, rng: torch.Generator) -> Problem:
-        """Draw past cases. A test that one lacks can't be ordered."""
+        """Draw past cases. A test that one lacks can't be ordered, unless in training that would tell the diagnosis."""
         if not self.splits:
             return self.sample_training(size, rng, None)
-        return self._problems(*self._drawn(self.split or "train", size, rng))
+        scores, diagnoses = self._drawn(self.split or "train", size, rng)
+        if self._telling_on is not None and self.split in (None, "train"):
+            scores = self._filled(scores, diagnoses, rng).where(self._telling_on(rng.device), scores)
+        return self._problems(scores, diagnoses)
+
+    def stand_in(self) -> Task:
+        """The task that the fingerprint knows: the cases as the table has them, with all their gaps."""
+        return self if self._telling_on is None else self._as_recorded
+
+    @cached_property
+    def _as_recorded(self) -> Task:
+        recorded = copy(self)
+        recorded._telling_on = None
+        recorded.predictor = self._fitted(torch.zeros(len(self.tests), dtype=torch.bool))
+        vars(recorded).pop("sample", None)  # a range of prices binds the original's
+        return recorded
 
     def sample_training(self, size: int, rng: torch.Generator, pool: int | None) -> Problem:
         """Draw training cases, and from the model what they lack, so that no agent learns to read a gap."""
-        nobody = torch.full((size, len(self.tests)), torch.nan, device=rng.device), None
-        scores, diagnoses = self._drawn("train", size, rng) if self.splits else nobody
-        return self._problems(*self.predictor.complete(scores, diagnoses, rng))
+        if not self.splits:
+            nobody = torch.full((size, len(self.tests)), torch.nan, device=rng.device)
+            return self._problems(*self.predictor.complete(nobody, None, rng))
+        scores, diagnoses = self._drawn("train", size, rng)
+        return self._problems(self._filled(scores, diagnoses, rng), diagnoses)
 
     def cases(self, start: int, size: int, rng: torch.Generator) -> Problem:
         """The held-out cases in turn."""
@@ -171,6 +206,19 @@ class Workup(Task):
         scores, diagnoses = (part.to(rng.device) for part in self.splits[split])
         rows = integers(rng, len(scores), size)
         return scores[rows], diagnoses[rows]
+
+    def _filled(self, scores: Tensor, diagnoses: Tensor, rng: torch.Generator) -> Tensor:
+        """`scores (B, N)` with each gap drawn from the model, as a real training score that no agent can tell apart."""
+        typical, _ = self.predictor.complete(scores, diagnoses, rng)
+        if not self._has_gaps:
+            return typical
+        ranked, cuts = self._ranked_on(rng.device), self.predictor.on(rng.device).cuts
+        ends = torch.searchsorted(ranked, pad(cuts, (0, 1), value=torch.inf).clamp_max(_HIGHEST), right=True)
+        bins = torch.searchsorted(cuts.contiguous(), typical.T.contiguous())
+        first, last = pad(ends, (1, 0)).gather(1, bins), ends.gather(1, bins)
+        places = first + (uniform(rng, *bins.shape) * (last - first)).long()
+        real = ranked.gather(1, places.minimum(last - 1).clamp_min(0))
+        return real.T.where(scores.isnan() & (last > first).T, typical)
 
     def _problems(self, scores: Tensor, diagnoses: Tensor) -> Problem:
         layout, size, device = self.layout, len(scores), scores.device

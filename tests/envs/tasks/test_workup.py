@@ -165,3 +165,20 @@ def test_the_thyroid_test_set_is_played_whole(real_data):
     comparison = compare(gym.make("Workup-v0", **read_thyroid(real_data / "workup")), ["no-tests", "threshold"])
     assert comparison.values("no-tests")[:, -1].sum() == 3178 and comparison.settings["episodes"] == 3428
     assert comparison.values("threshold")[:, -1].mean() > 0.955
+
+
+def test_training_shows_neither_a_telling_gap_nor_which_results_were_made_up(patients):
+    frame = patients["data"][:200]
+    biopsy = pd.Series(np.random.default_rng(2).normal(size=200)).where(frame.diagnosis == "ill")
+    options = patients | {"data": frame.assign(biopsy=biopsy), "costs": pd.Series(patients["costs"])}
+    task, rng = gym.make("Workup-v0", **options).unwrapped.task, torch.Generator().manual_seed(0)
+    state, truth = task.sample(3000, rng)
+    assert state.action_mask[:, 4].all() and 0.7 < state.action_mask[:, 3].float().mean() < 0.9  # colour tells nothing
+    ill, well = ({*truth.outcomes[truth.values[:, place] == 1, 4].tolist()} for place in (0, 1))
+    assert well <= ill and len(well) > 30
+    live = Live(task, "edug", known={"sex": "f"})
+    before = live.posterior()["mean"].to_numpy()
+    live.tell("biopsy", 0.3)  # it is noise
+    assert live.posterior()["mean"].to_numpy() == pytest.approx(before, abs=0.15)
+    for state, truth in (task.cases(0, 30, rng), task.stand_in().sample(30, rng)):
+        assert torch.equal(state.action_mask[:, 4], truth.values[:, 0] == 1)

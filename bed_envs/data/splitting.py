@@ -1,0 +1,108 @@
+"""Splitting past cases for training, validation and testing, so that no patient is on two sides."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+from scipy.special import chdtrc, gammainc
+
+from bed_envs.support.errors import BedError
+
+SPLITS = ("train", "validation", "test")
+_RARE = 0.05  # a record that fewer of the other cases are expected to share is one patient's own
+_BY_CHANCE = 0.01  # what chance would give less often than this is not put down to it
+_FEW = 0.002  # so small a share of rare matches may come from values that were filled in, and moves no score
+_MANY_RECORDS = 16  # that are all listed an even number of times, say, once in 2^16 tables
+_HELD_OUT = 5  # one patient in so many validates, and as many are tested
+
+
+def find_copies(results: np.ndarray, diagnoses: np.ndarray) -> np.ndarray:
+    """Which rows `(n,)` list an earlier row's patient again, given `results (n, N)` and `diagnoses (n,)`.
+
+    Two patients may well agree in a few yes/no tests, so equal rows are copies only where chance can't explain them:
+    their record is too rare, or every record of the diagnosis is listed a multiple of some number of times.
+    """
+    copies = np.zeros(len(results), bool)
+    codes = np.column_stack([pd.factorize(column, use_na_sentinel=False)[0] for column in results.T])
+    levels = codes.max(0) + 1
+    for diagnosis in np.unique(diagnoses):
+        rows = np.flatnonzero(diagnoses == diagnosis)
+        _, first, record, counts = np.unique(
+            _keys(codes[rows]).sum(1), return_index=True, return_inverse=True, return_counts=True
+        )
+        if counts.max() == 1:
+            continue
+        times = np.gcd.reduce(counts) if len(counts) >= _MANY_RECORDS else 1
+        patients = counts // times
+        expected = _expected_matches(codes[rows[first]], patients, levels)
+        is_rare = (patients > 1) & (expected < _RARE)
+        chances = gammainc(patients[is_rare] - 1, expected[is_rare])  # Poisson's, of so many matches or more
+        is_rife = (patients[is_rare] - 1).sum() > _FEW * len(rows)
+        if is_rife and (chances * len(counts) < _BY_CHANCE).any():
+            patients[is_rare] = 1
+        earlier = pd.Series(record).groupby(record).cumcount().to_numpy()
+        copies[rows] = earlier >= patients[record]
+    return copies
+
+
+def split_cases(diagnoses: np.ndarray, classes: Sequence[str], patients: np.ndarray, own: int) -> dict[str, np.ndarray]:
+    """Each split's rows. The first `own` rows are shuffled and shared out by class, and any others are the test.
+
+    `diagnoses (n,)` are places among `classes`, and NaN for a row to leave out. Rows that have the same number in
+    `patients (n,)` stay together, and count in the class of one of them.
+    """
+    order = np.random.RandomState(0).permutation(own)  # its stream never changes
+    order = order[~np.isnan(diagnoses[order])]
+    one_row_each = order[np.sort(np.unique(patients[order], return_index=True)[1])]
+    has_test = own < len(diagnoses)
+    part = np.full(patients.max() + 1, "test", object)
+    for place, label in enumerate(classes):
+        members = patients[one_row_each[diagnoses[one_row_each] == place]]
+        if len(members) < len(SPLITS):
+            raise BedError(
+                f"The class {label!r} has {len(members)} cases, too few to split for training, validation and "
+                "testing. Each needs at least 3, not counting repeated rows: add cases, or merge it with another class."
+            )
+        fifth = max(len(members) // _HELD_OUT, 1)
+        part[members[:fifth]] = "validation"
+        part[members[fifth : None if has_test else -fifth]] = "train"
+    rows = {name: order[part[patients[order]] == name] for name in SPLITS}
+    if has_test:
+        rows["test"] = own + np.flatnonzero(~np.isnan(diagnoses[own:]))
+    return rows
+
+
+def telling_gaps(results: np.ndarray, diagnoses: np.ndarray) -> np.ndarray:
+    """Which tests `(N,)` are lacking more often under some `diagnoses (n,)`, by a chi-squared test."""
+    members = diagnoses[:, None] == np.unique(diagnoses)
+    lacking = np.isnan(results)
+    sizes, overall = members.sum(0)[:, None], lacking.mean(0)
+    rates = members.T.astype(float) @ lacking / sizes
+    variance = np.maximum(overall * (1 - overall), np.finfo(float).eps)
+    statistic = (sizes * (rates - overall) ** 2).sum(0) / variance
+    return chdtrc(len(sizes) - 1, statistic) < _BY_CHANCE
+
+
+def _keys(codes: np.ndarray) -> np.ndarray:
+    """A 64-bit hash `(n, N)` of each cell and its column. Their sum over any columns identifies a row in those."""
+    return pd.util.hash_array((codes * codes.shape[1] + np.arange(codes.shape[1])).ravel()).reshape(codes.shape)
+
+
+def _expected_matches(records: np.ndarray, counts: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    """How many patients `(R,)` would have each of the distinct `records (R, N)` by chance, judging by the others.
+
+    Tests are taken as independent; or else, if that gives more, one test is varied among those who agree in the rest.
+    """
+    keys, total = _keys(records), counts.sum()
+    whole = keys.sum(1)
+    independent, nearby = np.full(len(records), float(total)), np.zeros(len(records))
+
+    def others_alike(values: np.ndarray) -> np.ndarray:
+        group = pd.factorize(values)[0]
+        return np.bincount(group, counts)[group] - counts
+
+    for column, size in zip(keys.T, levels, strict=True):
+        share = (others_alike(column) + 1 / size) / (total - counts + 1)
+        independent *= share
+        nearby = np.maximum(nearby, others_alike(whole - column) * share)
+    return np.maximum(independent, nearby)
