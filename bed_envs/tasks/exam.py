@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -37,8 +38,9 @@ def default_bank() -> np.ndarray:
 class Exam(Task):
     """Pass or fail an examinee, whose ability is N(0, 1), after items that each have a `price`. Being right earns 1.
 
-    `data` has a row for each item, with the columns a, b, and optionally c and d. An item is asked once, and answered
-    rightly with chance c + (d - c) / (1 + exp(-a (ability - b))). Decision 1, pass, is right above the `cut`.
+    `data` has a row for each item, with a, b, and optionally c and d, by those or an IRT package's names. An item is
+    asked once, and answered rightly with chance c + (d - c) / (1 + exp(-D a (ability - b))), where D is the bank's
+    column of that name, or `scaling`, or 1. Decision 1, pass, is right above the `cut`.
     """
 
     predictor: Ability
@@ -50,14 +52,19 @@ class Exam(Task):
         price: Price = 0.005,
         horizon: int | None = None,
         sheet: str | None = None,
+        scaling: float | None = None,
     ) -> None:
-        bank, self.names = default_bank(), None
+        bank = default_bank()
+        self.aliases: dict[str, list[str]] = {}
         if data is not None:
             from bed_envs.data.items import read_items
 
-            bank, self.names = read_items(data, sheet)
-        elif sheet is not None:
-            raise BedError("sheet names a part of a workbook. Give that as data=.")
+            bank, self.aliases, notes = read_items(data, sheet, scaling)
+            for note in notes:
+                warnings.warn(note, stacklevel=2)
+        elif sheet is not None or scaling is not None:
+            raise BedError("sheet and scaling describe an item bank. Give it as data=.")
+        self.names = next(iter(self.aliases.values()), None)
         self.cut = check_number("cut", cut, -4, 4)
         self._items_on = LastCall(pad(torch.from_numpy(bank), (0, 2)).to)
         horizon = min(20, len(bank)) if horizon is None else horizon
@@ -89,6 +96,7 @@ class Exam(Task):
             design=["item"],
             result=["right"],
             rows=self.names,
+            aliases=self.aliases,
             outcomes=(0, 1),
             decision=lambda passes: "pass" if passes else "fail",
             unknowns=lambda state, belief: Unknowns(["ability"], *self.predictor.evenly(state)),
