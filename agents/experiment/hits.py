@@ -20,21 +20,38 @@ from bed_envs.data.neighbours import read_hits
 from bed_envs.data.tables import Table
 from bed_envs.support.errors import BedError, check_int
 
-FLAGS = ["outcome", "n", "budget", "agent", "seed", "ignore", "sheet", "json", "write", "overwrite"]
+FLAGS = [
+    "outcome",
+    "n",
+    "budget",
+    "agent",
+    "seed",
+    "ignore",
+    "keep",
+    "categorical",
+    "sheet",
+    "json",
+    "write",
+    "overwrite",
+]
 AGENT, BUDGET = "ens:floor=0.8", 100
 
 
 def suggest(arguments: argparse.Namespace) -> int:
     """Print the rows to test next, each with its chance of being a hit."""
-    table = Table.read(arguments.table, [arguments.outcome], as_text=arguments.ignore, sheet=arguments.sheet)
+    columns = {name: getattr(arguments, name) for name in ("ignore", "keep", "categorical")}
+    as_text = arguments.ignore + arguments.categorical
+    table = Table.read(arguments.table, [arguments.outcome], as_text, sheet=arguments.sheet)
     outcome, name = table.find(arguments.outcome), arguments.agent or AGENT
     results = torch.from_numpy(read_hits(table, outcome))
     count, horizon = _sizes(arguments, untested=int(results.isnan().sum()))
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as remarks:
-        task: Any = make_task("Search-v0", data=table, outcome=outcome, horizon=horizon, ignore=arguments.ignore)
+        task: Any = make_task("Search-v0", data=table, outcome=outcome, horizon=horizon, **columns)
 
     state = task.knowing(results)
-    rows = _batch(make_agent(name, task, arguments.seed), state, count)
+    if not (open_rows := int(state.action_mask.sum())):
+        raise BedError("No untested row has a structure that can be read. Mend those that are left.")
+    rows = _batch(make_agent(name, task, arguments.seed), state, min(count, open_rows))
     fitted = replace(task.predictor, prior=None)  # the fixed prior ranks rows better, but overstates their chances
     chances = fitted.tally(state).chances[0, rows].tolist()
     answer: dict[str, Any] = {

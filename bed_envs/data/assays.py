@@ -6,29 +6,35 @@ import numpy as np
 import pandas as pd
 
 from bed_envs.data.encoding import Encoding
-from bed_envs.data.tables import Names, Table, plain
+from bed_envs.data.molecules import describe_each, note_unreadable, structure_column
+from bed_envs.data.tables import Names, Table, listed
 from bed_envs.support.errors import BedError
 from bed_envs.support.files import PathLike
 
 
 def read_assays(
-    data: PathLike | pd.DataFrame, cheap: str, dear: str, ignore: Names = (), sheet: str | None = None
+    data: PathLike | pd.DataFrame, cheap: str, dear: str, ignore: Names = (), sheet: str | None = None, keep: Names = ()
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The candidates `(n, D)` in 0..1, as float32, and their `cheap (n,)` and `dear (n,)` results, as float64.
 
-    A column called smiles becomes a few RDKit descriptors. A row that lacks a result is left out, with a warning. Rows
-    come in the order of their inputs, since a file's own order may follow the results.
+    A column of molecules becomes a few RDKit descriptors. A row that lacks a result or a readable structure is left
+    out, with a warning. Rows come in the order of their inputs, since a file's own order may follow the results.
     """
     table = Table.read(data, [dear, cheap], as_text=ignore, sheet=sheet)
     assays = [table.find(cheap), table.find(dear)]
     if assays[0] == assays[1]:
         raise BedError(f"cheap and dear both name the column {assays[0]!r}. Give each assay its own.")
     skip = [*assays, *table.select(ignore)]
-    molecules = [name for name in table.fields if plain(name) == "smiles" and name not in skip]
-    parts, notes = [_descriptors(table, name) for name in molecules], list(table.notes)
-    if not molecules or Encoding.informative(table, skip + molecules):
-        encoding, notes = Encoding.fit(table, skip + molecules)
+    molecules, parts, notes = structure_column(table, skip), [], list(table.notes)
+    readable = np.ones(len(table), bool)
+    if not molecules or listed(keep) or Encoding.informative(table, [*skip, molecules]):
+        encoding, notes = Encoding.fit(table, [*skip, molecules] if molecules else skip, keep)
         parts.append(encoding.designs(table))
+    if molecules:
+        described = _descriptors(table, molecules)
+        readable = ~np.isnan(described).any(1)
+        notes += note_unreadable(table, molecules, np.flatnonzero(~readable).tolist())
+        parts.insert(0, _scaled(described))
     results = [table.results(name) for name in assays]
     x, y = np.hstack(parts), np.stack([each.values for each in results])
     complete = ~np.isnan(y).any(0)
@@ -39,20 +45,20 @@ def read_assays(
     for note in notes + [note for each in results for note in each.notes]:
         warnings.warn(note, stacklevel=2)
     order = np.lexsort(x.T[::-1])
-    rows = order[complete[order]]
+    rows = order[(complete & readable)[order]]
     return x[rows], y[0, rows], y[1, rows]
 
 
 def _descriptors(table: Table, column: str) -> np.ndarray:
-    """The descriptors `(n, D)` that vary among a column's molecules, each scaled to 0..1."""
+    """The descriptors `(n, D)` of a column's molecules, NaN where one can't be read."""
     from bed_envs.data import chemistry
 
-    described = []
-    for row, smiles in enumerate(table.fields[column].text):
-        try:
-            described.append(chemistry.descriptors(smiles))
-        except ValueError as error:
-            raise table.fault(row, column, f"{error}. Mend it, or remove the row.") from error
-    values = np.array(described)
-    varying = values[:, np.ptp(values, axis=0) > 0]
-    return ((varying - varying.min(0)) / np.ptp(varying, axis=0)).astype(np.float32)
+    nothing = [np.nan] * len(chemistry.DESCRIPTORS.split())
+    return np.array([each or nothing for each in describe_each(table.fields[column].text, chemistry.descriptors)])
+
+
+def _scaled(values: np.ndarray) -> np.ndarray:
+    """Those columns of `values (n, D)` that vary, each scaled to 0..1."""
+    low, high = np.nanmin(values, 0), np.nanmax(values, 0)
+    varies = low < high
+    return ((values[:, varies] - low[varies]) / (high - low)[varies]).astype(np.float32)

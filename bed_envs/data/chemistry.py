@@ -19,6 +19,7 @@ BITS, SKETCH, SHORT_SKETCH = 1024, 32, 12
 SCORE_LENGTH = 4.0  # a route this many edits from the reference scores 1/e
 DESCRIPTORS = "MolWt HeavyAtomCount MolLogP TPSA NumHDonors NumHAcceptors NumRotatableBonds RingCount FractionCSP3"
 
+_ANY_VALENCE = Chem.SANITIZE_ALL ^ Chem.SANITIZE_PROPERTIES
 _morgan = rdFingerprintGenerator.GetMorganGenerator(radius=2, fpSize=BITS)
 # Random signs keep distances between fingerprints. CRC bits, unlike a generator's stream, never change.
 _signs = np.array(
@@ -46,17 +47,20 @@ def molecule(smiles: str) -> Molecule:
 def fingerprint(smiles: str) -> tuple[np.ndarray, np.ndarray]:
     """The bits that are on in a molecule's Morgan fingerprint, and their sketch `(SKETCH,)`; or ValueError.
 
-    Valences are not checked: screening libraries hold metal complexes that break RDKit's rules.
+    Neither valences nor aromatic rings are checked: screening libraries hold metal complexes that break RDKit's rules,
+    and pyrroles written without their hydrogen.
     """
     with rdBase.BlockLogs():
         parsed = Chem.RemoveHs(_parse(smiles, sanitize=False), sanitize=False)
-        Chem.SanitizeMol(parsed, Chem.SANITIZE_ALL ^ Chem.SANITIZE_PROPERTIES)
+        if Chem.SanitizeMol(parsed, _ANY_VALENCE, catchErrors=True):
+            parsed = Chem.RemoveHs(_parse(smiles, sanitize=False), sanitize=False)
+            Chem.SanitizeMol(parsed, _ANY_VALENCE ^ Chem.SANITIZE_KEKULIZE ^ Chem.SANITIZE_SETAROMATICITY)
     return _fingerprint(parsed)
 
 
 def _parse(smiles: str, sanitize: bool = True) -> Any:
     with rdBase.BlockLogs():
-        parsed = Chem.MolFromSmiles(smiles, sanitize)
+        parsed = Chem.MolFromInchi(smiles) if smiles.startswith("InChI=") else Chem.MolFromSmiles(smiles, sanitize)
     if parsed is None or not smiles:
         raise ValueError(f"the SMILES {smiles!r} does not parse")
     return parsed

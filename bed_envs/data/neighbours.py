@@ -10,12 +10,14 @@ from torch.nn.functional import embedding_bag
 from tqdm.auto import tqdm
 
 from bed_envs.data.encoding import Encoding
+from bed_envs.data.molecules import describe_each, note_unreadable, structure_column
 from bed_envs.data.pools import remembered
-from bed_envs.data.tables import NOT_MEASURED, Table, plain
+from bed_envs.data.tables import Names, Table
+from bed_envs.data.words import NO, NOT_MEASURED, YES
 from bed_envs.support.errors import check_int
 
-MAX_NEIGHBOURS = 200
-_HIT, _MISS = {"true", "yes", "hit", "active"}, {"false", "no", "miss", "inactive"}
+MAX_NEIGHBOURS, USUAL_NEIGHBOURS = 200, 50
+_FEWEST_NEIGHBOURS, _ROWS_A_NEIGHBOUR = 5, 8
 _BLOCK = 64  # molecules whose fingerprints fit the processor's cache
 
 
@@ -25,20 +27,30 @@ class Neighbourhood(NamedTuple):
     designs: np.ndarray
     nearest: np.ndarray
     likeness: np.ndarray  # from 0 to 1: Tanimoto's similarity between molecules, and 1 between rows of numbers
+    unreadable: tuple[int, ...] = ()  # the rows whose structures could not be read. They are like no other
 
 
-def read_neighbourhood(table: Table, skip: list[str], count: int, scale: bool) -> tuple[Neighbourhood, list[str]]:
-    """The neighbours by a column called smiles, or else by the columns outside `skip`; and notes for the user.
+def read_neighbourhood(
+    table: Table, skip: list[str], count: int | None, scale: bool, keep: Names = (), categorical: Names = ()
+) -> tuple[Neighbourhood, list[str]]:
+    """The neighbours by a column of molecules, or else by the columns outside `skip`; and notes for the user.
 
-    With `scale`, each column of numbers is first scaled to 0..1.
+    With `scale`, each column of numbers is first scaled to 0..1. The `count` is 50 by default, and fewer in a small
+    table of numbers: there all neighbours weigh the same, so 50 of 48 rows would give every row the same chance.
     """
-    count = min(count, check_int("the number of rows", len(table), 2) - 1)
-    if molecules := [name for name in table.fields if plain(name) == "smiles" and name not in skip]:
-        unused = Encoding.informative(table, skip + molecules)
-        notes = [f"Neighbours are found by {molecules[0]!r} alone, so {unused} are not used."] if unused else []
-        key = _digest("\n".join(table.fields[molecules[0]].text).encode()), count
-        return Neighbourhood(*remembered(key, lambda: _of_molecules(table, molecules[0], count))), table.notes + notes
-    encoding, notes = Encoding.fit(table, skip)
+    others = check_int("the number of rows", len(table), 2) - 1
+    if molecules := structure_column(table, skip + table.select(categorical)):
+        unused = list(dict.fromkeys(Encoding.informative(table, [*skip, molecules]) + table.select(keep)))
+        notes = [f"Neighbours are found by {molecules!r} alone, so {unused} are not used."] if unused else []
+        count = min(count or USUAL_NEIGHBOURS, others)
+        key = _digest("\n".join(table.fields[molecules].text).encode()), count
+        designs, nearest, likeness = remembered(key, lambda: _of_molecules(table, molecules, count))
+        unreadable = tuple(np.flatnonzero(~designs.any(1)).tolist())
+        notes += note_unreadable(table, molecules, unreadable)
+        return Neighbourhood(designs, nearest, likeness, unreadable), table.notes + notes
+    few = max(len(table) // _ROWS_A_NEIGHBOUR, min(_FEWEST_NEIGHBOURS, len(table) // 3), 1)
+    count = min(count or min(USUAL_NEIGHBOURS, few), others)
+    encoding, notes = Encoding.fit(table, skip, keep, categorical)
     designs = encoding.designs(table)
     spans = [1.0 if scale or column.levels else column.high - column.low for column in encoding.inputs]
     points = designs * np.repeat(spans, encoding.widths)
@@ -49,7 +61,9 @@ def read_neighbourhood(table: Table, skip: list[str], count: int, scale: bool) -
 def read_hits(table: Table, column: str) -> np.ndarray:
     """A column of results `(N,)`: 1 for a hit, 0 for a miss, and NaN for a row that has not been tested."""
     field = table.fields[column]
-    hit, miss = (field.values == 1) | field.says(_HIT), (field.values == 0) | field.says(_MISS)
+    hit, miss = (field.values == 1) | field.says(YES | {"+"}), (field.values == 0) | field.says(NO)
+    if field.says({"+"}).any():  # on its own, a dash may as well mean that the row was not tested
+        miss |= field.says({"-"})
     for row in np.flatnonzero(~(hit | miss | field.says(NOT_MEASURED - {"-", "none"}))):
         raise table.fault(row, column, f"{field.text[row]!r} is not 0 or 1. Write 1 for a hit, and 0 for a miss.")
     return np.where(hit | miss, hit, np.nan).astype(np.float32)
@@ -67,18 +81,14 @@ def nearest_points(points: np.ndarray, count: int) -> np.ndarray:
     return np.take_along_axis(found, itself_last[:, :count], 1).astype(np.int32)
 
 
-def _of_molecules(table: Table, column: str, count: int) -> Neighbourhood:
+def _of_molecules(table: Table, column: str, count: int) -> list[np.ndarray]:
+    """The designs, the nearest rows and their likeness. An unreadable structure has no bits, and a design of 0."""
     from bed_envs.data import chemistry
 
-    bits, designs = [], []
-    for row, smiles in enumerate(_progress(table.fields[column].text, "fingerprints")):
-        try:
-            on, sketch = chemistry.fingerprint(smiles)
-        except ValueError as error:
-            raise table.fault(row, column, f"{error}. Mend it, or remove the row.") from error
-        bits.append(on)
-        designs.append(sketch.astype(np.float32))
-    return Neighbourhood(np.stack(designs), *_most_alike(bits, chemistry.BITS, count))
+    nothing = np.zeros(0, int), np.zeros(chemistry.SKETCH)
+    found = describe_each(_progress(table.fields[column].text, "fingerprints"), chemistry.fingerprint)
+    bits, sketches = zip(*(each or nothing for each in found), strict=True)
+    return [np.stack(sketches).astype(np.float32), *_most_alike(list(bits), chemistry.BITS, count)]
 
 
 def _most_alike(bits: list[np.ndarray], width: int, count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -94,7 +104,7 @@ def _most_alike(bits: list[np.ndarray], width: int, count: int) -> tuple[np.ndar
         for place, each in enumerate(sets[block]):
             dense[each, place] = 1
         shared = embedding_bag(members, dense, starts, mode="sum").T.contiguous()  # a sparse product, (block, N)
-        similarity = shared / (sizes.float() + sizes[block, None].float()).sub_(shared)
+        similarity = shared / (sizes.float() + sizes[block, None].float()).sub_(shared).clamp_min_(1)
         similarity.diagonal(start).fill_(-1)
         top = similarity.topk(count)
         nearest[order[block]], likeness[order[block]] = order[top.indices.numpy()], top.values.numpy()

@@ -50,11 +50,12 @@ class Screening(Task):
         dim: int = 6,
         horizon: int | None = None,
         sheet: str | None = None,
+        keep: Any = (),
     ) -> None:
         if data is None and sheet is not None:
             raise BedError("sheet names a sheet of a workbook. Give that as data=.")
         self.cheap_cost = None if cheap_cost is None else check_number("cheap_cost", cheap_cost, 1e-6, 1)
-        self.table = None if data is None else _read(data, cheap, dear, ignore, self.cheap_cost, sheet)
+        self.table = None if data is None else _read(data, cheap, dear, ignore, self.cheap_cost, sheet, keep)
         count, dim = (n_candidates, check_int("dim", dim, 1, 100)) if self.table is None else self.table[0].shape
         self.starts = max(check_int("k", k, 1), 3)
         self.count = check_int("the number of candidates", count, self.starts + 1)
@@ -125,9 +126,11 @@ def _draw_property(rng: torch.Generator, x: Tensor) -> Tensor:
     return standardised((uniform(rng, size, 1, low=0.2, high=0.9) * latent).exp())
 
 
-def _read(data: Any, cheap: str, dear: str, ignore: Any, cheap_cost: float | None, sheet: str | None) -> list[Tensor]:
+def _read(
+    data: Any, cheap: str, dear: str, ignore: Any, cheap_cost: float | None, sheet: str | None, keep: Any
+) -> list[Tensor]:
     from bed_envs.data.assays import read_assays
 
     if cheap_cost is None:
         raise BedError("With data=, give cheap_cost: the cost of the cheap assay, where the dear one costs 1.")
-    return [torch.tensor(part, dtype=torch.float32) for part in read_assays(data, cheap, dear, ignore, sheet)]
+    return [torch.tensor(part, dtype=torch.float32) for part in read_assays(data, cheap, dear, ignore, sheet, keep)]

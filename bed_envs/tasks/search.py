@@ -14,7 +14,14 @@ from bed_envs.core.layout import Layout
 from bed_envs.core.state import Belief, Problem, State, Truth
 from bed_envs.core.task import Task
 from bed_envs.core.vocabulary import Unknowns, Vocabulary
-from bed_envs.data.neighbours import MAX_NEIGHBOURS, Neighbourhood, nearest_points, read_hits, read_neighbourhood
+from bed_envs.data.neighbours import (
+    MAX_NEIGHBOURS,
+    USUAL_NEIGHBOURS,
+    Neighbourhood,
+    nearest_points,
+    read_hits,
+    read_neighbourhood,
+)
 from bed_envs.data.tables import Names, Table, listed
 from bed_envs.predictors.neighbours import Graph, Neighbours
 from bed_envs.support.errors import BedError, check_flag, check_int, check_number
@@ -35,13 +42,15 @@ _ROWS, _CLUSTERS, _RATES = 2000, 40, 1024
 class Search(Task):
     """Find as many hits as possible in `horizon` queries of a large pool, starting from one random hit.
 
-    `data` has a row for each candidate, described by numbers or by a column called smiles, and 0 or 1 in `outcome`.
+    `data` has a row for each candidate, described by numbers or by a column of SMILES, and 0 or 1 in `outcome`.
     With several such columns, each problem is one of them. A row whose result is blank can't be queried in a replay.
+    `neighbours` is 50 by default, or an eighth of a table of numbers that has under 400 rows.
     With no `data`, the pool is 2,000 points in 40 clusters, and each problem draws each cluster's rate of hits from
     Beta(0.15, 1.35), so that most are barren and a few are rich.
     """
 
     predictor: Neighbours
+    unreadable: tuple[int, ...] = ()  # the rows whose structures could not be read. None is ever queried
     _measured = _ROWS
 
     def __init__(
@@ -49,40 +58,45 @@ class Search(Task):
         data: PathLike | pd.DataFrame | Table | None = None,
         outcome: Names = (),
         horizon: int = 50,
-        neighbours: int = 50,
+        neighbours: int | None = None,
         prior: float | None = 0.05,
         scale: bool = True,
         ignore: Names = (),
         sheet: str | None = None,
+        keep: Names = (),
+        categorical: Names = (),
     ) -> None:
-        check_int("neighbours", neighbours, 1, MAX_NEIGHBOURS)
+        if neighbours is not None:
+            check_int("neighbours", neighbours, 1, MAX_NEIGHBOURS)
         if data is not None:
             if not listed(outcome):
                 raise BedError("Name the column of hits, which holds 0 or 1, with outcome=.")
-            table = Table.read(data, listed(outcome), as_text=ignore, sheet=sheet)
-            pool = self._read(table, table.select(outcome), neighbours, check_flag("scale", scale), ignore)
-        elif listed(outcome) or ignore or sheet or not scale:
-            raise BedError("outcome, scale, ignore and sheet describe a table. Give it as data=.")
+            table = Table.read(data, listed(outcome), as_text=[*listed(ignore), *listed(categorical)], sheet=sheet)
+            names = table.select(outcome)
+            results = _read_results(table, names)
+            skip = names + table.select(ignore)
+            pool, notes = read_neighbourhood(table, skip, neighbours, check_flag("scale", scale), keep, categorical)
+            for note in notes:
+                warnings.warn(note, stacklevel=2)
+            self._replay(results, names, pool.unreadable)
+        elif sheet or not scale or any(map(listed, (outcome, ignore, keep, categorical))):
+            raise BedError("outcome, scale, ignore, keep, categorical and sheet describe a table. Give it as data=.")
         else:
-            pool = self._clusters(neighbours)
-        designs, nearest, likeness = map(torch.from_numpy, pool)
+            pool = self._clusters(neighbours or USUAL_NEIGHBOURS)
+        designs, nearest, likeness = map(torch.from_numpy, pool[:3])
         self._designs_on, size = LastCall(designs.to), len(designs)
         self.layout = Layout(design_dim=designs.shape[1], n_candidates=size, n_initial=1, horizon=horizon, by_row=True)
         prior = None if prior is None else check_number("prior", prior, 1e-6, 100)
         self.utility, self.predictor = Hits(), Neighbours(Graph.of(nearest, likeness), prior)
 
-    def _read(self, table: Table, names: list[str], neighbours: int, scale: bool, ignore: Names) -> Neighbourhood:
-        results = torch.from_numpy(np.stack([read_hits(table, name) for name in names]))
-        for name, found in zip(names, results.nansum(1), strict=True):
-            if not found:
-                raise BedError(f"The column {name!r} has no hit, and a search starts from one. Mark each hit with 1.")
-        pool, notes = read_neighbourhood(table, names + table.select(ignore), neighbours, scale)
-        for note in notes:
-            warnings.warn(note, stacklevel=2)
+    def _replay(self, results: Tensor, names: list[str], unreadable: tuple[int, ...]) -> None:
+        """Keep the `results (columns, N)` of a table, to draw problems from."""
+        results[:, list(unreadable)], self.unreadable = torch.nan, unreadable
+        if not results.nansum(1).all():
+            raise BedError("No hit has a structure that can be read, and a search starts from one. Mend them.")
         self._results_on, self.groups = LastCall(results.to), names if len(names) > 1 else ()
         self._measured = int((~results.isnan()).sum(1).min())
         self.n_cases = len(names) * min(int(results.nansum(1).min()), 50)
-        return pool
 
     def _clusters(self, neighbours: int) -> Neighbourhood:
         from scipy.special import betaincinv
@@ -134,7 +148,9 @@ class Search(Task):
         state = self._start(torch.ones(1, len(results), dtype=torch.bool))
         known = (~results.isnan()).nonzero()[:, 0]
         hits_first = known[results[known].argsort(descending=True, stable=True)]
-        return state.padded(0 if results.nansum() else 1).with_rows(hits_first[None], results.nan_to_num()[None])
+        state = state.padded(0 if results.nansum() else 1).with_rows(hits_first[None], results.nan_to_num()[None])
+        closed = torch.tensor(self.unreadable, dtype=torch.long)
+        return state.but(action_mask=state.action_mask.index_fill(1, closed, False))
 
     def vocabulary(self) -> Vocabulary:
         """Rows from 0, results of 0 or 1, and the number of hits found."""
@@ -161,3 +177,12 @@ class Search(Task):
         axes.plot(*points[rows[results > 0]].T, "o", ms=6, color=COLOURS[1], mec="black", label="hit")
         axes.set(xlabel="first design column", ylabel="second design column")
         axes.legend(fontsize=8)
+
+
+def _read_results(table: Table, names: list[str]) -> Tensor:
+    """The results `(columns, N)`, of which each column must have a hit."""
+    results = torch.from_numpy(np.stack([read_hits(table, name) for name in names]))
+    for name, found in zip(names, results.nansum(1), strict=True):
+        if not found:
+            raise BedError(f"The column {name!r} has no hit, and a search starts from one. Mark each hit with 1.")
+    return results

@@ -66,3 +66,30 @@ def test_the_last_rows_are_named_and_words_are_results(suggest):
 def test_bad_input_is_named(suggest, tested, flags, message):
     status, out, error = suggest(tested, *flags)
     assert status == 2 and not out and message in error
+
+
+@pytest.mark.parametrize("rows", [24, 48, 96])
+def test_on_a_small_plate_the_next_rows_are_beside_the_hits(suggest, rows):
+    family = np.arange(rows) % 3 == 0
+    points = np.random.default_rng(rows).normal(8 * family[:, None], 1, (rows, 2)).round(2)
+    plate = pd.DataFrame(points, columns=["x", "y"]).assign(active=family.astype(int))
+    answer = json.loads(suggest(range(rows // 4), "--json", "--n", 4, pool=plate)[1])
+    assert all(family[run["row"]] for run in answer["next"])
+
+
+def test_a_column_that_is_left_out_can_be_kept(suggest):
+    pool = POOL.assign(sample=np.arange(400))
+    assert "under keep" in suggest(range(60), pool=pool)[1]
+    assert "Note" not in suggest(range(60), "--keep", "sample", pool=pool)[1]
+
+
+@pytest.mark.parametrize("heading", ["canonical_smiles", "Isomeric SMILES", "structure"])
+def test_molecules_under_any_heading_and_some_that_cannot_be_read(suggest, heading):
+    pytest.importorskip("rdkit")
+    smiles = [f"{'C' * size}{end}" for size in range(1, 21) for end in ("c1ccncc1C(=O)O", "C(Br)CCl")]
+    smiles[2:4], smiles[20], smiles[22] = ["C1CC", ""], "not given", "CCCc1ccnc1C(=O)O"
+    pool = pd.DataFrame({heading: smiles, "purity": POOL.x[:40], "active": [1, 0] * 20})
+    answer = json.loads(suggest(range(10), "--json", "--n", 30, pool=pool)[1])
+    rows = [run["row"] for run in answer["next"]]
+    assert sorted(rows) == [row for row in range(10, 40) if row != 20] and not any(row % 2 for row in rows[:5])
+    assert "Left out 3 of 40 rows" in answer["notes"][-1]

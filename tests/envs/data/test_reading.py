@@ -245,5 +245,8 @@ def test_molecules_become_descriptors():
     frame = pd.DataFrame({"SMILES": ["CCC", "C", "CC"], "LF": [3, 1, 2], "HF": [3, 1, 2]})
     x, cheap, _ = read_assays(frame, "LF", "HF")
     assert cheap.tolist() == [1, 2, 3] and x[:, 0] == pytest.approx([0, 0.5, 1])  # the weights of alkanes
+    with pytest.warns(UserWarning, match=r"Row 1.*does not parse"):
+        x, cheap, _ = read_assays(frame.drop(columns="SMILES").assign(smiles_1=["C", "C(", "CC"]), "LF", "HF")
+    assert cheap.tolist() == [3, 2] and x[:, 0].tolist() == [0, 1]
     with pytest.raises(BedError, match=r"Row 1.*does not parse"):
-        read_assays(frame.assign(SMILES=["C", "C(", "CC"]), "LF", "HF")
+        read_assays(frame.assign(SMILES=["C", "C(", "C)"]), "LF", "HF")
