@@ -18,6 +18,8 @@ from bed_envs.support.files import PathLike
 from bed_envs.tasks.measured import Measured
 from bed_envs.tasks.treatments import Treatments
 
+_SPLITS = 3
+
 
 def table_task(
     data: PathLike | pd.DataFrame,
@@ -90,7 +92,9 @@ def table_task(
             raise table.fault(row, str(campaign), "the cell is blank. Name the row's task.")
         names = sorted(set(labels[measured]), key=lambda name: (crc32(name.encode()), name))
         pools = [_averaged(name, measured & (labels == name), x, y, costs) for name in names]
-        task = Measured(_split(pools, split, test_tasks), k, recommend, horizon, n_initial, synthetic)
+        task = Measured(
+            _split(_without_copies(pools, test_tasks), split, test_tasks), k, recommend, horizon, n_initial, synthetic
+        )
         task.n_cases = len(task.groups) * max(30 // len(task.groups), 10)
     task.identity = {"column encoding": encoding.to_dict(), "value of minimize": bool(minimize)}
     return task
@@ -115,6 +119,24 @@ def _averaged(name: str, rows: np.ndarray, x: np.ndarray, y: np.ndarray, costs: 
 
     pool = Pool(name, designs, mean(y[rows] - _offset(y[rows], name)))
     return pool if costs is None else replace(pool, cost=mean(costs[rows]))
+
+
+def _without_copies(pools: list[Pool], test_tasks: Sequence[str] | None) -> list[Pool]:
+    """One of each campaign that is listed under several names, which would else be both trained and tested on.
+
+    A test task stays. So do all, with a warning, if too few would be left for the three splits.
+    """
+    tested, originals, copies = set(map(str, listed(test_tasks))), dict[bytes, str](), {}
+    for pool in sorted(pools, key=lambda pool: pool.name not in tested):
+        original = originals.setdefault(pool.x.tobytes() + pool.y.tobytes(), pool.name)
+        if original != pool.name and pool.name not in tested:
+            copies[pool.name] = original
+    if not copies:
+        return pools
+    can_split = len(originals) >= _SPLITS
+    outcome = "are left out" if can_split else "are too many to leave out, so the test split is not held out"
+    warnings.warn(f"These tasks repeat the rows of another, and {outcome}: {copies}.", stacklevel=2)
+    return [pool for pool in pools if pool.name not in copies] if can_split else pools
 
 
 def _split(pools: list[Pool], split: str, test_tasks: Sequence[str] | None) -> list[Pool]:

@@ -201,3 +201,13 @@ def test_a_cut_training_pool_keeps_each_rows_mean_cost():
 def test_bad_costs_are_named(options, message):
     with pytest.raises(BedError, match=message):
         make_task("Table-v0", **{"data": PRICED, "outcome": "y", "cost": "cost"} | options)
+
+
+def test_a_campaign_under_two_names_is_not_on_both_sides(reactions):
+    campaigns = [reactions.assign(site=f"s{site}", **{"yield": reactions["yield"] + site % 4}) for site in range(8)]
+    with pytest.warns(UserWarning, match="repeat the rows"):
+        tasks = [
+            make_task("Table-v0", data=pd.concat(campaigns), outcome="yield", task_column="site", split=split)
+            for split in ("train", "validation", "test")
+        ]
+    assert sorted(int(name[1:]) % 4 for task in tasks for name in task.groups) == [0, 1, 2, 3]
