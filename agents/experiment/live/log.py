@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bed_agents.experiment.live.headings import stand_ins
 from bed_agents.experiment.live.live import Live
 from bed_agents.experiment.live.progress import SKIPPED, is_skip
 from bed_agents.experiment.live.translator import Translator
-from bed_envs.data.inputs import has_count_name, has_record_name
-from bed_envs.data.numerals import NO_VALUE
-from bed_envs.data.sheets import plain, read_sheet
-from bed_envs.data.tables import Table
+from bed_envs.data.measurements import measurements_in
+from bed_envs.data.numerals import spelled
+from bed_envs.data.sheets import MissingHeader
+from bed_envs.data.tables import Table, plain
+from bed_envs.data.words import NO_LABEL
 from bed_envs.support.errors import BedError
-from bed_envs.support.files import PathLike, real_path, unguard_text
-
-_NOTHING = NO_VALUE | {"?", "missing"}  # "none" or a dash may be a finding, such as no toxicity
+from bed_envs.support.files import PathLike, real_path
 
 
 class Log:
@@ -41,12 +41,13 @@ class Log:
         names, width = [*(design or due[0]), *(result or due[1])], len(due[0])
         if len(set(map(plain, names))) < len(names):
             raise BedError(f"The design and the result each need columns of their own, not {names}.")
-        if not self.is_new:
-            names = self._in_the_header(path, names, [*design, *result], sheet)
-            labels = names[:width] if translator.has_labels else []
-            self.table = Table.read(path, names[-1:], labels, allow_empty=True, sheet=sheet)
+        labels = [str(row) for row in translator.rows] if translator.has_labels else []
+        if self.is_new:
+            self.table = Table(pd.DataFrame(columns=names), as_text=names[:width] if labels else [], labels=labels)
         else:
-            self.table = Table(pd.DataFrame(columns=names), as_text=names[:width] if translator.has_labels else [])
+            names = self._in_the_header(_read_any_header(path, names, sheet, labels), names, [*design, *result])
+            as_text = names[:width] if labels else []
+            self.table = Table.read(path, names[-1:], as_text, allow_empty=True, sheet=sheet, labels=labels)
         found = [self.table.find(name) for name in names]
         self.design, self.result = found[:width], found[width:]
         self.notes += self.table.notes
@@ -65,7 +66,7 @@ class Log:
                 if columns[name][row] is None:
                     raise self.table.fault(row, name, "the cell is blank, though the row has a result. Fill it in.")
             try:
-                live.tell(_single(design), SKIPPED if is_skipped else _single(result))
+                live.tell(self._design(design), SKIPPED if is_skipped else _single(result))
             except BedError as error:  # the log's rows are not the study's, if some are waiting
                 raise BedError(f"{self.place(row)} of {self.path}: {error.__cause__}") from error
         return waiting
@@ -74,41 +75,56 @@ class Log:
         """A row, and its line in the file."""
         return f"Row {row} (line {self.table.lines[row]})" if self.table.lines else f"Row {row}"
 
-    def _in_the_header(self, path: PathLike, names: list[str], chosen: list[str], sheet: str | None) -> list[str]:
+    def _in_the_header(self, table: Table, names: list[str], chosen: list[str]) -> list[str]:
         """`names`, of which those that the user has not `chosen` may give way to the table's own."""
-        try:
-            headings = list(map(unguard_text, read_sheet(path, names, sheet).frame.columns))
-        except BedError:
-            headings = list(read_sheet(path, [0], sheet).frame.iloc[0].str.strip())
+        headings, width = list(table.fields), len(self.translator.design_columns)
         absent = [name for name in names if plain(name) not in map(plain, headings)]
-        others = [heading for heading in headings if plain(heading) not in map(plain, names)]
-        for is_aside in (has_record_name, has_count_name):
-            if len(others) > len(absent):
-                others = [heading for heading in others if not is_aside(heading)]
-        if absent and (len(others) != len(absent) or set(absent) & set(chosen) or any(map(_is_number, others))):
+        own_ids = [heading for heading in headings if self._is_alias(heading)][:1] if names[0] in absent else []
+        found = stand_ins(table, own_ids or names[:width], names[width:], self.translator.has_labels)
+        if found is None or set(absent) & set(chosen):
             raise BedError(
-                f"{path} has the columns {headings}, and lacks {absent}. Rename yours, or name them with --design "
+                f"{self.path} has the columns {headings}, and lacks {absent}. Rename yours, or name them with --design "
                 "and --outcome."
             )
-        stand_ins = dict(zip(absent, others, strict=False))
-        self.notes += [f"Column {heading!r} is read as {name!r}." for name, heading in stand_ins.items()]
-        return [stand_ins.get(name, name) for name in names]
+        found |= dict(zip(names, own_ids, strict=False))
+        self.notes += [f"Column {heading!r} is read as {name!r}." for name, heading in found.items()]
+        return [found.get(name, name) for name in names]
+
+    def _is_alias(self, heading: str) -> bool:
+        """Whether the task's own table names its rows under this heading."""
+        return plain(heading) in map(plain, self.translator.words.aliases)
+
+    def _design(self, cells: list[Any]) -> Any:
+        return {self.design[0]: cells[0]} if self._is_alias(self.design[0]) else _single(cells)
 
     def _cells(self, name: str) -> list[Any]:
         """A column's numbers and its other text, with None where there is nothing."""
-        field, translator = self.table.fields[name], self.translator
+        field = self.table.fields[name]
         if field.as_text:
             return [cell or None for cell in field.text]
-        is_mixed = name in self.result and translator.words.measure  # each row is of another test, in its own unit
-        values = np.full(len(self.table), np.nan) if is_mixed and field.fault else self.table.numbers(name)
-        nothing = field.says(_NOTHING)
-        cells = zip(nothing, field.text, values.tolist(), strict=True)
-        return [None if blank else value if np.isfinite(value) else text for blank, text, value in cells]
+        if name in self.result and self.translator.words.measure:
+            cells = self._measurements(name)
+        else:
+            values = self.table.numbers(name).tolist()
+            cells = [value if np.isfinite(value) else text for text, value in zip(field.text, values, strict=True)]
+        return [None if is_blank else cell for is_blank, cell in zip(field.says(NO_LABEL), cells, strict=True)]
+
+    def _measurements(self, name: str) -> list[Any]:
+        """The results of different tests, each in its own unit, with the decimal marks that the whole log settles."""
+        field, cells = self.table.fields[name], {}
+        for cell, found in measurements_in(self.table, name).items():
+            number = spelled(found.number, ".", beyond_doubt=True)
+            cells[cell] = str(found._replace(number=number)) if found.bound or found.unit else float(number)
+        return [cells.get(cell, cell) for cell in field.typed]
+
+
+def _read_any_header(path: PathLike, names: list[str], sheet: str | None, labels: list[str]) -> Table:
+    """The table whose header has one of `names`, or else the one whose header has none."""
+    try:
+        return Table.read(path, names, allow_empty=True, sheet=sheet, labels=labels)
+    except MissingHeader:
+        return Table.read(path, ["*"], allow_empty=True, sheet=sheet, labels=labels)
 
 
 def _single(cells: list[Any]) -> Any:
     return cells[0] if len(cells) == 1 else cells
-
-
-def _is_number(heading: str) -> bool:
-    return not np.isnan(pd.to_numeric(heading, errors="coerce"))

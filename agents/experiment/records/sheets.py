@@ -36,7 +36,9 @@ def write_runs(path: PathLike, table: Table, runs: Runs, overwrite: bool, extra:
     """A new .csv, .tsv or .xlsx file with the columns of `table`, and `extra` ones. All but its numbers stay text."""
     check_new(path, [*SEPARATORS, ".xlsx"], overwrite)
     header, numeric = [*table.fields, *extra], _numeric(table.with_rows(runs))
-    empty = Table(pd.DataFrame(columns=header), as_text=[name for name in header if name not in numeric])
+    empty = Table(
+        pd.DataFrame(columns=header), as_text=[name for name in header if name not in numeric], labels=table.labels
+    )
     plan = empty.with_rows(runs)
     if separator := SEPARATORS.get(Path(path).suffix.lower()):
         text = _lines([list(map(guard_text, header)), *_cells(plan, 0, {}, separator)], separator, "\r\n")
@@ -122,7 +124,7 @@ def _misreading(content: bytes, path: PathLike, anchors: Sequence[str | int], *m
     plan = meant[0]
     try:
         as_text = [name for name, field in plan.fields.items() if field.as_text]
-        found = Table.of_sheet(parse_sheet(content, Path(path), anchors), as_text)
+        found = Table.of_sheet(parse_sheet(content, Path(path), anchors), as_text, plan.labels)
     except BedError as error:
         return f"it would not open ({error})"
     if list(found.fields) != list(plan.fields) or len(found) != len(plan):

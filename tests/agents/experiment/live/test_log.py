@@ -102,3 +102,49 @@ def test_the_report_draws_the_study_and_keeps_names_as_text(suggest, tmp_path):
     page = (tmp_path / "study.html").read_text()
     assert page.count("<img") == 2 and "&lt;b&gt;one" in page and "<b>one" not in page
     assert log.read_text().endswith("'=two,\n") and "exists" in suggest(log, "Exam-v0", *flags, status=2)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "run,volts\n1,1.5\n2,0.5\n",
+        "volts,Trial no.\n1.5,1\n0.5,2\n",
+        "patient,volts\n104,1.5\n109,0.5\n",
+        ",volts\n0,1.5\n1,0.5\n",
+        "run,result\n1,3.25\n2,1\n",
+        "day,volts\n1,1.5\n2,0.5\n3,1\n4,1\n",
+    ],
+)
+def test_a_count_of_the_runs_is_neither_a_design_nor_a_result(suggest, tmp_path, text):
+    (path := tmp_path / "log.csv").write_text(text)
+    assert "lacks" in suggest(path, "Slope-v0", status=2)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["item_id,right\n1,1\n3,0\n", "no.,ITEM_ID,answer\n1,1.0,correct\n2,3.0,wrong\n", "id,right\n3,yes\n1,no\n"],
+)
+def test_a_log_names_items_as_the_same_column_of_the_bank_does(suggest, tmp_path, text):
+    bank = pd.DataFrame({"a": 1.5, "b": [-1, 0.1, 1]})
+    bank.assign(id=[3, 2, 1], item_id=[1, 2, 3]).to_csv(tmp_path / "bank.csv", index=False)
+    (log := tmp_path / "log.csv").write_text(text)
+    by_row = Live("Exam-v0", "edug", data=bank)
+    by_row.tell(0, 1), by_row.tell(2, 0)
+    answer = suggest(log, "Exam-v0", "--env-kwargs", f"data={tmp_path / 'bank.csv'}", "--agent", "edug", "--json")
+    assert answer["posterior"] == by_row.posterior().to_dict("index")
+
+
+def test_a_patients_log_has_one_decimal_mark_and_any_names_and_units(suggest, tmp_path):
+    cases = pd.DataFrame({"# of cells": [900, 7000] * 20, "Total": ["0.5 g", "4.5 g"] * 20, "ill": ["no", "yes"] * 20})
+    cases.to_csv(tmp_path / "cases.csv", index=False)
+    log, flags = (
+        tmp_path / "log.csv",
+        ["--env-kwargs", f"data={tmp_path / 'cases.csv'}", "outcome=ill", "--agent", "edug"],
+    )
+    for rows, decision in [("# of cells;7.500,0", "yes"), ("Total;400,5 mg", "no"), ("Total;>4,125 g", "yes")]:
+        log.write_text(f"test;result\n{rows}\n# a remark;\n")
+        assert suggest(log, "Workup-v0", *flags, "--json")["decision"] == decision
+    log.write_text("test;result\n# of cells;7.500\nTotal;4,5\n")
+    assert "'7.500' may be decimal or for thousands" in suggest(log, "Workup-v0", *flags, status=2)
+    log.write_text("test;result\n# of cells;\n")
+    assert "Row 0 (line 2) has no result yet" in suggest(log, "Workup-v0", *flags)
