@@ -1,20 +1,25 @@
 """Knowing a task by what it does on a few fixed problems, whatever its code looks like and wherever that lives."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Collection, Mapping
 from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
 from bed_envs.core.model import Draws, Mechanistic
-from bed_envs.core.state import Belief, State, Truth
+from bed_envs.core.probes import probe
+from bed_envs.core.state import Belief, Problem, State, Truth
 from bed_envs.core.task import Task
+from bed_envs.core.vocabulary import Speaks
 from bed_envs.support.errors import BedError
 from bed_envs.support.seeding import categorical, normal, stream, uniform
 
-Fingerprint = dict[str, Any]  # JSON: {"sizes": {name: count}, "parts": {name: five numbers}}
+Fingerprint = dict[str, Any]  # JSON: {"sizes": {name: count}, "parts" and "details": {name: five numbers}}
 _SIZES = ("horizon", "n_candidates", "n_initial", "k")
 _STEPS = 4
+_ROUNDING_OF_DETAILS = 2.0  # in the units of `probe`, over all five numbers
+_POOL = "pool"  # the only part of a task that can be run for real, but not simulated
 
 
 @runtime_checkable
@@ -25,22 +30,25 @@ class HasStandIn(Protocol):
         """The task to fingerprint in this one's place, which rests on the data and not on the fit. It may be itself."""
 
 
-@torch.no_grad()
 def fingerprint(task: Task) -> Fingerprint:
     """A summary of the task's prior, designs, results, payoffs, costs, harm and rule, for `changed` to compare.
 
+    Its `parts` come from a few steps of typical problems, and its `details` from the rare places of `core.probes`.
     The price and the budget play no part, and neither does the particles' approximation.
     """
-    task = task.stand_in() if isinstance(task, HasStandIn) else task
-    with torch.device("cpu"):
-        parts = {name: _summary(values) for name, values in _behaviour(task).items()}
-    return {"sizes": {name: getattr(task.layout, name) for name in _SIZES}, "parts": parts}
+    return {"sizes": {name: getattr(task.layout, name) for name in _SIZES}, **_summaries(task, with_details=True)}
 
 
-def changed(before: Mapping[str, Any], task: Task, resize: bool = False) -> str | None:
+def is_costly(task: Task) -> bool:
+    """Whether simulating the task calls a user's function that may be a real experiment."""
+    return getattr(task, "is_costly", False)
+
+
+def changed(before: Mapping[str, Any], task: Task, resize: bool = False, ignore: Collection[str] = ()) -> str | None:
     """The first part, such as "results", in which `task` differs from a fingerprint by more than rounding; or None.
 
     With `resize`, a task whose options give it another horizon, pool size or k is compared at the fingerprint's.
+    Parts to `ignore` are left out. A fingerprint of an earlier release is compared in as much as it holds.
     """
     sizes = {name: size for name, size in before["sizes"].items() if getattr(task.layout, name) != size}
     if sizes and not resize:
@@ -50,14 +58,41 @@ def changed(before: Mapping[str, Any], task: Task, resize: bool = False) -> str 
             task = task.remake(**sizes)
         except (BedError, AttributeError):  # that size is no option of the task
             return min(sizes)
-    then, now = before["parts"], fingerprint(task)["parts"]
-    return next((name for name in now | then if not _close(then.get(name), now.get(name))), None)
+    then, details = before["parts"], before.get("details", {})
+    if _POOL in then:
+        return None if _close(then[_POOL], _summary(_pool(task))) else _POOL
+    now = _summaries(task, with_details=bool(details))
+    differing = [name for name in now["parts"] | then if not _close(then.get(name), now["parts"].get(name))]
+    for name, summary in now["details"].items():
+        if name in details and math.dist(summary, details[name]) > _ROUNDING_OF_DETAILS:
+            differing.append(name.partition(":")[0])
+    return next((name for name in differing if name not in ignore), None)
 
 
-def _behaviour(task: Task) -> dict[str, Tensor]:
-    """What the task does in a few steps of random designs."""
-    layout, rng = task.layout, stream(0, "fingerprint designs")
-    state, truth = task.sample(_problem_count(task), stream(0, "fingerprint problems"))
+@torch.no_grad()
+def _summaries(task: Task, with_details: bool) -> dict[str, dict[str, list[float]]]:
+    task = task.stand_in() if isinstance(task, HasStandIn) else task
+    with torch.device("cpu"):
+        try:
+            problem = task.sample(_problem_count(task), stream(0, "fingerprint problems"))
+        except BedError:  # as in a search whose table has too few results to replay
+            if not (isinstance(task, Speaks) and task.vocabulary().start):
+                raise
+            return {"parts": {_POOL: _summary(_pool(task))}, "details": {}}
+        parts, decision = _behaviour(task, problem)
+        found = {"parts": parts, "details": probe(task, problem, decision) if with_details else {}}
+        return {kind: {name: _summary(values) for name, values in each.items()} for kind, each in found.items()}
+
+
+def _pool(task: Task) -> Tensor:
+    """The designs with which a real study of the task starts."""
+    start = task.vocabulary().start if isinstance(task, Speaks) else None
+    return start({}).candidates if start else torch.zeros(0)
+
+
+def _behaviour(task: Task, problem: Problem) -> tuple[dict[str, Tensor], Tensor]:
+    """What the task does in a few steps of random designs, and a decision after them. Files hold it: never edit it."""
+    (state, truth), layout, rng = problem, task.layout, stream(0, "fingerprint designs")
     designs = uniform(rng, len(state), 8, layout.design_dim, low=-1) if layout.continuous else state.candidates
     parts = {"prior": truth.values, "designs": torch.cat([designs.flatten(1), state.context], 1)}
     permitted = []
@@ -78,7 +113,7 @@ def _behaviour(task: Task) -> dict[str, Tensor]:
         parts["harm"] = task.harm(truth, designs)
     if layout.restricted:
         parts["allowed designs"] = torch.stack(permitted)
-    return parts
+    return parts, decision
 
 
 def _problem_count(task: Task) -> int:
@@ -105,7 +140,7 @@ def _summary(values: Tensor) -> list[float]:
     mean = values.sum() / count
     centred = (values - mean) / count**0.5
     projections = normal(stream(0, "projections"), 3, len(values)).double() @ centred
-    return [float(f"{number:.8g}") for number in (mean, centred.norm(), *projections)]
+    return [float(f"{number:.10g}") for number in (mean, centred.norm(), *projections)]
 
 
 def _close(first: list[float] | None, second: list[float] | None) -> bool:

@@ -34,6 +34,7 @@ class BoxTask(Task):
     """
 
     bounds: Tensor
+    own: Any = None  # the user's function of one point, if the task was given one
 
     @abstractmethod
     def evaluate(self, x: Tensor, parameters: Tensor) -> Tensor:
@@ -43,6 +44,11 @@ class BoxTask(Task):
     def noisy(self) -> bool:
         """Whether `evaluate` takes a random stream."""
         return "rng" in inspect.signature(self.evaluate).parameters
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether a result takes a call of the user's function, which may be a real experiment."""
+        return self.own is not None
 
     def to_bounds(self, x: Tensor) -> Tensor:
         """Actions `(..., D)` in the function's own units, in float64."""
