@@ -4,7 +4,7 @@ import math
 import time
 from abc import abstractmethod
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import safetensors.torch
 import torch
@@ -16,8 +16,10 @@ from bed_agents.baselines.scales import Scales
 from bed_agents.core.agent import Agent, Unsupported
 from bed_agents.core.needs import BOX, IMAGINES, MODEL
 from bed_agents.planning.boxes import nearest_allowed
+from bed_envs.core.fingerprint import changed, fingerprint
 from bed_envs.core.model import Mechanistic, chunk_size, pick
 from bed_envs.core.state import State
+from bed_envs.core.task import Task
 from bed_envs.support.distributions import log_prob_of_jumps, seeded
 from bed_envs.support.errors import BedError, check_int
 from bed_envs.support.files import PathLike, from_json, to_json, write_atomically
@@ -28,13 +30,15 @@ SHIPPED = Path(__file__).parent.parent / "weights" / "contrastive"
 DEFAULT_STEPS = 300
 _FIRST_DESIGNS = 64  # random designs, from which the plan that training starts with is picked
 _RIVALS = 16  # contrastive draws through which the gradient runs
+_NOT_LEARNED = ("payoffs", "costs", "harm", "allowed designs")  # the parts of a task that training never meets
 
 
 class Contrastive(Agent):
     """A policy that is trained by gradient ascent on sPCE, for information whatever the task's decision is.
 
-    It loads `path`, or else the shipped policy for this task and horizon. If there is none, or `steps` is given, it
-    trains when it is made: `steps` updates, each on `batch` episodes against `contrastive` draws of the prior.
+    It loads `path`, which must be for the same prior and likelihood, or else the shipped policy for this task and
+    horizon. If there is none, or `steps` is given, it trains when it is made: `steps` updates, each on `batch` episodes
+    against `contrastive` draws of the prior.
 
     Attributes:
         card: the task, and the steps and CPU seconds of training.
@@ -96,14 +100,19 @@ class Contrastive(Agent):
     def save(self, path: PathLike) -> None:
         """Write the weights, with their card, as one safetensors file."""
         weights = {name: value.cpu() for name, value in self.network.state_dict().items()}
-        write_atomically(path, safetensors.torch.save(weights, {"card": to_json(KIND, VERSION, self.card)}))
+        card = self.card | ({"fingerprint": fingerprint(self.task)} if isinstance(self.task, Task) else {})
+        write_atomically(path, safetensors.torch.save(weights, {"card": to_json(KIND, VERSION, card)}))
 
     def _load(self, path: Path) -> None:
         try:
             with safe_open(path, "pt") as file:
                 card = from_json(file.metadata()["card"].encode(), KIND, VERSION, path)
-            if changed := [name for name, value in self.card.items() if card[name] != value]:
-                raise Unsupported(f"{path} was made for {changed[0]}={card[changed[0]]}, not {self.card[changed[0]]}.")
+            for name, value in self.card.items():
+                if card[name] != value:
+                    raise Unsupported(f"{path} was made for {name}={card[name]}, not {value}.")
+            is_checked = "fingerprint" in card and isinstance(self.task, Task)  # files of 0.3.0 and before have none
+            if is_checked and (part := changed(card["fingerprint"], cast(Task, self.task), ignore=_NOT_LEARNED)):
+                raise Unsupported(f"The model has changed in its {part} since {path} was made. Train a new policy.")
             self.network.load_state_dict(safetensors.torch.load_file(path))
         except (OSError, SafetensorError, KeyError, TypeError, RuntimeError) as error:
             raise BedError(f"{path} is missing, damaged or not a saved {self.name} policy ({error!r:.200}).") from error
@@ -118,9 +127,9 @@ class Contrastive(Agent):
         true, pool = model.prior.sample(batch, rng)[:, None], model.prior.sample(contrastive, rng)[None]
         x, y = self._play(true, rng)
         outcomes = model.outcomes(true, x)
-        own = model.log_prob(outcomes, y[..., None]).sum(1)
+        own = model.log_prob(outcomes, y[:, :, None]).sum(1)
         with torch.no_grad():
-            size = chunk_size(contrastive * y.shape[1], y.device)
+            size = chunk_size(contrastive * y[0].numel(), y.device)
             parts = zip(x.split(size), y.split(size), strict=True)
             others = torch.cat([model.log_likelihood(pool, *part) for part in parts]).clamp_min(-1e30)
             bound = own[:, 0] - torch.cat([own, others], 1).logsumexp(1)
@@ -128,11 +137,11 @@ class Contrastive(Agent):
             rows = torch.searchsorted(others.softmax(1).cumsum(1), levels).clamp_max(contrastive - 1)
         rivals = model.log_likelihood(pick(pool.expand(batch, -1, -1), rows), x, y).mean(1)
         gain = (1 - bound.exp()) * (own[:, 0] - rivals)
-        score = log_prob_of_jumps(outcomes, y[..., None].detach()).sum((1, 2))
+        score = log_prob_of_jumps(outcomes, y[:, :, None].detach()).sum((1, 2))
         return (gain + (bound - bound.mean()) * score).mean()
 
     def _play(self, true: Tensor, rng: torch.Generator) -> tuple[Tensor, Tensor]:
-        """Designs `(B, T, D)` and results `(B, T)`, with their gradients."""
+        """Designs `(B, T, D)` and results `(B, T, ...)`, with their gradients."""
         summary, xs, ys = true.new_zeros(len(true), self.network.summary_width), [], []
         with seeded(rng, true.device):
             for step in range(self.task.layout.horizon):
@@ -166,14 +175,16 @@ class _DeepSet(nn.Module):
     def __init__(self, task: Mechanistic, plan: Tensor) -> None:
         super().__init__()
         dim, self.horizon = task.layout.design_dim, task.layout.horizon
-        self.scales = Scales(dim)
+        numbers = math.prod(task.layout.result_shape)
+        self.scales = Scales(dim, numbers)
         self.scales.measure(task)
-        self.encoder = nn.Sequential(nn.Linear(dim + 2, 128), nn.ReLU(), nn.Linear(128, self.summary_width))
+        self.encoder = nn.Sequential(nn.Linear(dim + 2 * numbers, 128), nn.ReLU(), nn.Linear(128, self.summary_width))
         self.emitter = nn.Sequential(nn.Linear(self.summary_width, 64), nn.ReLU(), nn.Linear(64, dim))
         self.plan = nn.Parameter(self.scales.designs(plan.clamp(-0.999, 0.999).asin()))
 
     def encode(self, x: Tensor, y: Tensor) -> Tensor:
-        return self.encoder(torch.cat([self.scales.designs(x), self.scales.results(y)], -1))
+        numbers = y if y.dim() == x.dim() else y[..., None]
+        return self.encoder(torch.cat([self.scales.designs(x), self.scales.results(numbers)], -1))
 
     def forward(self, summary: Tensor, step: Tensor) -> Tensor:
         designs = self.plan[step.clamp_max(self.horizon - 1)] + self.emitter(summary / math.sqrt(self.horizon))

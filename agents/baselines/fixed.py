@@ -32,7 +32,7 @@ def greedy_plan(model: Model, designs: Tensor, steps: int, repeats: bool) -> Ten
 
     for scores in plan:
         tried = (uniform(rng, len(free)) + free).topk(min(_ROWS, int(free.sum()))).indices
-        noise = uniform(rng, _TRUTHS, 1, 1)
+        noise = uniform(rng, _TRUTHS, 1, 1, *model.result_shape)
         for rows in tried.split(chunk_size(_TRUTHS * _CONTRASTIVE, rng.device)):
             true_part, rival_part = after(rows, noise)
             odds = (rival_part - true_part).clamp(-40, 40).exp().sum(2)

@@ -12,13 +12,14 @@ _DRAWS = 512
 class Scales(nn.Module):
     """The means and deviations of random designs and of their results. They are saved with the weights."""
 
-    centre: Tensor  # (D + 1,), with the result last
-    spread: Tensor  # (D + 1,)
+    centre: Tensor  # (D + R,), with the numbers of a result last
+    spread: Tensor  # (D + R,)
 
-    def __init__(self, dim: int) -> None:
+    def __init__(self, dim: int, numbers: int) -> None:
         super().__init__()
-        self.register_buffer("centre", torch.zeros(dim + 1))
-        self.register_buffer("spread", torch.ones(dim + 1))
+        self.dim = dim
+        self.register_buffer("centre", torch.zeros(dim + numbers, dtype=torch.float32))
+        self.register_buffer("spread", torch.ones(dim + numbers, dtype=torch.float32))
 
     def measure(self, task: Mechanistic) -> None:
         """Take the units from a fixed sample of the task."""
@@ -27,20 +28,22 @@ class Scales(nn.Module):
             x = task.random_designs(_DRAWS, rng)
         else:
             x = task.candidates[integers(rng, len(task.candidates), _DRAWS)]
-        y = task.model.simulate(task.model.prior.sample(_DRAWS, rng), x[:, None], uniform(rng, _DRAWS, 1))
-        spread, centre = torch.std_mean(torch.cat([x, y], 1), 0)
+        points = task.model.prior.sample(_DRAWS, rng)
+        y = task.model.simulate(points, x[:, None], uniform(rng, _DRAWS, 1, *task.layout.result_shape))
+        spread, centre = torch.std_mean(torch.cat([x, y.flatten(1)], 1), 0)
         self.centre.copy_(centre)
         self.spread.copy_(torch.where(spread > 0, spread, 1.0))
 
     def designs(self, x: Tensor) -> Tensor:
         """`x (..., D)`, standardised."""
-        return (x - self.centre[:-1]) / self.spread[:-1]
+        return (x - self.centre[: self.dim]) / self.spread[: self.dim]
 
     def natural(self, designs: Tensor) -> Tensor:
         """The inverse of `designs`."""
-        return self.centre[:-1] + self.spread[:-1] * designs
+        return self.centre[: self.dim] + self.spread[: self.dim] * designs
 
     def results(self, y: Tensor) -> Tensor:
-        """`y (...)` standardised, and its signed log, which keeps small results apart: `(..., 2)`."""
-        standard = ((y - self.centre[-1]) / self.spread[-1]).clamp(-20, 20)
-        return torch.stack([standard, (100 * y / self.spread[-1]).asinh() / 5], -1)
+        """`y (..., R)` standardised, and its signed log, which keeps small results apart: `(..., 2 R)`."""
+        centre, spread = self.centre[self.dim :], self.spread[self.dim :]
+        standard = ((y - centre) / spread).clamp(-20, 20)
+        return torch.cat([standard, (100 * y / spread).asinh() / 5], -1)
