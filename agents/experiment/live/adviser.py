@@ -1,7 +1,5 @@
 """An agent's next action, as a function of the study so far and not of how often it was asked."""
 
-from collections.abc import Sequence
-from operator import is_
 from typing import Any, Protocol, runtime_checkable
 
 import torch
@@ -9,7 +7,8 @@ from torch import Tensor
 
 from bed_agents.core.outsiders import Outsider, as_agent
 from bed_agents.core.registry import make_agent
-from bed_envs.core.costs import check_allowed, split_stop
+from bed_agents.experiment.live.progress import Progress
+from bed_envs.core.costs import rule_leaves_a_design, split_stop
 from bed_envs.core.state import State
 from bed_envs.core.task import Task
 from bed_envs.support.errors import BedError
@@ -26,18 +25,17 @@ class Adviser:
     def __init__(self, agent: Any, task: Task) -> None:
         self.task, self.agent = task, as_agent(agent, task)
         self._first_luck = self._luck = self.agent.rng.get_state()
-        self._seen: Sequence[State] = []  # the states that the agent has been taken through; `_luck` is as after them
+        self._seen: Progress | None = None  # the study that the agent has been taken through; `_luck` is as after it
         self._answer: tuple[State, Tensor] | None = None
 
     @torch.no_grad()
-    def next_design(self, states: Sequence[State]) -> Tensor | None:
-        """The row `()` or point `(D,)` to run in the last of a study's `states`, or None to stop."""
-        state = states[-1]
-        check_allowed(self.task, state)
+    def next_design(self, progress: Progress) -> Tensor | None:
+        """The row `()` or point `(D,)` to run next, or None to stop."""
+        state = progress.now.state
         if is_over(self.task, state):
             return None
         if self._answer is None or self._answer[0] is not state:
-            self._answer = state, self._act(states)
+            self._answer = state, self._act(progress)
         design, stops = split_stop(self._answer[1], state)
         if stops[0]:
             return None
@@ -57,21 +55,25 @@ class Adviser:
         judge = self.agent if isinstance(self.agent, _Appraises) else make_agent("lookahead", self.task)
         return float(judge.worth(state))
 
-    def _act(self, states: Sequence[State]) -> Tensor:
-        if len(states) <= len(self._seen) or not all(map(is_, self._seen, states)):  # the past has been corrected
-            self._luck, self._seen = self._first_luck, []
-        agent, due = self.agent, states[len(self._seen) :]
-        if len(due) > 1 and not isinstance(agent, Outsider):
+    def _act(self, progress: Progress) -> Tensor:
+        if self._seen is None or not progress.continues(self._seen):  # the past has been corrected
+            self._luck, self._seen = self._first_luck, None
+        agent = self.agent
+        states_due = progress.now.runs + 1 if self._seen is None else progress.now.runs - self._seen.now.runs
+        if states_due > 1 and not isinstance(agent, Outsider):
             agent.rng.set_state(self._luck)
-            action = agent.act(due[-1], deterministic=True)
+            action = agent.act(progress.now.state, deterministic=True)
             if agent.rng.get_state().equal(self._luck):  # it drew nothing, so the earlier steps can't matter
                 return action
         agent.rng.set_state(self._luck)
-        *_, action = (agent.act(state, deterministic=True) for state in due)
-        self._luck, self._seen = agent.rng.get_state(), states
+        for state in progress.states(self._seen):
+            action = agent.act(state, deterministic=True)
+        self._luck, self._seen = agent.rng.get_state(), progress
         return action
 
 
 def is_over(task: Task, state: State) -> bool:
-    """Whether the horizon, the budget or the pool leaves nothing to run."""
-    return bool(state.steps_left[0] <= 0) or not (task.layout.continuous or state.action_mask.any())
+    """Whether the horizon, the budget, the pool or the task's rule leaves nothing to run."""
+    if state.steps_left[0] <= 0:
+        return True
+    return not (rule_leaves_a_design(task, state) if task.layout.continuous else state.action_mask).any()

@@ -9,10 +9,10 @@ from bed_agents.experiment.live import wording
 from bed_agents.experiment.live.translator import summary
 from bed_agents.experiment.output.charts import image, new_axes
 from bed_agents.experiment.output.templates import fill
-from bed_agents.experiment.output.wording import amount
 from bed_envs.core.course import Course
 from bed_envs.core.vocabulary import Unknowns
 from bed_envs.support.figures import COLOURS
+from bed_envs.support.numbers import written
 
 if TYPE_CHECKING:
     from bed_agents.experiment.live.live import Live
@@ -34,7 +34,7 @@ def render(live: "Live", first: Course) -> str:
     return fill(
         "live/report.html.jinja",
         shown=wording.shown,
-        amount=amount,
+        written=written,
         task=live.task.env_id,
         answer=wording.answer(live, live.translator.design_columns),
         known=live.progress.known,
@@ -42,7 +42,7 @@ def render(live: "Live", first: Course) -> str:
         chances=[(now.index[place], before["mean"].iloc[place], now["mean"].iloc[place]) for place in listed],
         unlisted=len(now) - len(charted) - len(listed),
         progress=_progress([live.translator.standing(first)[1], *rows["expected_utility"]]),
-        rows=live.progress.rows,
+        rows=live.progress.listed(),
     )
 
 

@@ -24,7 +24,8 @@ def first_state(translator: Translator, known: Mapping[Any, Any], seed: int, rep
     elif replayed is not None:
         state = _drawn(task, replayed)
     elif layout.continuous and not layout.context_dim:  # drawing a problem might run a user's function
-        state = State.start(torch.zeros(1, 0, layout.design_dim), layout.horizon, result_shape=layout.result_shape)
+        no_pool = torch.zeros(1, 0, layout.design_dim, dtype=torch.float32)
+        state = State.start(no_pool, layout.horizon, result_shape=layout.result_shape)
     else:
         state = _drawn(task, seed)
         state = state.but(action_mask=state.action_mask | (state.runs() > 0)).packed(0)

@@ -66,6 +66,10 @@ class SharedFiles:
         """Note that this copy has all that is in `content`, which `path` holds."""
         self._digests[real_path(path)] = _digest(content)
 
+    def has_seen(self, path: PathLike) -> bool:
+        """Whether this copy has read or written `path`."""
+        return real_path(path) in self._digests
+
     def save(self, path: PathLike, take_in: Callable[[bytes], None] | None, serialise: Callable[[], bytes]) -> None:
         """Write `serialise()` atomically. A file that has changed goes first to `take_in`, which may refuse."""
         with exclusive(path):

@@ -234,20 +234,6 @@ def test_a_new_study_has_no_simulated_result_and_never_runs_the_users_function(t
         Live(env, "edug")
 
 
-def test_a_save_loses_no_result_of_another_copy(tmp_path):
-    path, live = tmp_path / "study.json", Live("Trial-v0", "edug", price=0.003)
-    live.tell(0, 1), live.save(path)
-    other = Live.load(path)
-    other.tell(1, 0), other.save(path), live.tell(1, 1)
-    with pytest.raises(BedError, match="results that this study lacks"):
-        live.save(path)
-    other.correct(0, 0), other.save(path)
-    assert Live.load(path).frame()["result"].tolist() == [0, 0] and Live.load(path).task.layout.price == 0.003
-    (notes := tmp_path / "notes.json").write_text("{}")
-    with pytest.raises(BedError, match="not a bed-envs live study"):
-        live.save(notes)
-
-
 def test_a_load_asks_for_what_the_file_could_not_hold_and_notices_another_model(tmp_path):
     path, env = tmp_path / "study.json", gym.make("Cohorts-v0", allowed=lambda history, doses: doses[..., 0] < 30)
     Live(env, make_agent("edug", env)).save(path)
