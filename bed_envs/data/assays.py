@@ -13,22 +13,28 @@ from bed_envs.support.files import PathLike
 
 
 def read_assays(
-    data: PathLike | pd.DataFrame, cheap: str, dear: str, ignore: Names = (), sheet: str | None = None, keep: Names = ()
+    data: PathLike | pd.DataFrame,
+    cheap: str,
+    dear: str,
+    ignore: Names = (),
+    sheet: str | None = None,
+    keep: Names = (),
+    categorical: Names = (),
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The candidates `(n, D)` in 0..1, as float32, and their `cheap (n,)` and `dear (n,)` results, as float64.
 
     A column of molecules becomes a few RDKit descriptors. A row that lacks a result or a readable structure is left
     out, with a warning. Rows come in the order of their inputs, since a file's own order may follow the results.
     """
-    table = Table.read(data, [dear, cheap], as_text=ignore, sheet=sheet)
+    table = Table.read(data, [dear, cheap], as_text=[*listed(ignore), *listed(categorical)], sheet=sheet)
     assays = [table.find(cheap), table.find(dear)]
     if assays[0] == assays[1]:
         raise BedError(f"cheap and dear both name the column {assays[0]!r}. Give each assay its own.")
     skip = [*assays, *table.select(ignore)]
-    molecules, parts, notes = structure_column(table, skip), [], list(table.notes)
+    molecules, parts, notes = structure_column(table, skip + table.select(categorical)), [], list(table.notes)
     readable = np.ones(len(table), bool)
     if not molecules or listed(keep) or Encoding.informative(table, [*skip, molecules]):
-        encoding, notes = Encoding.fit(table, [*skip, molecules] if molecules else skip, keep)
+        encoding, notes = Encoding.fit(table, [*skip, molecules] if molecules else skip, keep, categorical)
         parts.append(encoding.designs(table))
     if molecules:
         described = _descriptors(table, molecules)

@@ -11,7 +11,14 @@ import pandas as pd
 from bed_envs.data.encoding import Column
 from bed_envs.data.inputs import is_record_keeping, left_out
 from bed_envs.data.labels import NO_FINDING, labels_of, read_labels
-from bed_envs.data.measurements import holds_measurements, read_measurements, unit_of
+from bed_envs.data.measurements import (
+    holds_measurements,
+    measurements_in,
+    read_measurements,
+    unit_column,
+    unit_of,
+    wrong_unit,
+)
 from bed_envs.data.numerals import PYTHON, Dialect
 from bed_envs.data.splitting import find_copies, split_cases, telling_gaps
 from bed_envs.data.tables import CellError, Names, Table, plain
@@ -59,18 +66,26 @@ class Test:
 
     def measure(self, cell: object) -> float:
         """The score of one result as a user gave it."""
-        name, is_numeric = self.column.name, not self.column.levels
-        if is_numeric and plain(cell) in YES | NO and not np.isin(self.values, (0, 1)).all():
-            raise BedError(f"{cell!r} is not a number, as the results of {name!r} are.")
-        table = Table.of_cell(name, cell, self.dialect)
+        table = Table.of_cell(self.column.name, cell, self.dialect)
         try:
-            results = _results(table, self.column)
+            result = _results(table, self.column) if self.column.levels else self._number(table)
         except CellError as error:
-            raise BedError(f"in the result of {name!r}, {error.problem}") from error
-        is_bare = is_numeric and table.fields[name].values[0] == results[0] and not table.fields[name].unit
-        if is_bare and self.column.unit == "%" and 0 < results[0] <= 1 < self.values[0]:
-            raise BedError(f"{cell!r} may be a share or a percentage, and {name!r} is in %. Give it with a % sign.")
-        return float(self.score(results)[0])
+            raise BedError(f"in the result of {self.column.name!r}, {error.problem}") from error
+        return float(self.score(result)[0])
+
+    def _number(self, table: Table) -> np.ndarray:
+        """The one cell of `table`, `(1,)`, in the column's unit."""
+        name, unit, (low, high) = self.column.name, self.column.unit, self.values[[0, -1]]
+        (cell,), (told,) = table.fields[name].typed, measurements_in(table, name, unit)
+        if plain(cell) in YES | NO and not np.isin(self.values, (0, 1)).all():
+            raise table.fault(0, name, f"{cell!r} is not a number.")
+        if told and told.unit and not unit:  # the past cases are taken to be in that unit, if the number is like theirs
+            if not low - abs(low) / 2 <= float(told.number) <= high + abs(high):
+                raise table.fault(0, name, wrong_unit(cell, unit))
+            unit = told.unit
+        if told and not told.unit and unit == "%" and 0 < float(told.number) <= 1 < low:
+            raise table.fault(0, name, f"{cell!r} may be a share or a percentage. Give it with a % sign.")
+        return read_measurements(table, name, unit)
 
 
 class Cases(NamedTuple):
@@ -104,7 +119,8 @@ def read_cases(tables: Sequence[Table], outcome: str | int, keep: Names, ignore:
     labelled = table.select(categorical) + table.categorical
     kept, ignored = table.select(keep) + table.select(categorical), table.select(ignore)
     ids = [name for name in table.fields if name not in [label, *kept] and _names_patients(table, name)]
-    names = [name for name in table.fields if name not in [label, *ignored]]
+    units = [unit_column(table, name) for name in table.fields if table.fields[name].numeric]
+    names = [name for name in table.fields if name not in [label, *ignored, *units]]
     unused = _no_tests(table, names, kept + [name for name in labelled if name not in ids], ids)
     columns = [_column(tables, name, name in labelled) for name in names if name not in unused]
     if not columns:
@@ -142,10 +158,10 @@ def _no_tests(table: Table, names: Sequence[str], kept: Sequence[str], ids: Sequ
 
 
 def _is_test(table: Table, name: str) -> bool:
-    """Whether a column has gaps and yet is plainly a test: it holds measurements, or a few findings that recur."""
+    """Whether a column with gaps or odd cells is plainly a test: it holds measurements, or findings that recur."""
     field = table.fields[name]
     written = field.text[~field.says(NO_FINDING)]
-    if is_record_keeping(name) or len(written) in (0, len(table)):
+    if is_record_keeping(name) or not len(written) or np.isfinite(field.values).all():
         return False
     return holds_measurements(table, name) or len(set(map(plain, written))) <= min(len(written) / 2, MAX_LEVELS)
 

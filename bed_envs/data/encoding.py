@@ -1,6 +1,7 @@
 """Encoding: from a cleaned table's columns to designs."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
@@ -10,11 +11,13 @@ import pandas as pd
 
 from bed_envs.core.layout import MAX_CELLS, MAX_COLUMNS
 from bed_envs.data.inputs import doubt, left_out
+from bed_envs.data.labels import without_decimals
 from bed_envs.data.numerals import Field, same_unit
 from bed_envs.data.tables import Names, Table, plain
 from bed_envs.data.workbooks import ERRORS
 from bed_envs.support.errors import BedError, check_int
 
+_WORD, _FORMULA = re.compile(r"[^\W\d]{3}[^\d\[\]=#]*"), re.compile(r"(?i)([BCFHINOPS()]|Cl|Br)+")
 _BOOLEANS = {"true", "false", "yes", "no"}
 _SYNONYMS = ({"true", "yes", "1", "1.0"}, {"false", "no", "0", "0.0"})
 
@@ -33,9 +36,11 @@ class Column:
     def fit(cls, name: str, cells: Field, categorical: bool) -> "Column":
         """The range of a mostly numeric column, or else its levels, in the order of their numbers or their text."""
         finite = cells.values[np.isfinite(cells.values)]
-        if cells.numeric and len(finite) and not categorical:
+        if len(finite) and not categorical and (cells.numeric or cells.has_odd_numbers):
             return cls(name, low=float(finite.min()), high=float(finite.max()), unit=cells.unit)
-        levels = sorted(set(_labels(cells)) - {""})
+        counts = Counter(filter(None, _labels(cells)))
+        rarest_first = sorted(counts, key=lambda label: (counts[label], label))
+        levels = sorted(counts if categorical else {_word(label): label for label in rarest_first}.values())
         numeric = pd.to_numeric(pd.Series(levels, dtype=str), errors="coerce").notna().all()
         return cls(name, levels=sorted(levels, key=float) if numeric else levels)
 
@@ -73,7 +78,9 @@ class Column:
                 for word in words
             }
         code_of |= {level: code for code, level in enumerate(self.levels)}
-        return np.array([code_of.get(label, -1) for label in _labels(cells, self.levels)], int)
+        code_of = {_word(level): code for code, level in enumerate(self.levels)} | code_of
+        places, labels = pd.factorize(_labels(cells, self.levels))
+        return np.array([code_of.get(label, code_of.get(_word(label), -1)) for label in labels], int)[places]
 
 
 @dataclass(frozen=True)
@@ -167,10 +174,15 @@ class Encoding:
         return np.hstack([self.covariates(table), *([self.treatment.encode(table, advice)] if self.treatment else [])])
 
 
+def _word(label: str) -> str:
+    """What the spellings of a word have in common. Formulas stay as they are: Co is not CO, nor c1ccccc1 C1CCCCC1."""
+    return plain(label).removesuffix(".") if _WORD.fullmatch(label) and not _FORMULA.fullmatch(label) else label
+
+
 def _labels(cells: Field, levels: Sequence[str] = ()) -> np.ndarray:
     """Cells `(n,)` as category labels: booleans in lower case, and whole numbers without a ".0"."""
     codes, distinct = pd.factorize(cells.text)
     labels = [text.casefold() for text in distinct]
     if not set(levels or labels) - {""} <= _BOOLEANS:
-        labels = [re.sub(r"^(-?\d+)[.,]0+$", r"\1", text) for text in distinct]
+        labels = [without_decimals(text) for text in distinct]
     return np.array(labels, object)[codes]

@@ -38,7 +38,7 @@ def left_out(
     for name, field in free.items():
         if name in table.metadata or (from_edbo and name == "priority"):
             reasons[name] = "is another program's record of the runs"
-        elif field.says({"pending"}).any() and (field.numeric or field.says(NO_VALUE).all()):
+        elif field.says({"pending"}).any() and _holds_results(table, name):
             reasons[name] = "holds results, some of them pending"
         elif _holds_remarks(name, field):
             reasons[name] = "looks like remarks"
@@ -70,6 +70,14 @@ def doubt(name: str, field: Field, levels: Sequence[str]) -> str:
     if (len(steps) >= 7 and (steps > 0).all()) or (len(steps) >= 4 and (steps == 1).all()):
         return "rises with the row, as an id would. Ignore it if it is one"
     return field.note
+
+
+def _holds_results(table: Table, name: str) -> bool:
+    """Whether a column of numbers is empty in every row in which another is, as a second outcome would be."""
+    field = table.fields[name]
+    lacking = field.says(NO_VALUE)
+    others = (other.says(NO_VALUE) for other in table.fields.values() if other is not field)
+    return bool(lacking.all()) or (field.numeric and any(gaps.any() and lacking[gaps].all() for gaps in others))
 
 
 def _holds_remarks(name: str, field: Field) -> bool:
@@ -116,7 +124,7 @@ def _is_id(name: str, field: Field) -> bool:
     count, rows, values = field.distinct, len(field.text), field.values
     if _ROW_NAMES.fullmatch(plain(name)) and count >= 8 and _is_whole(field) and np.ptp(values) < 1.1 * count:
         return True  # the numbers of the rows start again where tables were joined
-    if count < 0.9 * rows:
+    if count < 0.9 * rows or field.has_odd_numbers:
         return False
     if np.isnan(values).all() or (field.unit and not field.numeric):
         return has_id_name(name) or count >= 5

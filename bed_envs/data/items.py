@@ -9,6 +9,7 @@ import pandas as pd
 from scipy.special import expit
 
 from bed_envs.data.inputs import has_id_name
+from bed_envs.data.labels import without_decimals
 from bed_envs.data.tables import Table, plain
 from bed_envs.support.errors import BedError, check_number, unknown
 from bed_envs.support.files import PathLike
@@ -188,7 +189,7 @@ def _names(table: Table, data: object) -> dict[str, list[str]]:
         and not _role(name)
         and not (field.numeric and (field.values % 1 > 0).any())
     ]
-    names = {name: table.fields[name].text.tolist() for name in usual + others}
+    names = {name: list(map(without_decimals, table.fields[name].text)) for name in usual + others}
     if isinstance(data, pd.DataFrame) and table.index and (data.index.name or data.index.dtype.kind not in "iu"):
         names[str(data.index.name or "index")] = list(map(str, table.index))
     places = list(map(str, range(len(table))))

@@ -1,6 +1,7 @@
 """Cleaning: findings and diagnoses, which people spell in several ways."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
@@ -23,7 +24,7 @@ _HETEROZYGOTE = re.compile(r"([^\W\d])/?(?!\1)(?i:\1)")  # Aa
 
 def labels_of(cells: Iterable[str]) -> list[str]:
     """The different labels among `cells`, each in its commonest spelling, in the order of their numbers or text."""
-    counts = Counter(map(_without_decimals, cells))
+    counts = Counter(map(without_decimals, cells))
     meaning = _meaning(counts)
     commonest: dict[str, str] = {}
     for label in sorted(counts, key=lambda each: (-counts[each], each)):
@@ -41,7 +42,7 @@ def read_labels(table: Table, column: str, labels: Sequence[str]) -> np.ndarray:
     """Each cell's place `(n,)` among `labels`, NaN where there is no finding."""
     field, meaning = table.fields[column], _meaning(labels)
     place_of = {meaning(label): place for place, label in enumerate(labels)}
-    known = {cell: place_of.get(meaning(_without_decimals(cell)), np.nan) for cell in set(field.text)}
+    known = {cell: place_of.get(meaning(without_decimals(cell)), np.nan) for cell in set(field.text)}
     places = np.array([known[cell] for cell in field.text], float)
     for row in np.flatnonzero(np.isnan(places) & ~field.says(NO_FINDING)):
         raise table.fault(row, column, f"{field.text[row]!r} is not among the known values, {list(labels)}.")
@@ -54,11 +55,12 @@ def _meaning(labels: Iterable[str]) -> Callable[[str], str]:
         return str
 
     def meaning(label: str) -> str:
-        text = plain(label).removesuffix(".").replace(",", ".")
+        text = plain(unicodedata.normalize("NFKC", label)).removesuffix(".").replace(",", ".")
         return _SYNONYMS.get(text, text)
 
     return meaning
 
 
-def _without_decimals(cell: str) -> str:
+def without_decimals(cell: str) -> str:
+    """A label, with 3.0 as 3: programs write whole numbers so in a column that has gaps."""
     return re.sub(r"^(-?\d+)[.,]0+$", r"\1", cell)

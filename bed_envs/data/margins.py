@@ -49,6 +49,7 @@ def find_margins(names: list[str], cells: np.ndarray, labels: Collection[str] = 
     if len(names) > 1 and not all(map(_DIGITS.fullmatch, names)):
         alone = np.flatnonzero((cells[:, 1:] == "").all(1)).tolist()
         rows |= {row: "a comment" for row in alone if cells[row, 0].startswith("# ") and not is_data(row)}
+        rows |= {row: "the end of a block of code" for row in alone if cells[row, 0] == "```"}
         rows |= dict.fromkeys(np.flatnonzero((cells == np.array(names, object)).all(1)).tolist(), "the header again")
     for last in range(len(cells) - 1, 1, -1):
         if last not in rows and (is_data(last) or not _sums_up(cells[:last], cells[last])):

@@ -25,6 +25,7 @@ _WELL_FORMED = {  # by decimal mark
     mark: re.compile(rf"(?:\d*|[1-9]\d{{0,2}}([^\d{mark}])\d{{3}}(?:\1\d{{3}})*)(?:[{mark}]\d*)?") for mark in ".,"
 }
 _TWO_WAYS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
+_ODD_NUMBER = re.compile(r"\([\d.,]+\)|[\d.,]+-|[<>~≤≥]=? ?-?[\d.,]+")
 _NOT_PLAIN = re.compile(r"[^0-9.eE+-]")
 _NOT_DIGIT = re.compile(r"\D")
 _ADVICE = "Save the numbers with one decimal mark, and none for thousands."
@@ -102,6 +103,15 @@ class Field:
     def numeric(self) -> bool:
         """Whether most cells that have a value are numbers."""
         return bool((~np.isnan(self.values)).sum() > (~self.says(NO_VALUE)).sum() / 2)
+
+    @property
+    def has_odd_numbers(self) -> bool:
+        """Whether it holds fractions, and would be numeric but for cells such as (1.5), 1.5- or <0.1."""
+        finite = self.values[np.isfinite(self.values)]
+        if not (finite % 1).any():
+            return False
+        odd = sum(bool(_ODD_NUMBER.fullmatch(cell)) for cell in self.text[np.isnan(self.values)])
+        return bool(len(finite) + odd > (~self.says(NO_VALUE)).sum() / 2)
 
     @cached_property
     def distinct(self) -> int:

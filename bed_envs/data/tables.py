@@ -172,18 +172,20 @@ class Table:
             raise self.fault(field.fault[0], column, field.fault[1])
         return field.values.copy()
 
-    def results(self, column: str, failed: str | float | Iterable[str | float] = ()) -> Results:
+    def results(self, column: str, failed: str | float | Iterable[str | float] | None = None) -> Results:
         """A column of results, in which each of the words or numbers in `failed` marks a failed run.
 
         A blank, or a word such as NA or PENDING, is a run that is not measured. Other text is an error.
         """
         field, values = self.fields[column], self.numbers(column)
-        words = [plain(word) for word in (failed if np.iterable(failed) and not isinstance(failed, str) else [failed])]
+        words = [plain(word) for word in listed(failed)]
         codes = read_fields({"": words}, PYTHON, ())[""].values  # a word may be a number, such as -999
         has_failed = field.says(words) | np.isin(values, codes)
         unmeasured = field.says(NOT_MEASURED) & ~has_failed
         values[has_failed] = np.nan
-        advice = "Enter the result, leave the cell blank, or name the word under failed."
+        advice = (
+            "Mend it." if failed is None else "Enter the result, leave the cell blank, or name the word under failed."
+        )
         for row in np.flatnonzero(~np.isfinite(values) & ~has_failed & ~unmeasured):
             kind = "a number" if np.isnan(values[row]) else "finite"
             raise self.fault(row, column, f"{field.text[row]!r} is not {kind}. {advice}")
@@ -194,7 +196,7 @@ class Table:
             notes.append(f"In column {column!r}, {' or '.join(map(repr, seen))} is read as not measured.")
         return Results(values, has_failed, notes)
 
-    def outcomes(self, column: str, missing: Iterable[str] = ()) -> np.ndarray:
+    def outcomes(self, column: str, missing: Iterable[str] | None = None) -> np.ndarray:
         """The values `(n,)` of `results`, with NaN for the words in `missing` too."""
         return self.results(column, missing).values
 

@@ -51,11 +51,13 @@ class Screening(Task):
         horizon: int | None = None,
         sheet: str | None = None,
         keep: Any = (),
+        categorical: Any = (),
     ) -> None:
         if data is None and sheet is not None:
             raise BedError("sheet names a sheet of a workbook. Give that as data=.")
         self.cheap_cost = None if cheap_cost is None else check_number("cheap_cost", cheap_cost, 1e-6, 1)
-        self.table = None if data is None else _read(data, cheap, dear, ignore, self.cheap_cost, sheet, keep)
+        columns = {"ignore": ignore, "sheet": sheet, "keep": keep, "categorical": categorical}
+        self.table = None if data is None else _read(self.cheap_cost, data, cheap, dear, **columns)
         count, dim = (n_candidates, check_int("dim", dim, 1, 100)) if self.table is None else self.table[0].shape
         self.starts = max(check_int("k", k, 1), 3)
         self.count = check_int("the number of candidates", count, self.starts + 1)
@@ -126,11 +128,9 @@ def _draw_property(rng: torch.Generator, x: Tensor) -> Tensor:
     return standardised((uniform(rng, size, 1, low=0.2, high=0.9) * latent).exp())
 
 
-def _read(
-    data: Any, cheap: str, dear: str, ignore: Any, cheap_cost: float | None, sheet: str | None, keep: Any
-) -> list[Tensor]:
+def _read(cheap_cost: float | None, data: Any, cheap: str, dear: str, **columns: Any) -> list[Tensor]:
     from bed_envs.data.assays import read_assays
 
     if cheap_cost is None:
         raise BedError("With data=, give cheap_cost: the cost of the cheap assay, where the dear one costs 1.")
-    return [torch.tensor(part, dtype=torch.float32) for part in read_assays(data, cheap, dear, ignore, sheet, keep)]
+    return [torch.tensor(part, dtype=torch.float32) for part in read_assays(data, cheap, dear, **columns)]

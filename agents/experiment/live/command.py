@@ -5,6 +5,7 @@ import json
 import math
 import sys
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from bed_agents.experiment.live import wording
@@ -15,6 +16,7 @@ from bed_envs.adapters.registry import make_task
 from bed_envs.data import workbooks
 from bed_envs.support.commands import parse_options
 from bed_envs.support.errors import BedError
+from bed_envs.support.numbers import written
 
 FLAGS = ["env_kwargs", "price", "agent", "seed", "design", "outcome", "sheet", "json", "append", "report", "overwrite"]
 _LISTED = 20  # unknowns, at most
@@ -68,7 +70,11 @@ def _as_text(live: Live, log: Log, notes: list[str]) -> str:
         posterior = posterior.nlargest(_LISTED, "mean")
     lines = wording.answer(live, log.design)
     if len(posterior):
-        lines += ["", "The posterior, with 95% intervals:", posterior.to_string(float_format="{:.4g}".format)]
+        lines += [
+            "",
+            "The posterior, with 95% intervals:",
+            posterior.to_string(float_format=partial(written, digits=4)),
+        ]
     return "\n".join([*lines, *(f"Note: {note}" for note in notes)])
 
 

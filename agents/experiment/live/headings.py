@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 
 from bed_envs.data.inputs import has_count_name, has_id_name, has_record_name, is_record_keeping
+from bed_envs.data.measurements import unit_column
 from bed_envs.data.tables import Table, plain
 
 _LONG_COUNT = 4  # rows in which no results would go up by one each time
@@ -18,6 +19,8 @@ def stand_ins(table: Table, design: Sequence[str], result: Sequence[str], has_la
     """
     absent = [name for name in [*design, *result] if plain(name) not in map(plain, table.fields)]
     others = [heading for heading in table.fields if plain(heading) not in map(plain, [*design, *result])]
+    units = [unit_column(table, heading) for heading in table.fields]
+    others = [heading for heading in others if heading not in units]
     if not absent:
         return {}
     if any(Table.of_cell("", heading).fields[""].numeric for heading in others):  # the first row is data

@@ -111,11 +111,12 @@ class Log:
 
     def _measurements(self, name: str) -> list[Any]:
         """The results of different tests, each in its own unit, with the decimal marks that the whole log settles."""
-        field, cells = self.table.fields[name], {}
-        for cell, found in measurements_in(self.table, name).items():
-            number = spelled(found.number, ".", beyond_doubt=True)
-            cells[cell] = str(found._replace(number=number)) if found.bound or found.unit else float(number)
-        return [cells.get(cell, cell) for cell in field.typed]
+        cells = self.table.fields[name].typed.tolist()
+        for row, found in enumerate(measurements_in(self.table, name)):
+            if found:
+                number = spelled(found.number, ".", beyond_doubt=True)
+                cells[row] = str(found._replace(number=number)) if found.bound or found.unit else float(number)
+        return cells
 
 
 def _read_any_header(path: PathLike, names: list[str], sheet: str | None, labels: list[str]) -> Table:

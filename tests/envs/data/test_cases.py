@@ -139,6 +139,17 @@ def test_spellings_and_units_change_nothing():
             test.tests[1].measure(told)
 
 
+def test_units_in_a_column_or_a_row_of_their_own():
+    due, units = archive(CLEAN), np.where(SOME, "g/L", "mg/dL")
+    assert_same(archive(CLEAN.assign(glucose=CLEAN.glucose / np.where(SOME, 100, 1), glucose_unit=units)), due)
+    first, second = (
+        pd.concat([pd.DataFrame({"glucose": [unit]}), part.assign(glucose=part.glucose / size)])[CLEAN.columns]
+        for part, unit, size in [(CLEAN[:80], "mg/dL", 1), (CLEAN[80:], "g/L", 100)]
+    )
+    assert_same(archive(first, second), archive(CLEAN[:80], CLEAN[80:]))
+    assert due.tests[1].measure("120 mg/dL") == due.tests[1].measure(120)
+
+
 def test_a_told_result_has_the_decimal_mark_of_the_table(tmp_path):
     CLEAN.to_csv(tmp_path / "cases.csv", sep=";", decimal=",", index=False)
     marker = archive(tmp_path / "cases.csv").tests[2]

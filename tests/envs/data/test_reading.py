@@ -250,3 +250,17 @@ def test_molecules_become_descriptors():
     assert cheap.tolist() == [3, 2] and x[:, 0].tolist() == [0, 1]
     with pytest.raises(BedError, match=r"Row 1.*does not parse"):
         read_assays(frame.assign(SMILES=["C", "C(", "C)"]), "LF", "HF")
+
+
+def test_spellings_of_a_word_are_one_level_and_formulas_are_not():
+    table = Table(
+        pd.DataFrame({"a": ["water", "Water", "water", "THF", "thf.", "THF", "Co", "CO", "CoO", "COO"], "y": 0})
+    )
+    assert inputs(table)[0] == {"a": ["CO", "COO", "Co", "CoO", "THF", "water"]}
+    assert Encoding.fit(table, ["y"])[0].designs(table).argmax(1).tolist() == [5, 5, 5, 4, 4, 4, 2, 0, 3, 1]
+
+
+@pytest.mark.parametrize("cells", [["0.5", "(1.5)", "(2.5)", "(3)", "(4)"], ["0.5", "1.5", "PENDING", "3", "4"]])
+def test_an_input_with_odd_cells_is_named_and_not_dropped(cells):
+    with pytest.raises(BedError, match=r"column 'a'.*is not a number"):
+        inputs(Table(pd.DataFrame({"a": cells, "b": [1, 5, 2, 1, 2], "y": [1, 2, 3, None, None]})))

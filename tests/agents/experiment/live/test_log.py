@@ -144,6 +144,8 @@ def test_a_patients_log_has_one_decimal_mark_and_any_names_and_units(suggest, tm
     for rows, decision in [("# of cells;7.500,0", "yes"), ("Total;400,5 mg", "no"), ("Total;>4,125 g", "yes")]:
         log.write_text(f"test;result\n{rows}\n# a remark;\n")
         assert suggest(log, "Workup-v0", *flags, "--json")["decision"] == decision
+    log.write_text("test,result,unit\nTotal,400,mg\n")
+    assert suggest(log, "Workup-v0", *flags, "--json")["decision"] == "no"
     log.write_text("test;result\n# of cells;7.500\nTotal;4,5\n")
     assert "'7.500' may be decimal or for thousands" in suggest(log, "Workup-v0", *flags, status=2)
     log.write_text("test;result\n# of cells;\n")
