@@ -9,6 +9,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import torch
+from sklearn.tree import DecisionTreeClassifier
 
 from bed_agents import TNDP, make_agent
 from bed_agents.core.agent import Agent
@@ -25,6 +26,7 @@ Column = dict[str, np.ndarray]  # each agent's score in each problem
 SEEDS, FOLDS = (0, 1, 2), 5
 TRAINING = {"exam": (400_000, {}), "thyroid": (2_000_000, {}), "search": (60_000, {"batch_size": 16})}
 WORKUP_RULES = ["edug", "no-tests", "all-tests", "fixed-set", "threshold"]
+TREE, LEAVES = "tree", (2, 3, 4, 6, 8, 12, 16, 32)
 SEARCH_RULES = ["edug", "ens", "ens:floor=0.8"]
 
 
@@ -82,7 +84,8 @@ def thyroid(data: Path) -> dict[str, Column]:
     for cost in (1000, 3000):
         env = gym.make("Workup-v0", **options, price=1 / cost)
         agents = _named(WORKUP_RULES) | {"lookahead": Binned(env)} | learners
-        columns[f"Thyroid, ${cost:,}"] = _last(run(f"thyroid-{cost}", env, agents, batch=env.unwrapped.task.n_cases))
+        played = run(f"thyroid-{cost}", env, agents, batch=env.unwrapped.task.n_cases)
+        columns[f"Thyroid, ${cost:,}"] = _last(played) | {TREE: decision_tree(env.unwrapped.task)}
     return columns
 
 
@@ -93,8 +96,33 @@ def heart(data: Path) -> Column:
     for fold in range(FOLDS):
         tested = patients.index % FOLDS == fold
         env = gym.make("Workup-v0", data=patients[~tested], held_out=patients[tested], **options)
-        folds.append(_last(run(f"heart-{fold}", env, _named(WORKUP_RULES) | {"lookahead": Binned(env)})))
+        played = run(f"heart-{fold}", env, _named(WORKUP_RULES) | {"lookahead": Binned(env)})
+        folds.append(_last(played) | {TREE: decision_tree(env.unwrapped.task)})
     return {name: np.concatenate([fold[name] for fold in folds]) for name in folds[0]}
+
+
+def decision_tree(task: Any) -> np.ndarray:
+    """Each test case's net utility under a classification tree, which orders only the tests on the case's path.
+
+    It is grown on the training cases. The validation cases choose its leaves, and how dear a test it may use.
+    """
+    scores, diagnoses = task.splits["train"]
+    prices = task.costs_after(torch.zeros(scores.shape[1], dtype=torch.bool))
+
+    def earned(allowed: torch.Tensor, tree: DecisionTreeClassifier, split: str) -> np.ndarray:
+        results, truth = task.splits[split]
+        asks = torch.from_numpy(tree.tree_.feature)[:, None] == torch.arange(results.shape[1])  # (nodes, tests)
+        visits = torch.from_numpy(tree.decision_path(results * allowed).toarray()).float()
+        ordered = (visits @ asks.float() > 0) & ~results.isnan()
+        paid = task.layout.price * task.tariff.total(ordered)
+        return (tree.predict(results * allowed) == truth.numpy()) - paid.numpy()
+
+    trees = [
+        (allowed, DecisionTreeClassifier(max_leaf_nodes=leaves, random_state=0).fit(scores * allowed, diagnoses))
+        for allowed in prices <= prices.unique()[:, None]
+        for leaves in LEAVES
+    ]
+    return earned(*max(trees, key=lambda each: earned(*each, "validation").mean()), "test")
 
 
 def citeseer(data: Path) -> Column:
