@@ -17,7 +17,6 @@ from bed_envs.core.prior import MAX_PARAMETERS, Prior
 from bed_envs.core.protocols import Labels
 from bed_envs.core.state import Problem, State, Truth, take
 from bed_envs.core.task import Task
-from bed_envs.support.errors import BedError
 from bed_envs.support.seeding import integers, normal, sobol, stream, uniform
 
 Probes = Iterator[tuple[str, Callable[[], Tensor]]]
@@ -42,7 +41,7 @@ def probe(task: Task, problem: Problem, decision: Tensor) -> dict[str, Tensor]:
     probes += _model_probes(task) if isinstance(task, Mechanistic) else _episode_probes(task, problem, decision)
     found = {}
     for name, measure in probes:
-        with suppress(BedError):
+        with suppress(Exception):  # a user's function need not work where no episode goes
             found[name] = measure()
     return found
 
@@ -121,10 +120,10 @@ def _episode_probes(task: Task, problem: Problem, decision: Tensor) -> Probes:
     if layout.has_harm:
         yield "harm: of every design", lambda: _relative(task.harm(truth, designs).reshape(-1, 1), _COARSE)
     if task.n_cases is not None and not task.groups and not layout.continuous:
-        count = max(min(_NUMBERS * 4 // (layout.n_candidates * layout.design_dim), _DRAWS // 8), 1)
+        count = max(min(_NUMBERS * 4 // (layout.n_candidates * layout.design_dim), 16 * task.n_cases), 1)
         yield "cases", partial(_cases, task, count)
     if not getattr(task, "is_costly", False):
-        with suppress(BedError):
+        with suppress(Exception):
             last, permitted = _played(task, state, lambda state, _, action: task.observe(state, truth, action))
             yield "allowed designs: at every step", lambda: permitted
             yield "results: at every step", lambda: _relative(last.history_y.reshape(-1, 1), _COARSE)

@@ -29,16 +29,13 @@ class Recipe:
         has_id = predictor_of(env) is None and task.env_id != Task.env_id
         self.env_id = env if isinstance(env, str) else task.env_id if has_id else None
         self.task, self.options = task, pinned(task.options)
+        self._last: tuple[Path, Model] | None = None  # a table among the options is slow to encode
 
     def model(self, folder: Path) -> Model:
         """For a file in `folder`. It has no task if an option is an object that no file can hold."""
-        if self.env_id is None:
-            return Model()
-        try:
-            options = encode(self.options, folder)
-        except NotStorable:
-            return Model()
-        return Model.model_validate({"task": self.env_id, "options": options, "fingerprint": self._fingerprint})
+        if self._last is None or self._last[0] != folder:
+            self._last = folder, self._encoded(folder)
+        return self._last[1]
 
     def fits(self, model: Model, folder: Path) -> bool:
         """Whether the `model` of a file in `folder` is this task, though another machine may have rounded it."""
@@ -49,6 +46,15 @@ class Recipe:
             return False
         return model.fingerprint is None or not changed(model.fingerprint.model_dump(), self.task)
 
+    def _encoded(self, folder: Path) -> Model:
+        if self.env_id is None:
+            return Model()
+        try:
+            options = encode(self.options, folder)
+        except NotStorable:
+            return Model()
+        return Model.model_validate({"task": self.env_id, "options": options, "fingerprint": self._fingerprint})
+
     @cached_property
     def _fingerprint(self) -> Fingerprint | None:
         return None if is_costly(self.task) else fingerprint(self.task)
@@ -58,6 +64,7 @@ def agent_name(agent: Any) -> str | None:
     """What gives this agent again, from any folder; or None for an object."""
     if not isinstance(agent, str | os.PathLike):
         return None
-    if os.path.exists(real_path(agent)) and agent not in agent_names():
-        return FileName(real_path(agent))
+    for path in [] if agent in agent_names() else [real_path(agent), real_path(f"{os.fspath(agent)}.zip")]:
+        if os.path.exists(path):
+            return FileName(path)
     return _OPTION.sub(lambda option: f"{option[1]}={pinned(option[2], option[1])}", str(agent))

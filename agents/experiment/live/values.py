@@ -77,7 +77,7 @@ def encode(value: Any, folder: Path | None = None) -> Any:
         return value
     if value is pd.NA or value is pd.NaT:
         return None
-    if isinstance(value, list):
+    if isinstance(value, list | pd.Index):
         return each(value)
     if isinstance(value, tuple | range):
         return _tagged("tuple", each(value))
@@ -86,7 +86,10 @@ def encode(value: Any, folder: Path | None = None) -> Any:
             return dict(zip(value, each(value.values()), strict=True))
         return _tagged("dict", each(map(list, value.items())))
     if isinstance(value, pd.DataFrame | pd.Series | np.ndarray | torch.Tensor):
-        return _encode_table(value)
+        try:
+            return _encode_table(value)
+        except (TypeError, ValueError) as error:
+            raise NotStorable(f"This table can't be stored: {error}") from error
     for kind in _FROM_TEXT:
         if isinstance(value, kind):
             return _tagged(kind.__name__, str(value))
@@ -113,11 +116,11 @@ def _tagged(kind: str, content: Any) -> dict[str, Any]:
 def _encode_table(table: pd.DataFrame | pd.Series | np.ndarray | torch.Tensor) -> dict[str, Any]:
     """A table of any library, with its types. One that would not come back the same is not storable."""
     if math.prod(table.shape) > MAX_CELLS:
-        raise NotStorable(f"A table of more than {MAX_CELLS:,} cells can't be stored.")
+        raise NotStorable(f"it has more than {MAX_CELLS:,} cells.")
     if isinstance(table, torch.Tensor):
         return _tagged("Tensor", _encode_table(table.numpy(force=True)))
     if isinstance(table, np.ndarray):
-        return _tagged("ndarray", {"cells": encode(table.tolist()), "dtype": str(table.dtype)})
+        return _tagged("ndarray", {"cells": encode(table.tolist()), "dtype": np.dtype(str(table.dtype)).str})
     frame = pd.DataFrame(table)
     content = {
         "index": None if frame.index.equals(pd.RangeIndex(len(frame))) else encode(frame.index.tolist()),
@@ -125,7 +128,7 @@ def _encode_table(table: pd.DataFrame | pd.Series | np.ndarray | torch.Tensor) -
         "columns": [_encode_column(name, cells) for name, cells in frame.items()],
     }
     if not _frame(decode(content)).equals(frame):
-        raise NotStorable("This table's types can't be stored.")
+        raise NotStorable("its types would change.")
     return _tagged(type(table).__name__ if isinstance(table, pd.Series) else "DataFrame", content)
 
 

@@ -18,7 +18,7 @@ import pytest
 import torch
 from torch.distributions import Normal
 
-from bed_agents import Live
+from bed_agents import TNDP, Live, make_agent
 from bed_agents.experiment.live.values import NotStorable, decode, encode
 from bed_envs import BedError, ModelTask, make_task
 from bed_envs.core.vocabulary import Vocabulary
@@ -210,6 +210,27 @@ def test_a_table_is_found_from_any_folder_whether_it_moved_with_the_study_or_sta
     (tmp_path / "moved/tables/bank.csv").unlink()
     with pytest.raises(BedError, match=r"needs .*bank\.csv"):
         Live.load("../moved/exam.json")
+
+
+def test_an_agents_file_is_found_from_any_folder(monkeypatch):
+    make_agent("static", "Slope-v0", steps=0).save("project/plan.safetensors")
+    TNDP("TNDPPolicy", "Slope-v0", seed=0).save("project/agent.zip")
+    planned, trained = Live("Slope-v0", "static:path=project/plan.safetensors"), Live("Slope-v0", "project/agent")
+    planned.save("project/planned.json"), trained.save("project/trained.json")
+    monkeypatch.chdir("project")
+    assert Live.load("planned.json").ask() == planned.ask()
+    monkeypatch.chdir("..")
+    Path("project").rename("moved")
+    assert Live.load("moved/trained.json").ask() == trained.ask()
+
+
+def test_a_table_that_no_file_can_hold_is_asked_for_again():
+    bank = BANK.assign(year=pd.period_range("2020", periods=3, freq="Y"))
+    live = Live(env := gym.make("Exam-v0", data=bank), "random")
+    live.tell(live.ask(), 1), live.save("exam.json")
+    with pytest.raises(BedError, match="env="):
+        Live.load("exam.json")
+    assert rows(Live.load("exam.json", env)) == rows(live)
 
 
 def test_a_dataframe_and_numpy_options_are_held_as_they_were_at_the_start():
