@@ -212,5 +212,4 @@ def _runs(steps: Sequence[Step]) -> list[Run]:
 
 def _rows_alike(translator: Translator, action: Tensor) -> list[int]:
     """The row `action` of the pool, and any other that lists the same design."""
-    design = translator.rows[int(action)]
-    return [row for row, other in enumerate(translator.rows) if other == design]
+    return translator.rows_like(translator.design(action))

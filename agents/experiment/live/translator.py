@@ -66,7 +66,7 @@ class Translator:
         A point is `(2 D,)` in float64: the nearest action, then the design as told, or NaN if the action gives that.
         """
         if self.rows:
-            rows = self._rows_like(design)
+            rows = self.rows_like(design)
             free = [row for row in rows if self.task.layout.repeats or row not in used]
             if not free:
                 raise BedError(
@@ -150,7 +150,7 @@ class Translator:
         share = (nearest + 1) / 2
         return self.low * (1 - share) + self.high * share
 
-    def _rows_like(self, design: Any) -> list[int]:
+    def rows_like(self, design: Any) -> list[int]:
         """The rows that a design names. One that comes under the heading of an alias is sought there alone."""
         named = dict(design.items()) if isinstance(design, Mapping | pd.Series) else None
         heading = plain(next(iter(named))) if named and len(named) == 1 else None
