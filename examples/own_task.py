@@ -5,7 +5,7 @@ import torch
 from bed_envs import GP, Belief, Layout, Problem, State, Task, Truth, Utility, register_task
 from bed_envs.support.seeding import normal, uniform
 
-DOSES = torch.linspace(0, 1, 21)[None, :, None]  # (1, N, D)
+DOSES = torch.linspace(0, 1, 21, dtype=torch.float32)[None, :, None]  # (1, N, D)
 
 
 class NetBenefit(Utility):

@@ -14,6 +14,7 @@ from bed_envs.core.protocols import Predictor
 from bed_envs.core.state import State
 from bed_envs.core.task import Brief
 from bed_envs.support.devices import resolve_device
+from bed_envs.support.dtypes import hold_dtype, in_users_dtype
 from bed_envs.support.errors import BedError
 from bed_envs.support.seeding import stream
 
@@ -27,6 +28,10 @@ class Agent(ABC):
 
     predictor: Predictor | None = None
     stop_coordinate = False  # the env's box has one, which `predict` adds for an agent that never stops
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        hold_dtype(cls, users=in_users_dtype)
 
     @cached_property
     def rng(self) -> torch.Generator:

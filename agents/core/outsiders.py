@@ -15,6 +15,7 @@ from bed_agents.core.agent import Agent
 from bed_envs.adapters.observations import observation_space, to_action, to_observation
 from bed_envs.core.state import State
 from bed_envs.core.task import Brief
+from bed_envs.support.dtypes import in_users_dtype
 from bed_envs.support.errors import BedError
 
 _CONTRACT = ("deterministic", "state", "episode_start")  # what every `predict` of Stable-Baselines3 takes
@@ -57,7 +58,7 @@ class Outsider(Agent):
             observation = self.normaliser.normalize_obs(observation)
         keywords = {name: value for name, value in offered.items() if name in self.accepted}
         with torch.enable_grad():  # it may fit a model of its own
-            answer = self.agent.predict(observation, **keywords)
+            answer = in_users_dtype(self.agent.predict)(observation, **keywords)
         action, self.memory = answer if isinstance(answer, tuple) else (answer, None)
         return to_action(action, self.layout, len(state), state.context.device)
 

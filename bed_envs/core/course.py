@@ -1,7 +1,7 @@
 """The only transition and the only Decision Utility Gain in the project. It needs results, and no truth."""
 
 from copy import copy
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from bed_envs.core.model import Mechanistic
 from bed_envs.core.protocols import Predictor, following
 from bed_envs.core.state import Belief, State
 from bed_envs.core.task import Brief
+from bed_envs.support.dtypes import hold_dtype
 
 
 class Course:
@@ -32,6 +33,10 @@ class Course:
     expected_utility: Tensor
     _batches: tuple[str, ...] = ("belief",)  # beside the state, what has a row for each episode
     _tensors: tuple[str, ...] = ("decision", "expected_utility", "cost", "spent", "budget", "expected_harm")
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        hold_dtype(cls)
 
     def __init__(self, task: Brief, state: State, predictor: Predictor | None = None) -> None:
         self.task = task

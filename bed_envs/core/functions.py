@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from bed_envs.support.densities import compact
-from bed_envs.support.dtypes import default_dtype
+from bed_envs.support.dtypes import default_dtype, users_dtype
 from bed_envs.support.errors import BedError
 
 _ROUNDING = 3e-8  # of a typical float32, as a share of its size
 _NEGLIGIBLE = 1e-5  # an error, as a share of the differences that matter
+_JUMP = 100  # negligible errors, beyond which an error is not rounding
 _LEAST_SQUARABLE = 1e-15  # in float32
 
 
@@ -97,13 +98,12 @@ def precision_of(
         stepped = _tried(function, torch.float32, _stepped(arguments, towards))
         if stepped is not None:
             unexplained = unexplained.where(_distance(stepped, double) > allowed, 0.0)
-    is_jump = (errors > 1000 * allowed) & (unexplained == 0)
     rounding = _ROUNDING * double.nan_to_num(0.0, 0.0, 0.0).abs().mean()
-    if errors.masked_fill(is_jump, 0.0).mean() > allowed or rounding > allowed:
+    if unexplained.mean() > allowed or rounding > allowed:
         return Precision.DOUBLE
-    if is_jump.any():
+    if (errors.where(unexplained == 0, 0.0) > _JUMP * allowed).any():
         return Precision.SINGLE
-    return Precision.DOUBLE if torch.get_default_dtype() == torch.float64 else Precision.EITHER
+    return Precision.DOUBLE if users_dtype() == torch.float64 else Precision.EITHER
 
 
 def differences_along(*axes: int) -> Callable[[Tensor], float]:

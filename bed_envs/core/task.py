@@ -14,6 +14,7 @@ from bed_envs.core.protocols import Predictor
 from bed_envs.core.sketch import draw_outcomes
 from bed_envs.core.state import Belief, Problem, State, Truth
 from bed_envs.core.utility import Utility
+from bed_envs.support.dtypes import hold_dtype
 from bed_envs.support.errors import BedError
 
 if TYPE_CHECKING:
@@ -32,6 +33,10 @@ class Brief:
     can_stop = True  # a decision can be made at any step, so the task takes a price
     cheapest = 1.0  # the least budget with which every problem can afford a design
     row_costs: Tensor | None = None  # (N,) in float64, if a pool's costs have digits that `State.costs` lacks
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        hold_dtype(cls)
 
     def cost_of(self, designs: Tensor) -> Tensor:
         """The costs `(B, P)` of `designs (B, P, D)`. A pool whose costs are not a function of it sets `State.costs`."""

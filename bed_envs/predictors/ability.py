@@ -62,7 +62,7 @@ class Ability:
 
     def evenly(self, state: State) -> tuple[Tensor, Tensor]:
         """For intervals and pictures: evenly spaced abilities `(1, S)`, and their posterior weights `(B, S)`."""
-        ability = torch.linspace(-_REACH, _REACH, 2401, device=state.history_y.device)[None]
+        ability = torch.linspace(-_REACH, _REACH, 2401, dtype=torch.float32, device=state.history_y.device)[None]
         return ability, (log_likelihood(state, ability) - ability.square() / 2).softmax(1)
 
     def __call__(self, state: State, targets: Tensor) -> Belief:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -241,12 +242,13 @@ def _precisely(method: str, distribution: Distribution, value: Tensor) -> Tensor
     """The distribution's own `method` in float64, or in float32 if that is all that it was written for."""
 
     def in_type(dtype: torch.dtype) -> Tensor:
-        with default_dtype(dtype):
-            return getattr(on_device(distribution, value.device, dtype), method)(value.to(dtype))
+        return getattr(on_device(distribution, value.device, dtype), method)(value.to(dtype))
 
-    try:
+    with suppress(RuntimeError):
         return in_type(torch.float64)
-    except RuntimeError:
+    with suppress(RuntimeError), default_dtype(torch.float64):  # its constants may clash with float64
+        return in_type(torch.float64)
+    with default_dtype(torch.float32):
         return in_type(torch.float32)
 
 
@@ -265,7 +267,7 @@ def _normal(normal: td.Normal, value: Tensor) -> Tensor:
 
 def _bernoulli(bernoulli: td.Bernoulli, value: Tensor) -> Tensor:
     """Torch gives a chance of 0 the chance 1e-7, and so does it in the two formulas below."""
-    sign, neither = 2 * value - 1, ((value == 0) | (value == 1)).log()
+    sign, neither = 2 * value - 1, ((value == 0) | (value == 1)).float().log()
     if "logits" in vars(bernoulli):
         return torch.nn.functional.logsigmoid(sign * bernoulli.logits) + neither
     return torch.addcmul(1 - value + neither, sign, bernoulli.probs).clamp(0, 1).log()

@@ -93,7 +93,7 @@ class Censored(Distribution):
         at_low, at_high = _is_at(value, self.low), _is_at(value, self.high)
         ends = [(at_low, 1), (at_high, -1)]
         if inherits(self.base, Normal, *LAW):  # by symmetry, both tails take one pass
-            ends = [(at_low | at_high, 1 - 2.0 * at_high)]
+            ends = [(at_low | at_high, 1 - 2 * at_high.float())]
         for clipped, side in ends:
             if clipped.any():
                 log_prob = torch.where(clipped, log_tail(self.base, value, side), log_prob)

@@ -5,6 +5,7 @@ from zlib import crc32
 import numpy as np
 import torch
 
+from bed_envs.support.dtypes import default_dtype
 from bed_envs.support.errors import check_int
 
 
@@ -37,6 +38,6 @@ def categorical(rng: torch.Generator, logits: torch.Tensor) -> torch.Tensor:
 
 def sobol(count: int, dim: int, seed: int = 0) -> torch.Tensor:
     """A fixed scrambled Sobol set `(count, dim)` inside the unit cube, in float64 on the CPU."""
-    with torch.device("cpu"):
+    with torch.device("cpu"), default_dtype(torch.float32):  # torch rounds the first point to the default
         points = torch.quasirandom.SobolEngine(dim, scramble=True, seed=seed).draw(count, dtype=torch.float64)
     return points.clamp(1e-9, 1 - 1e-9)

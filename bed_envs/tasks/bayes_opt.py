@@ -12,6 +12,7 @@ from torch import Tensor
 from bed_envs.core.layout import Layout
 from bed_envs.core.state import Problem, State, Truth, take
 from bed_envs.predictors.gp.model import GP
+from bed_envs.support.dtypes import in_users_dtype
 from bed_envs.support.errors import check_int, check_number
 from bed_envs.support.seeding import normal, sobol, uniform
 from bed_envs.tasks.box import BoxTask, check_bounds, user_function
@@ -91,7 +92,7 @@ class BayesOpt(BoxTask):
     def evaluate(self, x: Tensor, parameters: Tensor) -> Tensor:
         """The function at actions `x (B, P, D)`."""
         if self.own is not None:
-            return self.call(self.own, x)
+            return self.call(in_users_dtype(self.own), x)
         if self.benchmark is not None:
             return -self.benchmark(self.to_bounds(x).cpu()).to(x)
         return sum_waves(x, parameters.view(len(x), _WAVES, -1))

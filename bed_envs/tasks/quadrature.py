@@ -15,6 +15,7 @@ from bed_envs.core.state import Belief, Problem, State, Truth
 from bed_envs.core.vocabulary import Vocabulary
 from bed_envs.predictors.gp.model import Surrogate
 from bed_envs.predictors.gp.warped import Integrates, WarpedGP
+from bed_envs.support.dtypes import in_users_dtype
 from bed_envs.support.errors import BedError, check_int, check_number
 from bed_envs.support.seeding import uniform
 from bed_envs.tasks.box import BoxTask, check_bounds, user_function
@@ -101,7 +102,7 @@ class Quadrature(BoxTask):
     def evaluate(self, x: Tensor, parameters: Tensor) -> Tensor:
         """The integrand at actions `x (B, P, D)`."""
         if self.own is not None:
-            return self.call(self.own, x, positive=True)
+            return self.call(in_users_dtype(self.own), x, positive=True)
         sharpness, centre = parameters.view(len(x), 2, 1, -1, x.shape[2]).unbind(1)
         return FLOOR + FAMILIES[self.family][0](sharpness, ((x[:, :, None] + 1) / 2 - centre).abs()).prod(3).sum(2)
 

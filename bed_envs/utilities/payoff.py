@@ -41,4 +41,4 @@ class BestPayoff(Utility):
 @lru_cache(8)
 @torch.inference_mode(False)
 def _treatments(size: int, dim: int, n_arms: int, device: torch.device) -> Tensor:
-    return with_each_arm(torch.zeros(1, dim - n_arms, device=device), n_arms).expand(size, -1, -1)
+    return with_each_arm(torch.zeros(1, dim - n_arms, dtype=torch.float32, device=device), n_arms).expand(size, -1, -1)

@@ -133,7 +133,7 @@ class _Results(NamedTuple):
     def factor(self, cov: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """For `cov (B, S, P, P)`: its Cholesky factor L, L^-1 `y (B, S, P)`, and half its log determinant `(B, S)`."""
         pairs = (self.real[:, :, None] & self.real[:, None])[:, None]
-        root = torch.linalg.cholesky_ex(cov * pairs + torch.where(self.real, 1e-4, 1.0).diag_embed()[:, None]).L
+        root = torch.linalg.cholesky_ex(cov * pairs + torch.where(self.real, 1e-4, 1.0).to(cov).diag_embed()[:, None]).L
         whitened = solve_triangular(root, (y * self.real[:, None]).double()[..., None], upper=False)
         return root, whitened, root.diagonal(dim1=2, dim2=3).log().sum(2)
 
@@ -149,7 +149,7 @@ class _Results(NamedTuple):
 
 @cache
 def _table(values: tuple[tuple[float, ...], ...], device: torch.device) -> Tensor:
-    return torch.tensor(values, device=device)
+    return torch.tensor(values, dtype=torch.float32, device=device)
 
 
 def _kernel(geometry: Tensor, mixture: Tensor) -> Tensor:
