@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from bed_envs.core.layout import MAX_MAGNITUDE
 from bed_envs.data.encoding import Column
 from bed_envs.data.inputs import is_record_keeping, left_out
 from bed_envs.data.labels import NO_FINDING, labels_of, read_labels
@@ -22,7 +23,7 @@ from bed_envs.data.measurements import (
 from bed_envs.data.numerals import PYTHON, Dialect
 from bed_envs.data.splitting import find_copies, split_cases, telling_gaps
 from bed_envs.data.tables import CellError, Names, Table, plain
-from bed_envs.data.words import NO, YES
+from bed_envs.data.words import NEGATIVE, NO, YES
 from bed_envs.support.errors import BedError
 from bed_envs.support.files import PathLike
 
@@ -78,6 +79,8 @@ class Test:
         name, unit, (low, high) = self.column.name, self.column.unit, self.values[[0, -1]]
         (cell,), (told,) = table.fields[name].typed, measurements_in(table, name, unit)
         if plain(cell) in YES | NO and not np.isin(self.values, (0, 1)).all():
+            if plain(cell) in NEGATIVE:
+                return np.array([-MAX_MAGNITUDE])
             raise table.fault(0, name, f"{cell!r} is not a number.")
         if told and told.unit and not unit:  # the past cases are taken to be in that unit, if the number is like theirs
             if not low - abs(low) / 2 <= float(told.number) <= high + abs(high):

@@ -20,7 +20,7 @@ _WORDS = {
     SLOPE: "a a1 alpha slope slopes discrimination discriminations discrim discr disc dscrmn z1",
     DIFFICULTY: "b b1 beta difficulty difficulties diff dffclt location threshold measure",
     INTERCEPT: "d1 intercept intercepts easiness",
-    GUESSING: "c g guess guessing gussng pseudoguessing chance lower floor asymptote",
+    GUESSING: "c g guess guessing gussng pseudoguessing chance lower floor asymptote gamma chi",
     CEILING: "d u upper ceiling",
     SLIP: "slip slipping carelessness inattention",
     SCALING: "scaling",
@@ -31,7 +31,7 @@ _FILLERS = set(
     "pseudo prob probability rate level index constant factor logit".split()
 )
 _HEADER = [word for role in (SLOPE, DIFFICULTY) for word in _WORDS[role].split()]
-_HEADER += ["*discrim*", "*difficult*", "*slope*", "*[ _.-]a", "a[ _.-]*", "*[ _.-]b", "b[ _.-]*"]
+_HEADER += ["*discrim*", "*difficult*", "*slope*", "[ab]par*", "*[ _.-]a", "a[ _.-]*", "*[ _.-]b", "b[ _.-]*"]
 _RANGES = {
     SLOPE: (0, 100),
     DIFFICULTY: (-100, 100),
@@ -92,9 +92,9 @@ def read_items(data: PathLike | pd.DataFrame, sheet: str | None = None, scaling:
 
 def _role(heading: str) -> str | None:
     """What a heading such as "Guessing (c)" or "b_param" names; None for any other, such as "se_b"."""
-    words = re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", heading).casefold())
+    words = re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=^[a-d])(?=par)", " ", heading).casefold())
     words = [word for word in words if word not in _FILLERS]
-    words = [word for word in words if word != "asymptote"] or words
+    words = [word for word in words if not word.startswith("asym")] or words
     roles = {_ROLES.get(word) for word in words}
     if roles in ({SCALING, CEILING}, {INTERCEPT, CEILING}, {INTERCEPT, GUESSING}):  # as in "intercept (d)"
         roles -= {CEILING, GUESSING}
@@ -108,6 +108,9 @@ def _columns(table: Table) -> dict[str, list[str]]:
         is_letter = plain(name) in ("a", "b", "c", "d")
         if (role := _role(name)) and (is_letter or np.isfinite(field.values).any()):  # "difficulty" may say "hard"
             roles[name] = CEILING if role == SLIP else role
+    for name, field in table.fields.items():  # "scale" may as well be a subscale's number
+        if plain(name) == "scale" and np.isin(field.values, _USUAL_SCALINGS[1:]).all():
+            roles[name] = SCALING
     for letter, role in (("a", SLOPE), ("b", DIFFICULTY)):  # beside these, the words are a classical analysis's
         if letter in map(plain, roles):
             roles = {name: each for name, each in roles.items() if each != role or plain(name) == letter}

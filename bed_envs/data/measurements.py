@@ -11,7 +11,7 @@ from bed_envs.core.layout import MAX_MAGNITUDE
 from bed_envs.data.numerals import UNIT, Numeral, decimal_marks, numeral_in, same_unit
 from bed_envs.data.tables import Table, plain
 from bed_envs.data.units import FRACTION, converted, is_known_unit
-from bed_envs.data.words import ABOVE_RANGE, BELOW_RANGE, NO, NOT_MEASURED, SPOILT, YES
+from bed_envs.data.words import ABOVE_RANGE, BELOW_RANGE, NEGATIVE, NO, NOT_MEASURED, SPOILT, YES
 
 NO_RESULT = NOT_MEASURED | SPOILT | {"unknown", "."}
 _BOUND = re.compile(r"(<=|>=|=<|=>|[<>≤≥]|less than|greater than|more than)? *(.*)", re.IGNORECASE | re.DOTALL)
@@ -96,6 +96,7 @@ def read_measurements(table: Table, column: str, unit: str) -> np.ndarray:
             raise table.fault(cells.index(each), column, wrong_unit(str(each), unit))
         value_of[each] = np.nextafter(value, _SIDES.get(each.bound, value))
     values = np.array([value_of.get(each, np.nan) for each in cells], float)
+    values[field.says(NEGATIVE)] = -MAX_MAGNITUDE
     if set(value_of.values()) <= {0, 1}:
         values[field.says(YES)], values[field.says(NO)] = 1, 0
     values[field.says(BELOW_RANGE)], values[field.says(ABOVE_RANGE)] = -MAX_MAGNITUDE, MAX_MAGNITUDE
@@ -162,6 +163,9 @@ def _check_bare_numbers(table: Table, column: str, cells: Sequence[Measurement |
         bare = [each for each in bare if abs(float(each.number)) <= 1]  # a share, or a percentage
     elif all(converted(1, each, given[0]) == 1 for each in given) and len(bare) <= len(exact) / 2:
         return
+    if given != ["%"] and len(bare) > len(exact) / 2:
+        odd = next(each for each in exact if each.unit)
+        raise table.fault(cells.index(odd), column, wrong_unit(str(odd), ""))
     for each in bare:
         advice = 'Add it, or name it in the heading, as in "glucose (mg/dL)".'
         problem = f"{str(each)!r} has no unit, beside cells in {' and '.join(given)}. {advice}"

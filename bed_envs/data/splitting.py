@@ -11,8 +11,12 @@ from bed_envs.support.errors import BedError
 SPLITS = ("train", "validation", "test")
 _RARE = 0.05  # a record that fewer of the other cases are expected to share is one patient's own
 _BY_CHANCE = 0.01  # what chance would give less often than this is not put down to it
+_NO_COINCIDENCE = 0.001  # stricter, since tests that go together make matches likelier than they seem
 _FEW = 0.002  # so small a share of rare matches may come from values that were filled in, and moves no score
 _MANY_RECORDS = 16  # that are all listed an even number of times, say, once in 2^16 tables
+_MANY_COPIES, _WIDESPREAD = 8, 0.15  # rare records that recur: their number, and their share of all rare ones
+_DEPENDENCE = 3  # measurements that go together may match this many times as often as independent ones
+_FEW_LEVELS = 10  # a test with more different results is a measurement
 _HELD_OUT = 5  # one patient in so many validates, and as many are tested
 
 
@@ -34,12 +38,7 @@ def find_copies(results: np.ndarray, diagnoses: np.ndarray) -> np.ndarray:
             continue
         times = np.gcd.reduce(counts) if len(counts) >= _MANY_RECORDS else 1
         patients = counts // times
-        expected = _expected_matches(codes[rows[first]], patients, levels)
-        is_rare = (patients > 1) & (expected < _RARE)
-        chances = gammainc(patients[is_rare] - 1, expected[is_rare])  # Poisson's, of so many matches or more
-        is_rife = (patients[is_rare] - 1).sum() > _FEW * len(rows)
-        if is_rife and (chances * len(counts) < _BY_CHANCE).any():
-            patients[is_rare] = 1
+        patients[_are_copied(codes[rows[first]], patients, levels)] = 1
         earlier = pd.Series(record).groupby(record).cumcount().to_numpy()
         copies[rows] = earlier >= patients[record]
     return copies
@@ -83,26 +82,47 @@ def telling_gaps(results: np.ndarray, diagnoses: np.ndarray) -> np.ndarray:
     return chdtrc(len(sizes) - 1, statistic) < _BY_CHANCE
 
 
+def _are_copied(records: np.ndarray, counts: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    """Which of the distinct `records (R, N)`, listed `counts (R,)` times, are one patient's each.
+
+    Signs that go together make a few records far commoner than they seem. So either the measurements alone must be
+    beyond coincidence, by Poisson's law, or many different rare records must recur.
+    """
+    recurs = counts > 1
+    of_all, of_measurements = _expected_matches(records, counts, levels)
+    is_rare = of_all < _RARE
+    recurring = (is_rare & recurs).sum()
+    if recurring >= max(_MANY_COPIES, _WIDESPREAD * is_rare.sum()):
+        return is_rare
+    is_rare = of_measurements < _RARE
+    matches, expected = (counts - 1)[is_rare & recurs], of_measurements[is_rare & recurs]
+    each = gammainc(matches, expected).min(initial=1) * len(records)
+    together = gammainc(max(len(matches), 1), _DEPENDENCE * of_measurements[is_rare].sum())
+    is_beyond_chance = min(each, together) < _NO_COINCIDENCE
+    return is_rare & (is_beyond_chance and matches.sum() > _FEW * counts.sum())
+
+
 def _keys(codes: np.ndarray) -> np.ndarray:
     """A 64-bit hash `(n, N)` of each cell and its column. Their sum over any columns identifies a row in those."""
     return pd.util.hash_array((codes * codes.shape[1] + np.arange(codes.shape[1])).ravel()).reshape(codes.shape)
 
 
-def _expected_matches(records: np.ndarray, counts: np.ndarray, levels: np.ndarray) -> np.ndarray:
-    """How many patients `(R,)` would have each of the distinct `records (R, N)` by chance, judging by the others.
+def _expected_matches(records: np.ndarray, counts: np.ndarray, levels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """How many patients `(R,)` would share each record by chance: in all its tests, and in those with many `levels`.
 
     Tests are taken as independent; or else, if that gives more, one test is varied among those who agree in the rest.
     """
     keys, total = _keys(records), counts.sum()
     whole = keys.sum(1)
-    independent, nearby = np.full(len(records), float(total)), np.zeros(len(records))
 
     def others_alike(values: np.ndarray) -> np.ndarray:
         group = pd.factorize(values)[0]
         return np.bincount(group, counts)[group] - counts
 
-    for column, size in zip(keys.T, levels, strict=True):
-        share = (others_alike(column) + 1 / size) / (total - counts + 1)
-        independent *= share
-        nearby = np.maximum(nearby, others_alike(whole - column) * share)
-    return np.maximum(independent, nearby)
+    shares = (np.column_stack([*map(others_alike, keys.T)]) + 1) / (
+        (total - counts)[:, None] + levels
+    )  # Laplace's rule
+    neighbours = np.column_stack([others_alike(whole - column) for column in keys.T])
+    nearby = (neighbours * shares).max(1)
+    measured = shares[:, levels > _FEW_LEVELS]
+    return np.maximum(total * shares.prod(1), nearby), np.maximum(total * measured.prod(1), nearby)

@@ -21,6 +21,7 @@ BELOW_RANGE = frozenset(
     | {"bdl", "blq", "bloq", "bql"}
     | {f"<{space}{limit}" for space in ("", " ") for limit in ("dl", "lod", "loq", "lloq")}
 )
+NEGATIVE = frozenset({"negative", "neg"})  # among amounts, it is below the assay's cut-off
 ABOVE_RANGE = frozenset({"alq", "aloq", ">uloq", "> uloq"})
 
 # The results 1 and 0.

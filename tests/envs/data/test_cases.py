@@ -105,7 +105,9 @@ def test_a_word_for_no_result_is_a_gap(column, word):
     assert_same(found, archive(edited(column, None)))
 
 
-@pytest.mark.parametrize(("cell", "stands_for"), [("<0.2", 0.1), ("< 0,2", 0.1), (">9", 10), ("not detected", 0)])
+@pytest.mark.parametrize(
+    ("cell", "stands_for"), [("<0.2", 0.1), ("< 0,2", 0.1), (">9", 10), ("not detected", 0), ("Negative", 0)]
+)
 @pytest.mark.parametrize("rows", [SOME, ~SOME])
 def test_a_result_beyond_the_range_ranks_beyond_it(cell, stands_for, rows):
     found, due = archive(edited("marker", cell, rows)), archive(edited("marker", stands_for, rows))
@@ -187,6 +189,14 @@ def test_patients_who_agree_by_chance_all_count():
     assert frame.duplicated().sum() > 500
     for times in (1, 4):
         assert sum(len(cases.scores) for cases in archive(pd.concat([frame] * times)).splits.values()) == 900
+
+
+@pytest.mark.parametrize("columns", [["age"], ["age", "smear"], ["age", "glucose"], ["age", "glucose", "smear"]])
+def test_patients_of_the_same_age_are_no_copies(columns):
+    rng = np.random.default_rng(len(columns))
+    for _ in range(20):
+        frame = CLEAN[[*columns, "dx"]].assign(age=rng.integers(30, 80, SIZE))
+        assert sum(len(cases.scores) for cases in archive(frame).splits.values()) == SIZE
 
 
 def test_the_visits_of_a_patient_stay_together_and_out_of_the_tests():
