@@ -17,6 +17,8 @@ from .core.utility import Utility as Utility
 from .core.vocabulary import Unknowns as Unknowns
 from .core.vocabulary import Vocabulary as Vocabulary
 from .predictors.gp import GP as GP
+from .predictors.learned.prior import LearnedPrior as LearnedPrior
+from .predictors.learned.prior import learn_prior as learn_prior
 from .predictors.particles import CollapseWarning as CollapseWarning
 from .predictors.particles import Particles as Particles
 from .predictors.table import TableGP as TableGP

@@ -10,12 +10,13 @@ from torch import distributions as td
 from torch.distributions import Categorical, Distribution, Independent, VonMises, biject_to, constraints
 from torch.nn.functional import logsigmoid
 
-from bed_envs.support.densities import ends_of, log_density, on_device, support_of
+from bed_envs.support.densities import ends_of, is_moved_count, log_density, on_device, support_of
 from bed_envs.support.distributions import seeded
 from bed_envs.support.errors import BedError, check_int
 from bed_envs.support.numbers import numbers_of
 
 MAX_ROWS = 100_000
+_BEYOND_FLOAT32 = 1e5  # values that are so many times their range have only a hundred float32 numbers to take
 _EDGE = 17.0  # a free coordinate at which float32 can't tell a value from the end of its range
 _CPU = torch.device("cpu")
 
@@ -62,8 +63,10 @@ class Part:
         """A copy on `device`."""
         moved = object.__new__(type(self))
         for name, value in vars(self).items():
-            is_table = isinstance(value, dict)
-            vars(moved)[name] = {k: v.to(device) for k, v in value.items()} if is_table else on_device(value, device)
+            if isinstance(value, dict):
+                vars(moved)[name] = {key: column.to(device) for key, column in value.items()}
+            else:
+                vars(moved)[name] = on_device(value, device, None)
         return moved
 
     def _total(self, terms: Tensor, free: Tensor) -> Tensor:
@@ -112,6 +115,27 @@ class Continuous(Part):
 
     def _free(self, value: Tensor) -> Tensor:
         return self.bijection.inv(value).nan_to_num(0.0, _EDGE, -_EDGE)
+
+
+class Precise(Continuous):
+    """A distribution that is too narrow for float32 where it lies. Its coordinates are measured from one draw."""
+
+    def __init__(self, name: str, distribution: Distribution) -> None:
+        self.centre = torch.zeros((), dtype=torch.float64)
+        super().__init__(name, distribution)
+        with seeded(0, _CPU):
+            self.centre = self.bijection.inv(distribution.sample())
+
+    def values(self, free: Tensor) -> Values:
+        """The parameter, in float64."""
+        return super().values(free.double() + self.centre)
+
+    def log_density(self, free: Tensor) -> Tensor:
+        """With the Jacobian."""
+        return super().log_density(free.double() + self.centre).float()
+
+    def _free(self, value: Tensor) -> Tensor:
+        return (super()._free(value.double()) - self.centre).float()
 
 
 class Shares(Continuous):
@@ -184,6 +208,27 @@ class Discrete(Part):
         return torch.cartesian_prod(*(torch.arange(low, high + 1) for low, high in ends)).view(-1, *self.shape)
 
 
+class MovedCount(Discrete):
+    """A count that is shifted or scaled, such as 1 + Poisson. Its coordinates are the count's."""
+
+    def __init__(self, name: str, distribution: td.TransformedDistribution) -> None:
+        super().__init__(name, distribution.base_dist)
+        self.transforms = distribution.transforms
+
+    def values(self, free: Tensor) -> Values:
+        """The count, transformed."""
+        return {self.name: td.ComposeTransform(self.transforms)(super().values(free)[self.name])}
+
+    def nearest(self, values: Values) -> Tensor:
+        """The counts behind the values, which must be among the distribution's."""
+        counts = td.ComposeTransform(self.transforms).inv(values[self.name].double())
+        if (
+            wrong := ((counts - counts.round()).abs() > 1e-3) | (counts < self.low - 0.5) | (counts > self.high + 0.5)
+        ).any():
+            raise BedError(f"The prior never gives {self.name} the value {float(values[self.name][wrong][0]):g}.")
+        return counts.round()
+
+
 class Rows(Discrete):
     """A table of N draws, as `columns (N, ...)` by name. Its one coordinate is the number of a row."""
 
@@ -199,8 +244,8 @@ class Rows(Discrete):
 
     def nearest(self, values: Values) -> Tensor:
         """The row that differs least, in deviations of each column."""
-        table = torch.cat([column.reshape(len(column), -1).float() for column in self.columns.values()], 1)
-        wanted = torch.cat([values[name].reshape(len(values[name]), -1).float() for name in self.columns], 1)
+        table = torch.cat([column.reshape(len(column), -1).double() for column in self.columns.values()], 1)
+        wanted = torch.cat([values[name].reshape(len(values[name]), -1).double() for name in self.columns], 1)
         distinct, places = wanted.view(-1, table.shape[1]).unique(dim=0, return_inverse=True)
         scale = table.std(0, correction=0).clamp_min(1e-20)
         rows = torch.stack([((table - each) / scale).square().sum(1).argmin() for each in distinct])
@@ -209,6 +254,8 @@ class Rows(Discrete):
 
 def part_of(name: str, distribution: Distribution) -> Part:
     """The part for one of a user's distributions."""
+    if _is_beyond_float32(distribution):
+        return Precise(name, on_device(distribution, _CPU, torch.float64))
     inner = distribution = on_device(distribution, _CPU)
     while isinstance(inner, Independent):
         inner = inner.base_dist
@@ -219,12 +266,26 @@ def part_of(name: str, distribution: Distribution) -> Part:
         return Shares(name, distribution) if type(distribution) is td.Dirichlet else Continuous(name, distribution)
     if inner.event_shape:
         raise BedError(f"The prior's {type(inner).__name__} ties several counts together. Give a table of its draws.")
-    return Discrete(name, inner)
+    return MovedCount(name, inner) if is_moved_count(inner) else Discrete(name, inner)  # type: ignore[arg-type]
+
+
+def _is_beyond_float32(distribution: Distribution) -> bool:
+    support = support_of(distribution)
+    if support.is_discrete or support is constraints.simplex:
+        return False
+    with seeded(0, _CPU):
+        draws = on_device(distribution, _CPU).sample((64,))
+        if not (is_narrow := draws.abs().amin(0) > _BEYOND_FLOAT32 * (draws.amax(0) - draws.amin(0))).any():
+            return False
+        draws = on_device(distribution, _CPU, torch.float64).sample((64,))
+    return bool((is_narrow & (draws.amax(0) > draws.amin(0))).any())  # a constant needs no more digits
 
 
 def table_of(columns: Mapping[str, Any]) -> Values:
     """A user's columns of draws as tensors `(N, ...)`."""
     table = {name: numbers_of(f"The column {name!r} of the table of draws", cells) for name, cells in columns.items()}
+    if not table:
+        raise BedError("The table of draws has no parameters.")
     lengths = {name: len(column) if column.dim() else 0 for name, column in table.items()}
     if len(set(lengths.values())) > 1 or 0 in lengths.values():
         raise BedError(f"A table of draws needs columns of one length, with a row for each draw, not of {lengths}.")

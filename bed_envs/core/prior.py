@@ -2,7 +2,8 @@
 
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from itertools import accumulate, pairwise, permutations, product
 from typing import Any
 
@@ -12,9 +13,10 @@ from torch.distributions import Categorical, Distribution
 
 from bed_envs.core.parts import Discrete, Part, Rows, Values, part_of, table_of
 from bed_envs.support.distributions import seeded
+from bed_envs.support.dtypes import default_dtype
 from bed_envs.support.errors import BedError, check_int
 
-MAX_PARAMETERS, MAX_EXCHANGEABLE = 50, 4
+MAX_PARAMETERS, MAX_EXCHANGEABLE = 1000, 4
 MAX_STATES = 4096  # of a finite prior that is enumerated by default; a table always is
 FAR = 25.0  # a fall in log density, after which the prior has next to no mass and a likelihood may overflow
 UNNAMED = "theta"
@@ -39,7 +41,7 @@ class Prior:
     """
 
     def __init__(self, prior: Any, exchangeable: bool = False, most_states: int = MAX_STATES) -> None:
-        with _CPU:
+        with plain_torch():
             parts, self.names = _parts(prior)
             self._copies, self._sizes = {_CPU: parts}, [part.shape.numel() for part in parts]
             self.dim = check_int("the number of parameters", sum(self._sizes), 1, MAX_PARAMETERS)
@@ -58,7 +60,7 @@ class Prior:
 
     def sample(self, count: int, rng: torch.Generator) -> Tensor:
         """Points `(count, P)` on the generator's device."""
-        with seeded(rng, _CPU), _CPU:
+        with seeded(rng, _CPU), plain_torch():
             points = [part.sample(count).reshape(count, -1) for part in self._copies[_CPU]]
         return by_coordinate(torch.cat(points, 1).to(rng.device))
 
@@ -82,7 +84,8 @@ class Prior:
 
     def nearest(self, values: Values) -> Tensor:
         """The points `(B, P)` whose parameters are nearest to `values (B, ...)`, on the CPU."""
-        return torch.cat([part.nearest(values).reshape(-1, part.shape.numel()) for part in self._copies[_CPU]], 1)
+        points = [part.nearest(values).reshape(-1, part.shape.numel()).float() for part in self._copies[_CPU]]
+        return torch.cat(points, 1)
 
     def flatten(self, values: Values) -> Tensor:
         """Named `values (B, ...)` side by side, `(B, V)` in float64. Unlike points, these can lie outside the prior."""
@@ -96,8 +99,7 @@ class Prior:
 
     def labels(self) -> list[str]:
         """A name for each of the V numbers, such as "slope" or "rates[2]"."""
-        places = {name: product(*map(range, form.shape)) for name, form in self.forms.items()}
-        return [f"{name}{list(at) or ''}" for name in places for at in places[name]]
+        return labels_of(self.forms)
 
     def parts(self, device: torch.device = _CPU) -> list[tuple[Part, slice]]:
         """The independent parts on a device, each with the coordinates that it has in a point."""
@@ -129,6 +131,19 @@ class Prior:
         return by_coordinate(points[self.log_density(points) > -math.inf])
 
 
+@contextmanager
+def plain_torch() -> Iterator[None]:
+    """New tensors are float32 on the CPU inside, whatever the user has made torch's defaults."""
+    with _CPU, default_dtype(torch.float32):
+        yield
+
+
+def labels_of(forms: Values) -> list[str]:
+    """A name for each number of the parameters of which `forms` are one draw."""
+    places = {name: product(*map(range, form.shape)) for name, form in forms.items()}
+    return [f"{name}{list(at) or ''}" for name in places for at in places[name]]
+
+
 def by_coordinate(points: Tensor) -> Tensor:
     """The same `points (..., N, P)`, stored so that each coordinate is contiguous: a CPU then vectorises over N."""
     return points.mT.contiguous().mT
@@ -146,7 +161,7 @@ def _names_classes(part: Part) -> bool:
 
 def _parts(prior: Any) -> tuple[list[Part], list[str] | None]:
     """The independent parts of a user's prior, in which all columns of draws are one table; and its names, if any."""
-    if isinstance(prior, Distribution) or (hasattr(prior, "__array__") and not is_frame(prior)):
+    if isinstance(prior, Distribution | Part) or (hasattr(prior, "__array__") and not is_frame(prior)):
         return _parts({UNNAMED: prior})[0], None
     if not (isinstance(prior, Mapping) or is_frame(prior)) or not list(prior):
         raise BedError(f"prior must be a torch distribution, a dict of them, or a table of draws, not {prior!r:.200}.")
@@ -154,5 +169,6 @@ def _parts(prior: Any) -> tuple[list[Part], list[str] | None]:
     if len(set(names)) < len(names):
         raise BedError(f"The table of draws has two columns of one name: {names}.")
     parts = [part_of(name, prior[name]) for name in names if isinstance(prior[name], Distribution)]
-    columns = {name: prior[name] for name in names if not isinstance(prior[name], Distribution)}
+    parts += dict.fromkeys(prior[name] for name in names if isinstance(prior[name], Part))  # each has its own names
+    columns = {name: prior[name] for name in names if not isinstance(prior[name], Distribution | Part)}
     return [*parts, Rows(table_of(columns))] if columns else parts, names

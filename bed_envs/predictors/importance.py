@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from bed_envs.core.prior import Prior
+from bed_envs.core.prior import Prior, plain_torch
 from bed_envs.predictors.rare_states import RareState
 from bed_envs.support.distributions import seeded
 
@@ -38,7 +38,7 @@ class Sampler:
         if not each:
             return points, torch.full_like(points[:, 0], -math.log(count))
         groups = iter(points[count - each * others :].split(each))
-        with seeded(rng, points.device), points.device:
+        with seeded(rng, points.device), plain_torch():
             for state in self.states:
                 state.impose(next(groups))
         for stretch in self.stretches:

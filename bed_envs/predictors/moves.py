@@ -13,11 +13,15 @@ from torch import Tensor
 
 from bed_envs.core.model import Model, chunk_size
 from bed_envs.core.prior import FAR
-from bed_envs.core.state import Batch
+from bed_envs.predictors.chains import IMPOSSIBLE, Chains
+from bed_envs.predictors.crank_nicolson import CrankNicolson
 from bed_envs.predictors.mixture import Mixture, freedom_for
+from bed_envs.predictors.reference import Reference
 from bed_envs.predictors.tilt import Tilt, log_tilt
 from bed_envs.support.seeding import integers, normal, sobol, stream, uniform
 
+MOST_FITTED = 50  # coordinates, in which a mixture can be fitted to the particles
+MOST_STEPS = 30  # of Crank-Nicolson
 LEAPS = 4  # at most
 HOPELESS = 0.2  # the share of the particles under which further leaps aren't tried
 NEARLY = 0.05  # of the particles; if the leaps fall short of `enough` by more, the particles walk as well
@@ -26,41 +30,6 @@ WALKS = 20  # at most
 CLIMB = 8.0  # the rise in the mean log target, in about its standard errors, that asks for another walk
 ACCEPTANCE = 0.3  # the rate at which the length of the steps aims
 
-_IMPOSSIBLE = -1e30  # a log density that, unlike minus infinity, can be multiplied by 0
-
-
-@dataclass(frozen=True)
-class Chains(Batch):
-    """Particles whose target is `log_joint + power * news + log_tilt`, and the results that make it."""
-
-    coordinates: Tensor  # (G, P, S)
-    log_joint: Tensor  # (G, S), the log prior plus the log likelihood of the known results
-    news: Tensor  # (G, S), the log likelihood of the others
-    log_prior: Tensor  # (G, S)
-    log_tilt: Tensor  # (G, S)
-    boosts: Tensor  # (G, J, 1), which set the tilt
-    log_proposal: Tensor  # (G, S), under the mixture from which leaps are drawn
-    moved: Tensor  # (G, S), 1 where a move was accepted, and else 0
-    enough: Tensor  # (G,), the share of the particles that should move
-    stride: Tensor  # (G,), the typical step as a share of the distance between two particles
-    one_peak: Tensor  # (G,), a single component has been enough so far
-    power: Tensor  # (G, 1)
-    x: Tensor  # (G, C, D)
-    y: Tensor  # (G, C), or (G, C, R)
-
-    def set(self, rows: Tensor, others: "Chains") -> None:
-        """Overwrite the episodes `rows` by `others`."""
-        for name, value in vars(others).items():
-            vars(self)[name].index_copy_(0, rows, value)
-
-    def height(self) -> Tensor:
-        """The mean log target, `(G,)`."""
-        return self.log_joint.addcmul(self.power, self.news).mean(1)
-
-    def of(self, rows: Tensor) -> "Chains":
-        """The episodes `rows`."""
-        return self.map(lambda value: value.index_select(0, rows))
-
 
 @dataclass(frozen=True)
 class Moves:
@@ -68,6 +37,7 @@ class Moves:
 
     model: Model
     tilt: Tilt
+    reference: Reference | None  # if there are many coordinates
     known: int
     count: int
     steps: int
@@ -75,6 +45,25 @@ class Moves:
     device: torch.device
 
     def __call__(self, chains: Chains) -> Tensor:
+        """Move the `chains` in place, and return the share `(G,)` of the particles that went far.
+
+        With many coordinates they take Crank-Nicolson steps. The other moves follow only where those get nowhere, as
+        among several peaks, or may have left a rare region's particles behind.
+        """
+        if self.reference is None:
+            return self._leap_and_walk(chains)
+        for row in torch.arange(len(chains), device=self.device).split(1):
+            rng, steps = stream(self.key[0], "crank-nicolson", *self.key[1:]), min(self.steps, MOST_STEPS)
+            chains.set(
+                row, CrankNicolson(self.model, self.tilt, self.reference, chains.of(row), self.known, steps, rng)()
+            )
+        far = chains.moved.mean(1)
+        if len(rows := ((far < HOPELESS) | (chains.log_tilt > 0).any(1)).nonzero()[:, 0]):
+            self._leap_and_walk(some := chains.of(rows))
+            chains.set(rows, some)
+        return far
+
+    def _leap_and_walk(self, chains: Chains) -> Tensor:
         """Move the `chains` in place, and return the share `(G,)` of the particles that leapt.
 
         A leap goes to an independent draw from a mixture that is fitted to the particles, so one or two do what many
@@ -99,7 +88,7 @@ class Moves:
 
     def _leap_all(self, chains: Chains, rows: Tensor, components: int, numbers: range) -> None:
         """Fit a mixture to the episodes `rows`, and make the leaps of these `numbers` until enough have moved."""
-        if not len(rows):
+        if not len(rows) or self.model.prior.dim > MOST_FITTED:
             return
         mixtures = self._mixture(chains.coordinates[rows], components)
         places = torch.arange(len(rows), device=self.device)
@@ -151,12 +140,12 @@ class Moves:
         They are chosen by `lerp`, which is exact at 0 and 1, and on a CPU several times faster than `where`.
         """
         model = self.model
-        log_prior = model.prior.log_density(proposal.mT).nan_to_num(_IMPOSSIBLE, _IMPOSSIBLE, _IMPOSSIBLE)
+        log_prior = model.prior.log_density(proposal.mT).nan_to_num(IMPOSSIBLE, IMPOSSIBLE, IMPOSSIBLE)
         sane = (log_prior - chains.log_prior).abs_().lt_(FAR)  # the likelihood never sees absurd parameters
         proposal = chains.coordinates.lerp(proposal, sane[:, None])
         each = model.log_prob(model.outcomes(proposal.mT, chains.x), chains.y[:, :, None])
-        log_joint = each[:, : self.known].sum(1).add_(log_prior).clamp_min_(_IMPOSSIBLE)
-        news = each[:, self.known :].sum(1).clamp_min_(_IMPOSSIBLE)
+        log_joint = each[:, : self.known].sum(1).add_(log_prior).clamp_min_(IMPOSSIBLE)
+        news = each[:, self.known :].sum(1).clamp_min_(IMPOSSIBLE)
         rise = (log_joint - chains.log_joint).addcmul_(chains.power, news - chains.news)
         if is_tilted := len(self.tilt) > 0:
             log_tilts = log_tilt(chains.boosts, self.tilt.regions(proposal.mT))

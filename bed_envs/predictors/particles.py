@@ -10,9 +10,11 @@ from torch import Tensor
 
 from bed_envs.core.model import Draws, Model, chunk_size, name_of, pick, systematic
 from bed_envs.core.state import Batch, State
+from bed_envs.predictors.chains import Chains
 from bed_envs.predictors.hazards import Stakes
-from bed_envs.predictors.moves import Chains, Moves
+from bed_envs.predictors.moves import Moves
 from bed_envs.predictors.recall import Recall
+from bed_envs.predictors.reference import Reference
 from bed_envs.predictors.tilt import Tilt, boosts, log_tilt, resampled
 from bed_envs.support.errors import check_int
 from bed_envs.support.seeding import stream, uniform
@@ -23,7 +25,8 @@ TEMPER_TO = 0.25  # a result is taken in stages, none of which leaves a smaller 
 MAX_STAGES = 50
 RUGGED = 0.45  # the share of the particles that leapt, under which the posterior may have peaks that the particles miss
 SURPRISE, SLACK = 4.0, 0.5  # nats: the most `strain`, with one more for each coordinate; what each result takes off it
-FEW_COORDINATES = 3
+FEW_COORDINATES, MANY_COORDINATES = 3, 10
+MOST_MOVED = 5000  # the local moves by default, times the coordinates, at most
 CROWDS = (4, False), (16, False)  # the tries: how many times the particles, and whether all results come at once
 CROWDS_FOR_FEW = (32, True), (32, False)
 FEW_ANCESTORS = 3
@@ -45,6 +48,7 @@ class _Swarm(Batch):
     regions: Tensor  # (G, J, S), those of the tilt that each is in
     log_evidence: Tensor  # (G,)
     stride: Tensor  # (G,), the typical step as a share of the distance between two particles
+    reach: Tensor  # (G,), as for `Chains`
     one_peak: Tensor  # (G,), as for `Chains`
     starved: Tensor  # (G,), they descend from very few ancestors, or none explains a result
     fit: Tensor  # (G,), the share of the particles that leapt after the last resampling
@@ -80,8 +84,12 @@ class Particles:
     ) -> None:
         self.model, self.seed = model, check_int("seed", seed, 0)
         self.n_particles = check_int("n_particles", n_particles, 16, MAX_PARTICLES)
-        self.moves = max(2 * model.prior.dim, 8) if moves is None else check_int("moves", moves, 1, 1000)
+        dim = model.prior.dim
+        self.moves = (
+            max(min(2 * dim, max(MOST_MOVED // dim, 30)), 8) if moves is None else check_int("moves", moves, 1, 1000)
+        )
         self.tilt = Tilt(model.prior, stakes)
+        self._reference: Reference | None = None
         self._recall = Recall(self._from_prior, self._update_all)
 
     @torch.no_grad()
@@ -92,7 +100,7 @@ class Particles:
     def resized(self, n_particles: int, seed: int) -> "Particles":
         """The same posterior as another sample: of another size, and independent of this one if the `seed` differs."""
         other = Particles(self.model, n_particles, self.moves, seed)
-        other.tilt = self.tilt
+        other.tilt, other._reference = self.tilt, self._reference
         return other
 
     @torch.no_grad()
@@ -109,7 +117,14 @@ class Particles:
         points, log_weights = (each.to(device)[None] for each in drawn)
         log_prior = self.model.prior.log_density(points)
         zero = log_prior.new_zeros(1)
-        tuning = {"stride": zero + 0.5, "one_peak": zero == 0, "fit": zero + 1, "strain": zero, "starved": zero > 0}
+        tuning = {
+            "stride": zero + 0.5,
+            "reach": zero + 1,
+            "one_peak": zero == 0,
+            "fit": zero + 1,
+            "strain": zero,
+            "starved": zero > 0,
+        }
         return _Swarm(points.mT, log_weights, log_prior, self.tilt.regions(points), log_evidence=zero, **tuning)
 
     def _update_all(self, swarm: _Swarm, x: Tensor, y: Tensor) -> _Swarm:
@@ -181,14 +196,18 @@ class Particles:
             swarm.log_evidence[rows] += gained
             power[rows] = torch.where(rise < left, power[rows] + rise, 1.0)
             if len(rows := rows[(share < RESAMPLE_BELOW) | (rise < left)]):
-                key = self.seed, y.shape[1], stage
-                moves = Moves(self.model, self.tilt, known, news.shape[1], self.moves, key, x.device)
+                moves = self._moves(known, news.shape[1], (self.seed, y.shape[1], stage), x.device)
                 fit_before = swarm.fit[rows]
                 self._rejuvenate(swarm, news, rows, moves, power[rows, None], x[rows], y[rows])
                 worst_fit[rows] = worst_fit[rows].minimum(fit_before).minimum(swarm.fit[rows])
             if not len(rows := rows[power[rows] < 1]):
                 break
         return swarm.but(log_joint=swarm.log_joint + news), worst_fit, _height(swarm)
+
+    def _moves(self, known: int, count: int, key: tuple[int, ...], device: torch.device) -> Moves:
+        if self._reference is None and self.model.prior.dim >= MANY_COORDINATES:
+            self._reference = Reference.of(self.model.prior)
+        return Moves(self.model, self.tilt, self._reference, known, count, self.moves, key, device)
 
     def _rejuvenate(
         self, swarm: _Swarm, news: Tensor, rows: Tensor, moves: Moves, power: Tensor, x: Tensor, y: Tensor
@@ -208,6 +227,7 @@ class Particles:
             moved=torch.zeros_like(log_tilts),
             enough=1 - (0.4 / copies.clamp_min(3)).sqrt(),  # those that stay then add about 0.4 to the variance
             stride=swarm.stride[rows],
+            reach=swarm.reach[rows],
             one_peak=swarm.one_peak[rows],
             power=power,
             x=x,
@@ -219,7 +239,7 @@ class Particles:
         swarm.coordinates[rows], swarm.log_joint[rows], news[rows] = chains.coordinates, chains.log_joint, chains.news
         swarm.log_weights[rows], swarm.stride[rows] = (-chains.log_tilt).log_softmax(1), chains.stride
         swarm.regions[rows] = self.tilt.regions(chains.coordinates.mT)
-        swarm.one_peak[rows] = chains.one_peak
+        swarm.one_peak[rows], swarm.reach[rows] = chains.one_peak, chains.reach
 
     def _thinned(self, swarm: _Swarm) -> _Swarm:
         """A swarm of `n_particles`, from one that may have more."""

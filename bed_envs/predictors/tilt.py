@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from bed_envs.core.model import chunk_size, systematic
-from bed_envs.core.prior import Prior, by_coordinate
+from bed_envs.core.prior import Prior, by_coordinate, plain_torch
 from bed_envs.predictors.hazards import MOST_NUMBERS, Hazard, Stakes, find_hazards
 from bed_envs.predictors.importance import Sampler
 from bed_envs.predictors.rare_states import rare_states
@@ -30,7 +30,7 @@ class Tilt:
 
     def __init__(self, prior: Prior, stakes: Stakes | None = None) -> None:
         self.prior, self.stakes = prior, stakes
-        with seeded(0, _CPU), _CPU:
+        with seeded(0, _CPU), plain_torch():
             self.states = rare_states(prior)
 
     def __len__(self) -> int:
@@ -64,7 +64,7 @@ class Tilt:
         sampler = Sampler(self.prior, tuple(self.states))
         if self.stakes is None:
             return [], sampler, 0
-        with _CPU:
+        with plain_torch():
             return find_hazards(sampler, self.stakes)
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from filelock import BaseFileLock, FileLock, SoftFileLease, Timeout
+from platformdirs import user_cache_path
 
 from bed_envs.support.errors import BedError, MissingFile
 
@@ -31,6 +32,11 @@ _HELD = "If it is open in Excel or another program, close it there and try again
 def real_path(path: PathLike) -> Path:
     """Where `path` leads, with `~` expanded and symlinks followed."""
     return Path(os.path.realpath(os.path.expanduser(path)))
+
+
+def cache_folder() -> Path:
+    """Where results that can be worked out again are kept: $BED_ENVS_CACHE, or else the user's cache."""
+    return Path(os.environ.get("BED_ENVS_CACHE") or user_cache_path("bed-envs"))
 
 
 def write_atomically(path: PathLike, content: bytes | str) -> None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from copy import copy
+from dataclasses import replace
 from itertools import cycle
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,8 +16,8 @@ from bed_envs.core.functions import Precision, checked, differences_along, name_
 from bed_envs.core.layout import Layout
 from bed_envs.core.model import Draws, Likelihood, Model, Run, chunk_size
 from bed_envs.core.parts import Values
-from bed_envs.core.prior import MAX_STATES, Prior
-from bed_envs.core.scenarios import true_values
+from bed_envs.core.prior import MAX_STATES, Prior, is_frame, plain_torch
+from bed_envs.core.scenarios import in_form, true_values
 from bed_envs.core.state import Belief, Problem, State, Truth, take
 from bed_envs.core.task import Task
 from bed_envs.core.vocabulary import Vocabulary
@@ -27,6 +29,7 @@ from bed_envs.support.errors import BedError, check_choice, check_flag, check_in
 from bed_envs.support.figures import COLOURS
 from bed_envs.support.numbers import written
 from bed_envs.support.seeding import integers, sobol, stream, uniform
+from bed_envs.tasks.model_priors import PriorReading
 from bed_envs.tasks.model_terms import Decisions, Designs, unknowns_of
 from bed_envs.utilities.parameters import (
     Choice,
@@ -41,7 +44,8 @@ from bed_envs.utilities.parameters import (
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-MAX_RUNS = 200_000
+MAX_RUNS = 200_000  # of a pool's rows together, up to which each run's noise is drawn beforehand
+_SCRAMBLE = 2**20
 _NEGLIGIBLE_COST = 1e-5  # an error; money keeps its cents
 
 
@@ -62,7 +66,7 @@ class ModelTask(Task):
 
     Args:
         prior: a torch distribution, continuous or discrete; a dict of independent ones; or a table of draws, as a
-            DataFrame or a dict of tensors. `parameters` then has the same form.
+            DataFrame or a dict of tensors, or what `learn_prior` made of one. `parameters` then has the same form.
         likelihood: `(parameters, design)` to the distribution of a result: one number, or an event of shape `(R,)`.
         simulate: in place of `likelihood`, `(parameters, design, rng)` to results. A TNDP's head is then the predictor.
         bounds: a (low, high) pair for each design column, perhaps by name. An action in [-1, 1] maps linearly to them.
@@ -77,6 +81,10 @@ class ModelTask(Task):
         horizon: the number of experiments.
         n_particles: the size of the posterior. A finite prior is enumerated up to this many states, or 4,096.
         exchangeable: the prior's first axis lists parts, such as sources, whose order changes nothing.
+        enumerate_prior: a table's rows are the only possible truths, and not draws of a smooth prior that is learned
+            from them. By default that is so below 500 distinct rows.
+        held_out: other rows like the table's, or a share of its own that is then not learned from. They are the truths
+            on which `compare` scores agents.
     """
 
     utility: ParameterUtility
@@ -100,6 +108,8 @@ class ModelTask(Task):
         horizon: int = 10,
         n_particles: int = 1000,
         exchangeable: bool = False,
+        enumerate_prior: bool | None = None,
+        held_out: Any = None,
     ) -> None:
         if (likelihood is None) == (simulate is None):
             raise BedError("Give either a likelihood, or simulate= for a model that can only be run.")
@@ -107,7 +117,10 @@ class ModelTask(Task):
         self.decisions = None if decisions is None else Decisions.of(decisions)
         self.candidates, rng = self.designs.candidates, stream(0, "trial")
         states = max(check_int("n_particles", n_particles, 16, MAX_PARTICLES), MAX_STATES)
-        prior = Prior(prior, check_flag("exchangeable", exchangeable), states)
+        with plain_torch():
+            self._reading = PriorReading.of(prior, enumerate_prior, held_out)
+        self.learns_prior = self._reading.is_learned
+        prior = Prior(self._reading.prior, check_flag("exchangeable", exchangeable), states)
         model = Model(prior, likelihood, self.designs.space, simulate, fixed_precision=self.precision)
         box = model.bounds
         tried = self.candidates if box is None else (2.4 * sobol(1024, len(box)).float() - 1.2).clamp(-1, 1)
@@ -124,7 +137,6 @@ class ModelTask(Task):
             has_harm=harm is not None,
         )
         self._runs = horizon if self.layout.repeats or box is not None else 1
-        check_int("candidates x horizon, with repeats,", len(self.candidates) * self._runs, 0, MAX_RUNS)
         self._precisions = self._needed_precisions()
         self.utility = self._utility(utility, estimate)
         if simulate is not None:
@@ -134,11 +146,16 @@ class ModelTask(Task):
         else:
             self.predictor = Enumeration(self.model)
         self.identity = {"utility": "information" if utility == "information" else "decision"}
+        if self.learns_prior:
+            self.identity = {**self.identity, "prior": "learned"}
         costs = self.cost_of(tried[None])[0]
         cheapest, row = costs.min(0)
         self.row_costs = costs if box is None and costs.dtype == torch.float64 else None
         self.cheapest, self.cheapest_design = float(cheapest), tried[row]
         self._try_out(rng)
+        if self._reading.held_out is not None:
+            self._held_out = in_form(prior, self._reading.held_out)
+            self.n_cases = len(next(iter(self._held_out.values())))
 
     def decision(self, estimate: Callable[[Any], Tensor] | None) -> ParameterUtility:
         """The utility behind `utility="decision"`. A subclass may give its own."""
@@ -155,7 +172,8 @@ class ModelTask(Task):
         """
         prior, shape = self.model.prior, self.layout.result_shape
         points = prior.sample(size, rng).contiguous()
-        noise = uniform(rng, size, max(self.layout.n_candidates, 1) * self._runs, *shape)
+        rows = max(self.layout.n_candidates, 1)
+        noise = uniform(rng, size, rows * self._runs if rows * self._runs <= MAX_RUNS else rows + self._runs, *shape)
         state = State.start(
             self.candidates.to(rng.device).expand(size, -1, -1), self.layout.horizon, result_shape=shape
         )
@@ -170,14 +188,40 @@ class ModelTask(Task):
 
     def with_parameters(self, problem: Problem, parameters: Any, rng: torch.Generator) -> Problem:
         """The same problems and noise with another truth, which needs the prior's form but may lie outside it."""
-        (state, truth), prior = problem, self.model.prior
-        values = true_values(prior, parameters, len(state), rng)
-        points, flat = prior.nearest(values), prior.flatten(values)
+        if is_frame(parameters):
+            parameters = parameters.drop(columns=list(self._reading.left_out), errors="ignore")
+        values = true_values(self.model.prior, parameters, len(problem.state), rng)
         try:
             self._try_truth({name: value[:7] for name, value in values.items()})
         except BedError as error:
             raise BedError(f"The model can't take the true parameters {parameters!r:.200}. {error}") from error
-        return Problem(state, truth.but(values=points.to(truth.values), parameters=flat.to(truth.parameters)))
+        return self._with_values(problem, values)
+
+    def cases(self, start: int, size: int, rng: torch.Generator) -> Problem:
+        """Problems whose truths are the held-out rows in turn, if there are any."""
+        problem = self.sample(size, rng)
+        if self.n_cases is None:
+            return problem
+        rows = torch.arange(start, start + size, device="cpu") % self.n_cases
+        return self._with_values(problem, {name: column[rows] for name, column in self._held_out.items()})
+
+    def validation(self) -> Task:
+        """Models are chosen on draws of the prior, and never on the held-out rows."""
+        if self.n_cases is None:
+            return self
+        task = copy(self)
+        task.n_cases = None
+        return task
+
+    def stand_in(self) -> Task:
+        """The task to fingerprint: it has the table's rows in the place of the prior that was learned from them."""
+        if self._reading.listed is None:
+            return self
+        task = copy(self)
+        task.model = replace(self.model, prior=Prior(self._reading.listed))
+        task.utility = copy(self.utility)
+        vars(task.utility)["model"] = task.model
+        return task
 
     def parameters(self, truth: Truth) -> Values:
         """The true parameters `(B, ...)` by name, in the user's units. A prior with no names has one, "theta"."""
@@ -190,11 +234,11 @@ class ModelTask(Task):
         """Run the rows `action (B,)`, or the points `action (B, D)`."""
         chosen, last = action[:, None], self._runs - 1
         if self.layout.continuous:
-            x, place = chosen, state.history_mask.sum(1, keepdim=True).clamp_max(last)
+            x, noise = chosen, take(truth.repeats, state.history_mask.sum(1, keepdim=True).clamp_max(last))
         else:
             run = (state.history_row == chosen).sum(1, keepdim=True).clamp_max(last)
-            x, place = take(state.candidates, chosen), chosen * self._runs + run
-        y = self.model.results(self.parameters(truth), x, take(truth.repeats, place), apart=not truth.seed.shape[1])
+            x, noise = take(state.candidates, chosen), self._noise(truth, chosen, run)
+        y = self.model.results(self.parameters(truth), x, noise, apart=not truth.seed.shape[1])
         return (
             state.with_results(x, y)
             if self.layout.continuous
@@ -274,6 +318,19 @@ class ModelTask(Task):
         """For pictures: `count` posterior draws of the first problem's parameters, and the true ones as one draw."""
         prior, draws = self.model.prior, self._draws(state[:1], None)
         return prior.constrain(draws.thinned(count)[0]), prior.in_form(self.parameters(truth[:1]))
+
+    def _with_values(self, problem: Problem, values: Values) -> Problem:
+        (state, truth), prior = problem, self.model.prior
+        points, flat = prior.nearest(values), prior.flatten(values)
+        return Problem(state, truth.but(values=points.to(truth.values), parameters=flat.to(truth.parameters)))
+
+    def _noise(self, truth: Truth, row: Tensor, run: Tensor) -> Tensor:
+        """The uniform level of a row's `run (B, 1)`. A large pool mixes one level for the row and one for the run."""
+        rows = self.layout.n_candidates
+        if rows * self._runs <= MAX_RUNS:
+            return take(truth.repeats, row * self._runs + run)
+        first, second = (take(truth.repeats, place).double() for place in (row, rows + run))
+        return (first + second + _SCRAMBLE * first * second).frac().float()
 
     def _utility(self, utility: Any, estimate: Callable[[Any], Tensor] | None) -> ParameterUtility:
         if callable(utility):

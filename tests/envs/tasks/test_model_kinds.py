@@ -72,7 +72,11 @@ def test_a_table_is_enumerated_exactly():
 def test_a_data_frame_of_draws_is_a_prior():
     frame = pd.DataFrame(np.random.default_rng(0).normal(size=(6000, 2)), columns=["a", "b"])
     task = ModelTask(
-        frame, lambda t, x: Normal(t["a"] + t["b"] * x[..., 0], 1.0), bounds=[(-1, 1)], utility="information"
+        frame,
+        lambda t, x: Normal(t["a"] + t["b"] * x[..., 0], 1.0),
+        bounds=[(-1, 1)],
+        utility="information",
+        enumerate_prior=True,
     )
     exact = stats.norm.pdf(1.5, frame.a + 0.5 * frame.b)
     assert after(task, [0.5], [1.5])[1].tolist() == pytest.approx(exact / exact.sum(), rel=1e-4)

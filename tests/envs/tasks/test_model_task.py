@@ -164,7 +164,7 @@ def nan_in_a_corner(theta, x):
         ({"likelihood": lambda theta, x: theta.sum(-1)}, "returned a Tensor"),
         ({"prior": Multinomial(3, torch.ones(2))}, "table of its draws"),
         ({"prior": [0, 1]}, "torch distribution"),
-        ({"prior": Normal(torch.zeros(51), 1.0)}, "limit of 50"),
+        ({"prior": Normal(torch.zeros(1001), 1.0)}, "limit of 1,000"),
         ({"exchangeable": True}, "swapped"),
         ({"candidates": [1, 2]}, "either bounds"),
         ({"bounds": None, "candidates": [[1], [2, 3]]}, "candidates must"),

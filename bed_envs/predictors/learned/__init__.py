@@ -1,0 +1,1 @@
+"""A smooth prior that is learned from a table of draws: exact relations, each column's margin, and a copula."""

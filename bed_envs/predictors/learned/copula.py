@@ -1,0 +1,166 @@
+"""The dependence among a table's columns: a mixture of Gaussians over their normal scores.
+
+Its size and its shrinkage are chosen on held-out rows. A level or a point mass only bounds its row's score, which is
+drawn again and again from the mixture as that is fitted (stochastic EM).
+"""
+
+import hashlib
+import warnings
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+from torch.special import ndtr, ndtri
+
+from bed_envs.core.model import systematic
+from bed_envs.predictors.gaussians import Gaussians
+from bed_envs.support.errors import BedError
+from bed_envs.support.files import cache_folder, write_atomically
+from bed_envs.support.seeding import categorical, stream
+
+VERSION = 1  # of the fit, so that the cache holds no other's
+SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+CLEARLY = 1.0  # standard errors
+PATIENCE = 2  # sizes in a row that are no better, after which no larger one is tried
+TOWARDS_DIAGONAL = (0.0, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 0.6, 0.9, 1.0)
+TOWARDS_POOLED = (0.1, 0.5, 2.0, 8.0)  # rows of the common covariance that a component gets, for each column
+MAX_ROWS = 10_000  # more are thinned
+SWEEPS = 20  # over the bounded scores
+WIDE = 0.3  # a narrower range of a score is drawn once, since other columns say little of where in it the score lies
+
+
+@dataclass(frozen=True)
+class Scores:
+    """The normal scores of N rows, each known to lie in a range."""
+
+    lower: Tensor  # (N, P)
+    upper: Tensor  # (N, P)
+    weights: Tensor  # (N,)
+    originals: Tensor  # (N,), the first row that equals each
+    is_held: Tensor  # (N,), held out while the size is chosen
+
+
+class _Shrinkage(NamedTuple):
+    """How far the covariances are drawn towards plainer ones."""
+
+    overall: float  # the share by which the whole mixture's correlations shrink
+    diagonal: float = 0.0  # and each component's
+    pooled: float = 0.0  # one of `TOWARDS_POOLED`
+
+
+def fit_copula(scores: Scores) -> Gaussians:
+    """The mixture, in float64. It is kept in the user's cache, if that can be written."""
+    digest = hashlib.sha256(b"".join(each.contiguous().numpy().tobytes() for each in vars(scores).values()))
+    path = cache_folder() / "priors" / f"{VERSION}-{digest.hexdigest()[:32]}.safetensors"
+    with suppress(OSError, SafetensorError, TypeError):
+        return Gaussians(**safetensors.torch.load(path.read_bytes()))
+    from threadpoolctl import threadpool_limits
+
+    with threadpool_limits(1), warnings.catch_warnings(action="ignore"):  # threads would round in their own ways
+        mixture = _fitted(scores).map(torch.Tensor.contiguous)
+    with suppress(BedError):
+        write_atomically(path, safetensors.torch.save(vars(mixture)))
+    return mixture
+
+
+def drawn_between(lower: Tensor, upper: Tensor, rng: torch.Generator) -> Tensor:
+    """Standard normal draws, given that they lie between `lower` and `upper`."""
+    sign = torch.where(lower > 0, -1.0, 1.0).to(lower)  # the lower tail has the digits
+    levels = ndtr(sign * lower).lerp(ndtr(sign * upper), torch.rand(lower.shape, generator=rng, dtype=lower.dtype))
+    return (sign * ndtri(levels)).clamp(lower, upper)
+
+
+def _fitted(scores: Scores) -> Gaussians:
+    rng, count = stream(0, "copula"), len(scores.weights)
+    rows = systematic(scores.weights[None], min(count, MAX_ROWS), 0.5)[0]
+    lower, upper = scores.lower[rows], scores.upper[rows]
+    is_held = scores.is_held[rows]
+    points, is_bounded = drawn_between(lower, upper, rng), bool((upper - lower > WIDE).double().mean(0).amax() > 0.01)
+    for _ in range(SWEEPS * is_bounded):
+        points = _swept(_shrunk(_fit(points, 1), len(points), _Shrinkage(0.001)), points, lower, upper, rng)
+    distinct = len(scores.originals[rows][~is_held].unique())
+    fit, shrinkage = _chosen(points[~is_held], points[is_held], distinct // (2 * points.shape[1] + 10))
+    for _ in range(SWEEPS * (is_bounded and fit.n_components > 1)):
+        points = _swept(_shrunk(fit, len(points), shrinkage), points, lower, upper, rng)
+        fit.set_params(max_iter=1).fit(points.numpy())
+    return _shrunk(fit.set_params(max_iter=10).fit(points.numpy()), len(points), shrinkage)
+
+
+def _chosen(points: Tensor, held_out: Tensor, most: int) -> tuple[Any, _Shrinkage]:
+    """The fit and the shrinkage under which the `held_out` rows are likeliest. A larger fit must be clearly better."""
+    options, best, misses = [_Shrinkage(share) for share in TOWARDS_DIAGONAL], None, 0
+    for size in [size for size in SIZES if size <= max(most, 1)]:
+        fit = _fit(points, size)
+        each = torch.stack([_shrunk(fit, len(points), option).log_density(held_out) for option in options])
+        place = int(each.mean(1).argmax())
+        gains = None if best is None else each[place] - best[0]
+        if gains is None or gains.mean() > CLEARLY * gains.std() / len(gains) ** 0.5:
+            best, misses = (each[place], fit, options[place]), 0
+        elif (misses := misses + 1) == PATIENCE:
+            break
+        if size == 1:
+            overall = options[place].overall
+            options = [_Shrinkage(overall, share, rows) for share in sorted({overall, 0.0}) for rows in TOWARDS_POOLED]
+    assert best is not None
+    return best[1:]
+
+
+def _fit(points: Tensor, size: int) -> Any:
+    """Scikit-learn's mixture, with a ridge far below the least variance in any direction."""
+    from sklearn.mixture import GaussianMixture
+
+    least = float(torch.linalg.eigvalsh(torch.atleast_2d(points.T.cov()))[0])
+    ridge = 1e-6 if size == 1 else min(max(least / 10, 1e-6), 0.003)
+    tolerance = 2e-4 * points.shape[1]
+    return GaussianMixture(size, tol=tolerance, reg_covar=ridge, warm_start=True, random_state=0).fit(points.numpy())
+
+
+def _shrunk(fit: Any, rows: int, shrinkage: _Shrinkage) -> Gaussians:
+    """The fit with each covariance drawn towards the common one at its own size, and towards its diagonal.
+
+    It is then stretched to the rows' own overall covariance, so that shrinking makes up no correlation.
+    """
+    shares, means, covariances = (torch.tensor(each) for each in (fit.weights_, fit.means_, fit.covariances_))
+    centre, pooled, added = (
+        shares @ means,
+        (shares[:, None, None] * covariances).sum(0),
+        shrinkage.pooled * len(means.T),
+    )
+    between = (means - centre).T * shares @ (means - centre)
+    sizes = covariances.diagonal(dim1=1, dim2=2).sum(1) / pooled.trace()
+    lean = (added / (added + rows * shares))[:, None, None]
+    covariances = covariances.lerp(sizes.clamp_min(0.1)[:, None, None] * pooled, lean)
+    covariances = _towards_diagonal(covariances, shrinkage.diagonal)
+    wanted = _towards_diagonal(pooled + between, shrinkage.overall)
+    if len(shares) == 1:
+        return Gaussians.of(shares, means, wanted[None])
+    stretch = _power(wanted, 0.5) @ _power((shares[:, None, None] * covariances).sum(0) + between, -0.5)
+    return Gaussians.of(shares, centre + (means - centre) @ stretch.T, stretch @ covariances @ stretch.T)
+
+
+def _towards_diagonal(covariances: Tensor, share: float) -> Tensor:
+    return covariances.lerp(covariances.diagonal(dim1=-2, dim2=-1).diag_embed(), share)
+
+
+def _power(covariance: Tensor, exponent: float) -> Tensor:
+    variances, axes = torch.linalg.eigh(covariance)
+    return axes * variances**exponent @ axes.T
+
+
+def _swept(mixture: Gaussians, points: Tensor, lower: Tensor, upper: Tensor, rng: torch.Generator) -> Tensor:
+    """The `points` with each widely bounded score drawn again, given its row's others (Gibbs sampling)."""
+    components = categorical(rng, mixture.log_terms(points).T)
+    precisions, means = mixture.whitening.mT @ mixture.whitening, mixture.means[components]
+    offsets, is_wide = points - means, upper - lower > WIDE
+    for column in is_wide.any(0).nonzero()[:, 0].tolist():
+        rows = is_wide[:, column].nonzero()[:, 0]
+        theirs = precisions[components[rows], column]
+        sd = theirs[:, column].rsqrt()
+        centre = offsets[rows, column] - (theirs * offsets[rows]).sum(1) * sd.square()
+        ends = [(end[rows, column] - means[rows, column] - centre) / sd for end in (lower, upper)]
+        offsets[rows, column] = centre + sd * drawn_between(ends[0], ends[1], rng)
+    return offsets + means

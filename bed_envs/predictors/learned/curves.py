@@ -1,0 +1,132 @@
+"""The smooth quantile function of a continuous column, from normal scores to values. It keeps the column's bounds."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.special import ndtri
+
+STRAIGHT, BEND = 3.5, 1.0  # standard errors of a score: off a straight line, and off a line with knots
+FAR = 8.0  # deviations from a bound, at which a normal column needn't heed it
+HARD_EDGE = 0.4  # of `_crowding`, which is 0.2 at a uniform's end and 0.7 in a normal tail
+REACH = 100.0  # ranges of the column: how far beyond the table a heavy tail may go
+_INSIDE = 1e-7  # of a bound's size: the least distance from it that float32 keeps
+
+
+@dataclass(frozen=True)
+class Support:
+    """An open interval, perhaps unbounded, and its map to the whole line."""
+
+    low: float = -math.inf
+    high: float = math.inf
+
+    def to_line(self, values: Tensor) -> Tensor:
+        """By a log, or between two bounds a probit."""
+        if math.isinf(self.high):
+            return values if math.isinf(self.low) else (values - self.low).log()
+        if math.isinf(self.low):
+            return -(self.high - values).log()
+        return ndtri(((values - self.low) / (self.high - self.low)).clamp_max(1 - 1e-16))
+
+    def from_line(self, line: Tensor) -> Tensor:
+        """The inverse."""
+        if math.isinf(self.high):
+            return line if math.isinf(self.low) else self.low + line.exp()
+        if math.isinf(self.low):
+            return self.high - (-line).exp()
+        return self.low + (self.high - self.low) * chance_below(line)
+
+
+def quantiles(values: Tensor, weights: Tensor, rows: float, ends: Support, scores: Tensor) -> Tensor:
+    """The column's quantiles at normal `scores`, from its distinct sorted `values` and their `weights`.
+
+    They are worth so many `rows`, and are known to lie inside `ends`.
+    """
+    if len(values) == 1:
+        return values.expand_as(scores)
+    weights = weights / weights.sum()
+    levels = (weights.cumsum(0) - weights / 2).clamp(0.25 / rows, 1 - 0.25 / rows)
+    own = ndtri(levels)
+    errors = (levels * (1 - levels) / rows).sqrt() * math.sqrt(2 * math.pi) * (own.square() / 2).exp()
+    natural = natural_support(values)
+    known = Support(max(ends.low, natural.low), min(ends.high, natural.high))
+    mean, sd = _moments(values, weights)
+    is_far = known.low < mean - FAR * sd and mean + FAR * sd < known.high
+    for is_plain, seeks_edges in [(True, False)] * is_far + [(False, False), (False, True)]:
+        low, least = _lower_end(values, known.low, seeks_edges)
+        high, most = (-each for each in _lower_end(-values.flip(0), -known.high, seeks_edges))
+        support = Support() if is_plain else Support(low, high)
+        line = support.to_line(values)
+        mean, sd = _moments(line, weights)
+        if (((line - mean) / sd - own).abs() < STRAIGHT * errors).all():
+            return support.from_line(mean + sd * scores).clamp(least, most)
+    knots = _knots(own, line, BEND * errors)
+    reach = REACH * (values[-1] - values[0])
+    smooth = support.from_line(_through(own[knots], line[knots], scores))
+    return smooth.clamp(values[0] - reach, values[-1] + reach).clamp(least, most)
+
+
+def natural_support(values: Tensor) -> Support:
+    """The bounds that the values suggest: a sign, a chance, a correlation or a percentage."""
+    least, most = float(values.amin()), float(values.amax())
+    if least >= 0:
+        return Support(0.0, 1.0 if most <= 1 else 100.0 if 90 < most <= 100 else math.inf)
+    if least >= -1 and most <= 1 and max(-least, most) > 0.9:
+        return Support(-1.0, 0.0 if most <= 0 else 1.0)
+    return Support(high=0.0) if most <= 0 else Support()
+
+
+def _lower_end(values: Tensor, bound: float, seeks_edge: bool) -> tuple[float, float]:
+    """The open end of the support below the sorted `values`, and the least value to give.
+
+    That end is the known `bound`, unless they stop short of it at a hard edge.
+    """
+    least, spacing = float(values[0]), float(values[:20].diff().mean())
+    has_edge = seeks_edge and len(values) >= 200 and _crowding(values) < HARD_EDGE and least - bound > 60 * spacing
+    if has_edge or least <= bound:
+        return least - max(spacing, 1e-15 * abs(least)), least
+    return bound, bound if math.isinf(bound) else min(least, bound + max(_INSIDE * abs(bound), 1e-30))
+
+
+def _crowding(values: Tensor) -> float:
+    """The room that the lowest few values take, over that of five times as many next to them."""
+    few = max(4, len(values) // 400)
+    return float((values[5 * few] - values[few]) / (values[25 * few] - values[5 * few]))
+
+
+def _moments(values: Tensor, weights: Tensor) -> tuple[float, float]:
+    mean = weights @ values
+    return float(mean), float((weights @ (values - mean).square()).sqrt())
+
+
+def _knots(scores: Tensor, line: Tensor, tolerances: Tensor) -> list[int]:
+    """The fewest points whose chords pass every score within its tolerance (Douglas and Peucker)."""
+    knots, spans = {0, len(line) - 1}, [(0, len(line) - 1)]
+    while spans:
+        start, end = spans.pop()
+        along = ((line[start : end + 1] - line[start]) / (line[end] - line[start])).nan_to_num(0.5)
+        misses = (scores[start].lerp(scores[end], along) - scores[start : end + 1]).abs() / tolerances[start : end + 1]
+        miss, worst = misses.max(0)
+        if miss > 1 and start < (middle := start + int(worst)) < end:
+            knots.add(middle)
+            spans += [(start, middle), (middle, end)]
+    return sorted(knots)
+
+
+def _through(knots: Tensor, heights: Tensor, scores: Tensor) -> Tensor:
+    """The line through the points, at `scores`. Beyond each end it keeps the mean slope of its last unit."""
+
+    def between(at: Tensor) -> Tensor:
+        after = torch.searchsorted(knots, at).clamp(1, len(knots) - 1)
+        along = ((at - knots[after - 1]) / (knots[after] - knots[after - 1])).nan_to_num(0.0).clamp(0, 1)
+        return heights[after - 1].lerp(heights[after], along)
+
+    inner = between(torch.stack([knots[0] + 1, knots[-1] - 1]))
+    below, above = (scores - knots[0]).clamp_max(0), (scores - knots[-1]).clamp_min(0)
+    return between(scores) + below * (inner[0] - heights[0]) + above * (heights[-1] - inner[1])
+
+
+def chance_below(scores: Tensor) -> Tensor:
+    """The standard normal distribution function, with all its digits in the lower tail."""
+    return 0.5 * torch.erfc(-scores / math.sqrt(2))

@@ -1,0 +1,179 @@
+"""Reading a table of draws: its parameters, its weights, and the bookkeeping that a sampler leaves in it."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from bed_envs.core.parts import Values, table_of
+from bed_envs.core.prior import UNNAMED, is_frame
+from bed_envs.support.errors import BedError, unknown
+from bed_envs.support.numbers import numbers_of
+
+LOG_WEIGHT, WEIGHT = ".log_weight", ".weight"
+_ALWAYS = re.compile(r".+__|\.(chain|draw|iteration)|Unnamed: \d+|")  # Stan's, posterior's, and a saved index
+_COUNTERS = {"draw", "iteration", "iter", "sample", "index", "level_0", "row", "id"}
+_LEAST_COUNTED = 50  # distinct whole numbers, under which a column with such a name is a parameter
+_STATISTICS = {"lp", "energy", "energy_error", "max_energy_error", "tree_depth", "step_size", "step_size_bar"}
+_STATISTICS |= {"acceptance_rate", "n_steps", "diverging", "perf_counter_diff", "perf_counter_start"}  # PyMC's
+_BLOCKS = 100
+_STUCK = 10  # times the usual number of copies of a row, beyond which a run of it is a sampler that was stuck
+
+
+@dataclass(frozen=True, eq=False)
+class DrawTable:
+    """N draws of named parameters, on the CPU.
+
+    Attributes:
+        columns: `(N, ...)` by name. A table with no names has one, "theta".
+        weights: `(N,)` in float64, which sum to 1.
+        left_out: the names of the columns that are no parameters.
+    """
+
+    columns: Values
+    weights: Tensor
+    is_named: bool = True
+    left_out: tuple[Any, ...] = ()
+
+    @classmethod
+    def read(cls, table: Any, weights: Any = None, names: list[Any] | None = None) -> Self:
+        """From a DataFrame, a dict of columns or an array. `weights` are numbers, or the name of their column.
+
+        The parameters are the columns of these `names`, or else all that are no bookkeeping.
+        """
+        is_named = is_frame(table) or isinstance(table, Mapping)
+        if not (is_named or hasattr(table, "__array__") or isinstance(table, list)):
+            raise BedError(f"A table of draws is a DataFrame, a dict of columns or an array, not {table!r:.200}.")
+        given = dict(table.items()) if is_named else {UNNAMED: table}
+        if is_named and len(given) < len(table.keys()):
+            raise BedError(f"The table of draws has two columns of one name: {list(table)}.")
+        if missing := [name for name in names or () if name not in given]:
+            raise BedError(f"The rows lack the prior's columns {missing}.")
+        left_out = bookkeeping(given) if names is None else [name for name in given if name not in names]
+        if isinstance(weights, str):
+            if weights not in given:
+                raise BedError(unknown("column of weights", weights, list(map(str, given))))
+            left_out, weights = [*left_out, weights], given[weights]
+        kept = {name: cells for name, cells in given.items() if name not in left_out}
+        if not kept:
+            raise BedError(f"The table of draws has no parameters: its columns are {list(given)}.")
+        _check_no_gaps(kept)
+        columns = table_of(kept)
+        count = len(next(iter(columns.values())))
+        chances = weights_in(given) if weights is None else _checked(numbers_of("weights", weights).double())
+        chances = torch.ones(count, dtype=torch.float64) if chances is None else chances
+        if chances.shape != (count,):
+            raise BedError(f"The table has {count:,} rows, and its weights have the shape {tuple(chances.shape)}.")
+        return cls(columns, chances / chances.sum(), is_named, tuple(left_out))
+
+    @cached_property
+    def flat(self) -> Tensor:
+        """All V numbers of each row, `(N, V)` in float64."""
+        return torch.cat([column.reshape(len(column), -1).double() for column in self.columns.values()], 1)
+
+    @cached_property
+    def originals(self) -> Tensor:
+        """For each row, the first that equals it, `(N,)`."""
+        first: dict[bytes, int] = {}
+        return torch.tensor([first.setdefault(row.tobytes(), at) for at, row in enumerate((self.flat + 0).numpy())])
+
+    @property
+    def distinct_rows(self) -> int:
+        """How many different rows there are."""
+        return len(self.originals.unique())
+
+    @property
+    def effective_rows(self) -> float:
+        """How many independent rows of equal weight they are worth, at most."""
+        return min(float(1 / self.weights.square().sum()), self.distinct_rows)
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash of all that the table says."""
+        forms = [(name, tuple(column.shape), str(column.dtype)) for name, column in self.columns.items()]
+        numbers = self.flat.numpy().tobytes() + self.weights.numpy().tobytes()
+        return hashlib.sha256(repr((forms, self.is_named, self.left_out)).encode() + numbers).hexdigest()
+
+    def for_fitting(self) -> Self:
+        """The rows that have weight. A long run of one row, where a sampler was stuck, counts as a short one."""
+        rows, count = self.originals, len(self.originals)
+        copies, place = rows.bincount(), torch.arange(count)
+        last = torch.zeros_like(copies).scatter_reduce(0, rows, place, "amax")
+        is_run = (last[rows] - rows + 1) == copies[rows]
+        flat = self.flat
+        is_point_mass = ((flat == 0) | (flat == flat.amin(0)) | (flat == flat.amax(0))).all(1)
+        is_surplus = is_run & ~is_point_mass & (place - rows >= _STUCK * copies[copies > 0].median())
+        return self.only(~is_surplus & (self.weights > 0))
+
+    def only(self, rows: Tensor) -> Self:
+        """The table of the `rows (N,)` that are true."""
+        columns = {name: column[rows] for name, column in self.columns.items()}
+        return type(self)(columns, self.weights[rows] / self.weights[rows].sum(), self.is_named, self.left_out)
+
+    def held_out(self, share: float) -> Tensor:
+        """Which rows `(N,)` to hold out: spaced blocks, since neighbours are often alike, with all their copies."""
+        places = self.originals.unique(return_inverse=True)[1]
+        blocks = (places * min(_BLOCKS, self.distinct_rows) // self.distinct_rows).double()
+        return ((blocks + 1) * share + 0.5).floor() > (blocks * share + 0.5).floor()
+
+
+def bookkeeping(columns: Mapping[Any, Any]) -> list[Any]:
+    """The names of the `columns` that Stan, PyMC, posterior or pandas added, the weights among them."""
+    names = {name: str(name).lower() for name in columns}
+    counters = [name for name in columns if names[name] in _COUNTERS and _counts_rows(columns[name])]
+    found = [name for name in columns if _ALWAYS.fullmatch(str(name)) or name in (LOG_WEIGHT, WEIGHT)] + counters
+    found += [name for name in columns if names[name] == "chain" and (counters or _is_sorted_whole(columns[name]))]
+    found += [name for name in columns if isinstance(name, tuple) and name[0] in ("sample_stats", "log_likelihood")]
+    if "diverging" in columns:
+        found += [name for name in columns if name in _STATISTICS]
+    if len(counters) == len(columns):  # a list of whole numbers, and no index
+        return []
+    return [name for name in columns if name in found]
+
+
+def weights_in(columns: Mapping[Any, Any]) -> Tensor | None:
+    """The weights `(N,)` in a column called .log_weight or .weight, if there is one."""
+    if WEIGHT in columns:
+        return _checked(numbers_of(f"The column {WEIGHT!r}", columns[WEIGHT]).double())
+    if LOG_WEIGHT not in columns:
+        return None
+    cells = columns[LOG_WEIGHT]
+    with suppress(TypeError, AttributeError):  # a log weight may be minus infinity; numbers_of names any other fault
+        cells = cells.clip(-1e30, None)
+    return numbers_of(f"The column {LOG_WEIGHT!r}", cells).double().softmax(0)
+
+
+def _checked(weights: Tensor) -> Tensor:
+    if (weights < 0).any() or not weights.any():
+        raise BedError("The weights of a table's rows must be at least 0, and not all 0.")
+    return weights
+
+
+def _check_no_gaps(columns: Mapping[Any, Any]) -> None:
+    for name, cells in columns.items():
+        if hasattr(cells, "isna") and (gaps := int(cells.isna().sum())):
+            remedy = "Leave the column out" if gaps == len(cells) else "Fill them in, or leave those rows out"
+            raise BedError(f"The column {name!r} of the table of draws has gaps in {gaps:,} of its rows. {remedy}.")
+
+
+def _whole_numbers(cells: Any) -> Tensor | None:
+    with suppress(BedError):
+        numbers = numbers_of("", cells).double()
+        return numbers if numbers.dim() == 1 and (numbers == numbers.round()).all() else None
+    return None
+
+
+def _counts_rows(cells: Any) -> bool:
+    numbers = _whole_numbers(cells)
+    return numbers is not None and len(numbers.unique()) >= _LEAST_COUNTED
+
+
+def _is_sorted_whole(cells: Any) -> bool:
+    numbers = _whole_numbers(cells)
+    return numbers is not None and bool((numbers.diff() >= 0).all())

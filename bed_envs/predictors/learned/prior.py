@@ -1,0 +1,121 @@
+"""`learn_prior`: a smooth prior from a table of past cases, or from the draws of an earlier fit."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from bed_envs.core.parts import Values
+from bed_envs.core.prior import MAX_PARAMETERS, UNNAMED, is_frame, labels_of, plain_torch
+from bed_envs.predictors.learned.draws import DrawTable
+from bed_envs.predictors.learned.part import Learned
+from bed_envs.predictors.learned.plots import plot_against
+from bed_envs.support.distributions import seeded
+from bed_envs.support.errors import BedError, check_int
+from bed_envs.support.seeding import stream
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+LEAST_ROWS, ROWS_PER_COLUMN = 30, 2
+_ENUMERATE = "To take the rows as the only possible truths, give ModelTask the table with enumerate_prior=True."
+_CPU = torch.device("cpu")
+_KEPT = 8
+_recent: dict[str, Learned] = {}  # by the table's digest
+
+
+@dataclass(frozen=True, eq=False)
+class LearnedPrior:
+    """A density that was learned from a table. A `ModelTask` takes it as its prior."""
+
+    table: DrawTable
+    part: Learned
+    is_frame: bool
+
+    @property
+    def components(self) -> int:
+        """The size of the mixture, which held-out rows chose."""
+        return len(self.part.mixture)
+
+    @property
+    def left_out(self) -> list[Any]:
+        """The table's columns that are no parameters."""
+        return list(self.table.left_out)
+
+    def sample(self, count: int | tuple[int] = 1000, seed: int = 0) -> Any:
+        """New rows, in the table's form: a DataFrame, a dict of tensors or one tensor."""
+        values = self._drawn(check_int("count", math.prod(count) if isinstance(count, tuple) else count, 1), seed)
+        if not self.is_frame:
+            return values if self.table.is_named else values[UNNAMED]
+        import pandas as pd
+
+        return pd.DataFrame(
+            {name: each.numpy() if each.dim() == 1 else list(each.numpy()) for name, each in values.items()}
+        )
+
+    def log_prob(self, table: Any) -> Tensor:
+        """The log density `(N,)` of each row of a table like the first. It is minus infinity where there is none."""
+        with plain_torch():
+            given = DrawTable.read(table, names=list(self.part.forms)).columns
+            shapes = {name: tuple(form.shape) for name, form in self.part.forms.items()}
+            if any(given[name].shape[1:] != shape for name, shape in shapes.items()):
+                raise BedError(f"The rows must have the shapes of the prior's: {shapes}.")
+            return self.part.log_prob(given)
+
+    def plot(self, columns: list[str] | None = None) -> Figure:
+        """The prior against the table, singly and in pairs, for some `columns` such as "slope" or "field[3]"."""
+        drawn = torch.cat([each.reshape(len(each), -1).double() for each in self._drawn(20_000, 0).values()], 1)
+        return plot_against(drawn, self.table, labels_of(self.part.forms), columns)
+
+    def __repr__(self) -> str:
+        rows, width = self.table.flat.shape
+        sizes = f"{rows:,} rows, {width} columns of which {self.part.shape[0]} are free, {self.components} components"
+        return f"LearnedPrior({sizes}{f', without {self.left_out}' * bool(self.left_out)})"
+
+    def _drawn(self, count: int, seed: int) -> Values:
+        with seeded(stream(seed, "learned prior"), _CPU), plain_torch():
+            return self.part.values(self.part.sample(count))
+
+
+def learn_prior(table: Any, weights: Any = None) -> LearnedPrior:
+    """A smooth prior, of which the table's rows could be draws.
+
+    It keeps each column's kind (bounded, positive, skewed, whole, a few levels, a point mass, constant), the columns'
+    dependence, and relations that hold in every row. A sampler's bookkeeping columns are left out. The fit is cached.
+
+    Args:
+        table: a DataFrame, a dict of arrays `(N, ...)`, or one array, with a row for each case or draw.
+        weights: a weight for each row, or the name of their column. By default a column .log_weight or .weight.
+    """
+    with plain_torch():
+        return learned_from(DrawTable.read(table, weights), is_frame(table))
+
+
+def learned_from(table: DrawTable, as_frame: bool = False) -> LearnedPrior:
+    """The same for a table that has been read."""
+    if table.digest not in _recent:
+        with plain_torch(), torch.inference_mode(False):
+            usable = table.for_fitting()
+            _check_size(usable)
+            _recent[table.digest] = Learned.fitted(usable)
+        for digest in list(_recent)[:-_KEPT]:
+            del _recent[digest]
+    return LearnedPrior(table, _recent[table.digest], as_frame)
+
+
+def _check_size(table: DrawTable) -> None:
+    width = int((table.flat.amin(0) < table.flat.amax(0)).sum())
+    if width > MAX_PARAMETERS:
+        raise BedError(f"A prior is learned for up to {MAX_PARAMETERS:,} columns, not {width:,}. {_ENUMERATE}")
+    needed, rows = max(LEAST_ROWS, ROWS_PER_COLUMN * width), table.effective_rows
+    if rows < needed - 1e-6:
+        found = f"{table.distinct_rows:,} distinct rows" + f", worth {rows:.0f} by their weights" * (
+            rows < table.distinct_rows - 1
+        )
+        raise BedError(
+            f"The table has {found}: too few to learn {width:,} columns from, which takes {needed:,}. {_ENUMERATE}"
+        )
