@@ -38,7 +38,7 @@ class Episodes:
     With `tensors`, observations, rewards, masks and infos are torch tensors on `device` in place of arrays.
 
     Attributes:
-        ended: which episodes have ended. Without costs they all do so together.
+        ended: which episodes have ended. Without costs or a rule they all do so together.
     """
 
     def __init__(
@@ -150,9 +150,8 @@ class Episodes:
     def _look(self) -> tuple[Observation, dict[str, np.ndarray]]:
         simulator = self.simulator
         self._trace.append(scores := simulator.scores())
-        self.ended = (
-            as_array(simulator.state.steps_left) <= 0 if self.task.layout.costed else np.full(self.size, simulator.done)
-        )
+        ends_early = self.task.layout.costed or self.task.layout.restricted
+        self.ended = as_array(simulator.state.steps_left) <= 0 if ends_early else np.full(self.size, simulator.done)
         info = {name: self._copy(value) for name, value in scores.items()}
         info["decision"] = self._copy(self.task.report(simulator.decision))
         info["repeated"] = self._copy(simulator.repeated)
