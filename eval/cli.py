@@ -74,11 +74,14 @@ def _evaluate(arguments: argparse.Namespace) -> int:
     )
     print(comparison)
     if arguments.exact:
-        from bed_eval.exact import exact_value
+        from bed_eval.exact import TooManyHistories, exact_value
 
         print("\nExact value, net of any price")
         for name in dict.fromkeys(name for name in arguments.agents if name in comparison.agents):
-            print(f"  {exact_value(env, name):.4f}  {name}")
+            try:
+                print(f"  {exact_value(env, name):.4f}  {name}")
+            except TooManyHistories as reason:
+                print(f"  none    {name}: {reason}")
     print(f"\nResults and figures are in {out}")
     return 1 if comparison.failures else 0
 

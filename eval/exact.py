@@ -22,13 +22,15 @@ from bed_envs.support.errors import check_int
 from bed_envs.support.seeding import stream
 
 MAX_COUNTS = 200_000  # at one step
+MAX_HISTORIES = 20_000  # at one step, for an agent that depends on the order of its results
+_ROUNDING = 0.01  # the chance of a change of action under another order, which near ties may explain
 
 
 @torch.no_grad()
 def exact_value(env: Any, agent: Any) -> float:
     """The expected final utility of a deterministic agent on Diagnosis-v0 or Trial-v0, net of any price.
 
-    With costs or repeats, histories that have the same counts are merged, so the agent must not depend on their order.
+    With costs or repeats, histories that have the same counts are merged, unless the agent depends on their order.
     """
     task = task_of(env)
     if not isinstance(task.predictor, Enumerates | CountsSuccesses):
@@ -42,7 +44,19 @@ def exact_value(env: Any, agent: Any) -> float:
     player = as_agent(make_agent(agent, env) if isinstance(agent, str) else agent, task)
     if isinstance(task.predictor, Enumerates) and not task.layout.costed:
         return _over_sequences(task, task.predictor, player)
-    return _over_counts(task, player)
+    try:
+        return _over_histories(task, player, merge=True)
+    except _OrderMatters:
+        warnings.warn("This agent depends on the order of its results: listing every history is slow.", stacklevel=2)
+        return _over_histories(task, player, merge=False)
+
+
+class TooManyHistories(Unsupported):
+    """An agent has no exact value within reach, though its task has one for other agents."""
+
+
+class _OrderMatters(Exception):
+    """The agent acts otherwise on the same results in another order."""
 
 
 def _over_sequences(task: Task, panel: Enumerates, player: Agent) -> float:
@@ -61,14 +75,17 @@ def _over_sequences(task: Task, panel: Enumerates, player: Agent) -> float:
     return total
 
 
-def _over_counts(task: Task, player: Agent) -> float:
-    """Carry the chance of each set of counts forward through the simulator, branching on both results."""
+def _over_histories(task: Task, player: Agent, merge: bool) -> float:
+    """Carry the chance of each history, or with `merge` each set of counts, forward, branching on both results."""
     simulator, chance, total = Simulator(task, task.sample(1, stream(0, "exact"))), torch.ones(1).double(), 0.0
     unsure = 0.0
     while len(chance):
         check_int("the number of sets of counts that this agent reaches", len(chance), 1, MAX_COUNTS)
         state, action = simulator.state, _actions(player, simulator.state)
-        unsure += float(chance @ (action != _actions(player, _reversed(state))).double())
+        if merge:
+            unsure += float(chance @ (action != _actions(player, _reversed(state))).double())
+        if unsure > _ROUNDING:
+            raise _OrderMatters
         design = take(state.candidates, split_stop(action, state)[0][:, None])
         yes = task.predictor(state, design).mean[:, 0]
         both, result = torch.arange(len(chance)).repeat(2), torch.arange(2.0).repeat_interleave(len(chance))
@@ -78,9 +95,14 @@ def _over_counts(task: Task, player: Agent) -> float:
         ended = simulator.ended
         if ended.any():
             total += float(chance[ended] @ _net_value(task, player, simulator[ended]))
-        simulator, chance = _merged(simulator[~ended], chance[~ended])
-    if unsure > 0.01:
-        warnings.warn("This agent depends on the order of its results, so the value is not exact.", stacklevel=3)
+        simulator, chance = simulator[~ended], chance[~ended]
+        if merge:
+            simulator, chance = _merged(simulator, chance)
+        elif len(chance) > MAX_HISTORIES:
+            raise TooManyHistories(
+                f"This agent depends on the order of its results, and reaches over {MAX_HISTORIES:,} histories, "
+                "which is too many for an exact value. Use compare."
+            )
     return total
 
 
