@@ -6,7 +6,7 @@ RUN := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
 demo: .venv/installed
 	$(BIN)/bed-train Trial-v0 --steps 800000 --out $(RUN)/far-sighted
-	$(BIN)/bed-eval Trial-v0 --agents edug $(RUN)/far-sighted bellman --episodes 4000 --exact --out $(RUN)/comparison
+	$(BIN)/bed-eval Trial-v0 --agents edug fixed-size kg-star $(RUN)/far-sighted bellman --episodes 4000 --exact --out $(RUN)/comparison
 
 docs: .venv/installed
 	$(BIN)/mkdocs build

@@ -19,6 +19,7 @@ from bed_train.study.planning import plan_cells
 from bed_train.study.stored import Baseline, path_of
 from bed_train.study.suites import Suite, suite_named
 from results import tuning
+from results.cards import NO_AIDS
 from results.page import ROOT
 
 _UPDATES = 150  # TNDP's batch of 128 episodes is made smaller where the budget would hold fewer batches
@@ -28,10 +29,11 @@ def agent_of(suite: Suite, name: str, task: str) -> str | dict[str, Any]:
     """A baseline on one task: the name of a ready agent, or training options."""
     if name in tuning.SHARED:
         return tuning.SHARED[name] | tuning.best(name, task)
-    if name == "tndp":
+    if name in ("tndp", "tndp-unaided"):
         table = suite.tasks[task]
         horizon = make_task(table.id, **table.env_kwargs).layout.horizon
-        return {"batch_size": min(suite.steps // (_UPDATES * horizon), 128)}
+        options = {"batch_size": min(suite.steps // (_UPDATES * horizon), 128)}
+        return options | NO_AIDS if name == "tndp-unaided" else options
     return "tndp" if name == "tndp-shipped" else name
 
 
@@ -65,7 +67,9 @@ def _scores(cell: Cell) -> np.ndarray:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m results.baselines", description=__doc__)
     parser.add_argument("suite", type=suite_named)
-    parser.add_argument("baseline", help=f"{', '.join(tuning.SHARED)}, tndp, tndp-shipped, or any agent's name")
+    parser.add_argument(
+        "baseline", help=f"{', '.join(tuning.SHARED)}, tndp, tndp-unaided, tndp-shipped, or any agent's name"
+    )
     parser.add_argument("tasks", nargs="*", help="default: all")
     arguments = parser.parse_args()
     keep_heap()

@@ -6,6 +6,8 @@ from typing import Any
 from bed_agents.tndp.pretrained import shipped
 from results.page import table
 
+NO_AIDS = {"tries": 1, "explore": 0.0, "exact_labels": False}  # for a task whose head predicts payoffs
+
 
 def redraw(data: Path) -> None:
     """List each card, but for the myopic twins."""
@@ -22,4 +24,12 @@ def _leans_on(card: dict[str, Any]) -> str:
     settings = card["settings"]
     if settings["head"] == "none":
         return "posterior; no head"
-    return ", ".join(f"`{name}`" for name in ("gp_features", "hints", "exact_labels", "teacher") if settings.get(name))
+    return aids(settings)
+
+
+def aids(settings: dict[str, Any]) -> str:
+    """The settings that give a TNDP more than raw results and drawn truths."""
+    used = [name for name in ("gp_features", "hints", "exact_labels", "teacher") if settings.get(name)]
+    if settings.get("tries", 1) > 1:
+        used.append("tries")
+    return ", ".join(f"`{name}`" for name in used) or "none"

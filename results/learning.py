@@ -14,10 +14,11 @@ from bed_envs import ModelTask, make_task, register_task
 from bed_envs.tasks.dosing import Dosing, assay
 from bed_eval import compare, exact_value
 from bed_eval.statistics import estimate
+from results.cards import NO_AIDS, aids
+from results.myopia import FOUR_ARMS, FUNNEL
 from results.page import table
 
 PRICES = (0.001, 0.002, 0.003, 0.005, 0.01)
-FOUR_ARMS = {"n_arms": 4, "horizon": 60, "price": 0.001}
 
 
 def own_trial() -> ModelTask:
@@ -45,7 +46,7 @@ def hidden_dosing() -> ModelTask:
 
 
 class Run(NamedTuple):
-    """A row of the table. With no `episodes`, its score is exact."""
+    """A row of the table. With no `episodes`, its score is exact. `rival` is a simple rule for the task."""
 
     label: str
     env_id: str
@@ -54,37 +55,58 @@ class Run(NamedTuple):
     episodes: int = 0
     metric: str = "utility"
     seeds: int = 3
+    rival: str | None = None
+    settings: dict[str, Any] = {}  # noqa: RUF012
 
 
 RUNS = [
-    Run("Trial-v0", "Trial-v0", 800_000),
+    Run("Trial-v0", "Trial-v0", 800_000, rival="kg-star"),
+    Run("the same with no aid", "Trial-v0", 800_000, seeds=1, settings=NO_AIDS),
     Run("the same as a `ModelTask`", "OwnTrial-v0", 800_000, {"price": 0.002}),
-    Run("prices 0.001 to 0.01: the largest shortfall", "Trial-v0", 1_000_000, {"price": (PRICES[0], PRICES[-1])}),
-    Run("four arms", "Trial-v0", 1_500_000, FOUR_ARMS, 16_000, "net_utility"),
-    Run("Diagnosis-v0", "Diagnosis-v0", 100_000),
-    Run("Screening-v0, regret", "Screening-v0", 200_000, {}, 1000, "regret", seeds=1),
-    Run("DecisionAL-v0", "DecisionAL-v0", 20_000, {}, 1000),
-    Run("Dosing-v0", "Dosing-v0", 400_000, {}, 2000),
+    Run(
+        "prices 0.001 to 0.01: the largest shortfall",
+        "Trial-v0",
+        1_000_000,
+        {"price": (PRICES[0], PRICES[-1])},
+        rival="kg-star",
+    ),
+    Run("four arms", "Trial-v0", 1_500_000, FOUR_ARMS, 16_000, "net_utility", rival="kg-star"),
+    Run("Diagnosis-v0", "Diagnosis-v0", 100_000, rival="edug"),
+    Run("Screening-v0, regret", "Screening-v0", 200_000, {}, 1000, "regret", seeds=1, rival=FUNNEL),
+    Run("DecisionAL-v0", "DecisionAL-v0", 20_000, {}, 1000, rival="gp-deig"),
+    Run("Dosing-v0", "Dosing-v0", 400_000, {}, 2000, rival="static"),
     Run("the same with `simulate=`", "HiddenDosing-v0", 400_000, {}, 2000, seeds=1),
     Run("Epidemic-v0", "examples.epidemic:Epidemic-v0", 150_000, {}, 2000, seeds=1),
-    Run("CES-v0", "CES-v0", 500_000, {}, 2000, seeds=1),
+    Run("CES-v0", "CES-v0", 500_000, {}, 2000, seeds=1, rival="static"),
 ]
 
 
-def score(run: Run, agent: TNDP) -> str:
-    """On held-out problems, with the agent's own head deciding."""
+def score(run: Run, agent: TNDP | str) -> str:
+    """On held-out problems. A TNDP's own head decides, and a rule is given by its name."""
     if run.episodes:
         comparison = compare(gym.make(run.env_id, **run.options), {"tndp": agent}, run.episodes, batch=250)
         final = estimate(comparison.values("tndp", run.metric)[:, -1])
         digits = max(math.ceil(-math.log10(final.se)), 3)
         return f"{final.mean:.{digits}f} ± {final.se:.{digits}f}"
-    if run.env_id == "OwnTrial-v0":  # its states and decisions are those of Trial-v0
+    if run.env_id == "OwnTrial-v0" and isinstance(agent, TNDP):  # its states and decisions are those of Trial-v0
         agent.policy.predictor = agent.predictor
         return f"{exact_value(make_task('Trial-v0'), agent.policy):.4f}"
     if "price" not in run.options:
         return f"{exact_value(make_task(run.env_id), agent):.4f}"
     trials = [make_task("Trial-v0", price=price) for price in PRICES]
-    return f"{max(exact_value(trial, 'bellman') - exact_value(trial, agent.adopt(trial)) for trial in trials):.4f}"
+    return f"{max(exact_value(trial, 'bellman') - exact_value(trial, agent) for trial in trials):.4f}"
+
+
+def new_tndp(run: Run, seed: int) -> TNDP:
+    """The network from which a seed of the run starts."""
+    return TNDP("TNDPPolicy", gym.make(run.env_id, **run.options), seed=seed, device="cpu", **run.settings)
+
+
+def context(run: Run) -> list[str]:
+    """What a run's score stands beside: its aids, its untrained control and its rival."""
+    untrained = new_tndp(run, 0)
+    rival = f"`{run.rival}` {score(run, run.rival)}" if run.rival else ""
+    return [aids(untrained.card["settings"]), score(run, untrained), rival]
 
 
 def redraw(data: Path) -> None:
@@ -93,8 +115,9 @@ def redraw(data: Path) -> None:
     register_task("HiddenDosing-v0", hidden_dosing)
     rows = []
     for run in RUNS:
-        env, started = gym.make(run.env_id, **run.options), time.process_time()
-        agents = [TNDP("TNDPPolicy", env, seed=seed, device="cpu").learn(run.steps) for seed in range(run.seeds)]
+        started = time.process_time()
+        agents = [new_tndp(run, seed).learn(run.steps) for seed in range(run.seeds)]
         seconds = (time.process_time() - started) / run.seeds
-        rows.append([run.label, f"{run.steps:,}", f"{seconds:.0f}", ", ".join(score(run, each) for each in agents)])
-    table("learning", ["Task", "Steps", "CPU s", "Each seed"], rows)
+        scores = ", ".join(score(run, each) for each in agents)
+        rows.append([run.label, f"{run.steps:,}", f"{seconds:.0f}", scores, *context(run)])
+    table("learning", ["Task", "Steps", "CPU s", "Each seed", "Aids", "Untrained", "Simple rule"], rows)

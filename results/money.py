@@ -5,8 +5,12 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from torch import Tensor
 
+from bed_agents import PoolAgent
+from bed_envs import State
 from bed_envs.adapters.registry import task_of
+from bed_envs.support.seeding import uniform
 from bed_eval import Comparison
 from bed_eval.figures import style
 from bed_eval.tables import with_error, with_interval
@@ -15,6 +19,16 @@ from results import page
 BUDGET, STARTS = 1.5, 100
 SUMS = (0.5, 1.0, 1.5)
 AWARE, BLIND = "ei-per-cost", ["ei", "ucb", "random"]
+CHEAPEST = "cheapest"
+
+
+class Cheapest(PoolAgent):
+    """The simplest rule that knows the costs: it buys as many experiments as it can."""
+
+    def score(self, state: State) -> Tensor:
+        """Minus each row's cost, `(B, N)`. Equal costs come in random order."""
+        tie_break = 1e-6 * uniform(self.rng, *state.costs.shape)
+        return -state.costs.double() * (1 + tie_break.double())
 
 
 def regret_after(comparison: Comparison, agent: str, money: np.ndarray) -> np.ndarray:
@@ -45,7 +59,8 @@ def redraw(data: Path) -> None:
     path = data / "reactions/arylation_yield_cost.csv"
     cheapest = task_of(gym.make("Table-v0", data=path, **options)).cheapest
     env = gym.make("Table-v0", data=path, horizon=int(BUDGET / cheapest), **options)  # so that only money ends it
-    comparison = page.run("money", env, [AWARE, *BLIND], STARTS)
+    agents = {AWARE: AWARE, CHEAPEST: Cheapest()} | {name: name for name in BLIND}
+    comparison = page.run("money", env, agents, STARTS)
     regret = {agent: regret_after(comparison, agent, np.array(SUMS)) for agent in comparison.agents}
     rows = [
         [
@@ -55,8 +70,9 @@ def redraw(data: Path) -> None:
         ]
         for agent in comparison.agents
     ]
-    gaps = (regret[AWARE] - regret["ei"]).T
-    rows.append([f"`{AWARE}` minus `ei`", *(with_interval(comparison.estimate(gap)) for gap in gaps), ""])
+    for rival in (CHEAPEST, "ei"):
+        gaps = (regret[AWARE] - regret[rival]).T
+        rows.append([f"`{AWARE}` minus `{rival}`", *(with_interval(comparison.estimate(gap)) for gap in gaps), ""])
     page.table("money", ["Regret", *(f"After {money:g}" for money in SUMS), f"Experiments for {BUDGET:g}"], rows)
     figure, axes = page.panels(1, 1, 6.0, 3.4)
     draw(axes[0, 0], comparison)

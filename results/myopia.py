@@ -29,6 +29,11 @@ EPISODES = {
     "BayesOpt-v0": 6,
     "Quadrature-v0": 6,
 }
+SIMPLE_RULES = {  # the strongest that we have, where that is not `edug` itself
+    "Exam-v0": "sprt",
+    "Workup-v0": "threshold",
+    "Search-v0": "ens",
+}
 RECORDS = {
     "Dosing-v0": (0.375, 100),
     "Discounting-v0": (0.157, 100),
@@ -47,10 +52,13 @@ def redraw(data: Path) -> None:
 def exact() -> None:
     """Where every history can be listed, and the map of the trial's stops."""
     rows = []
-    for env_id, batch in (("Diagnosis-v0", "binoculars"), ("Trial-v0", "binoculars:q=6")):
-        values = [exact_value(make_task(env_id), name) for name in ("edug", batch, "lookahead", "bellman")]
-        rows.append([env_id, *(f"{value:.4f}" for value in values)])
-    page.table("exact-values", ["Task", "`edug`", "`binoculars`", "`lookahead`", "Optimum"], rows)
+    for env_id, agents in (
+        ("Diagnosis-v0", ["edug", None, None, "binoculars", "lookahead", "bellman"]),
+        ("Trial-v0", ["edug", "fixed-size", "kg-star", "binoculars:q=6", "lookahead", "bellman"]),
+    ):
+        rows.append([env_id, *(f"{exact_value(make_task(env_id), name):.4f}" if name else "" for name in agents)])
+    header = ["Task", "`edug`", "`fixed-size`", "`kg-star`", "`binoculars`", "`lookahead`", "Optimum"]
+    page.table("exact-values", header, rows)
     agents = ["edug", "lookahead"]
     page.publish(stop_map(page.run("stops", "Trial-v0", agents, 2000), agents), "stops", legend=False)
 
@@ -77,9 +85,18 @@ def everywhere() -> None:
         result = page.run(f"everywhere-{env_id}", env_id, ["edug", "lookahead"], episodes)
         metric = "net_utility" if make_task(env_id).layout.charged else "utility"
         gap = with_interval(result.difference("lookahead", "edug", metric=metric))
-        rows.append([env_id, episodes, _score(result, "edug", metric), gap])
+        rows.append([env_id, episodes, _score(result, "edug", metric), gap, simple_rule(env_id)])
         print(rows[-1], flush=True)
-    page.table("everywhere", ["Task", "Problems", "`edug`", "`lookahead` minus that"], rows)
+    page.table("everywhere", ["Task", "Problems", "`edug`", "`lookahead` minus that", "A simple rule minus that"], rows)
+
+
+def simple_rule(env_id: str) -> str:
+    """The task's own rule less `edug`, on the same problems; blank if it has none."""
+    if env_id not in SIMPLE_RULES:
+        return ""
+    rule = SIMPLE_RULES[env_id]
+    result = page.run(f"simple-{env_id}", env_id, ["edug", rule], EPISODES[env_id])
+    return f"`{rule}` {with_interval(result.difference(rule, 'edug'))}"
 
 
 def records() -> None:

@@ -11,6 +11,7 @@ from bed_envs.support.seeding import stream
 from results import page
 
 ENV_ID = "TargetedRegression-v0"
+AGENTS = ["nearest", "gp-teig", "tndp", "tndp-untrained", "gp-us", "random"]
 
 
 @torch.no_grad()
@@ -34,6 +35,6 @@ def redraw(data: Path) -> None:
     axes[0, 0].set_ylabel("y")
     axes[1, 0].set_ylabel("policy")
     page.publish(figure, "regression")
-    comparison = page.run("regression", ENV_ID, ["random", "gp-us", "gp-teig", "tndp"], 4000)
-    page.steps_table("regression", comparison, [1], "random")
+    comparison = page.run("regression", ENV_ID, AGENTS, 4000)
+    page.steps_table("regression", comparison, [1], "nearest")
     page.score_card("targeted-regression", page.final(comparison, "tndp"))

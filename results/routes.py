@@ -10,6 +10,6 @@ from results import page
 def redraw(data: Path) -> None:
     """Every test molecule once."""
     env = gym.make("TopKRoutes-v0", data=data / "routes", split="test")
-    comparison = page.run("routes", env, ["tndp", "tndp-rs", "planner", "ei"])
-    page.steps_table("routes", comparison, [10], "tndp-rs")
+    comparison = page.run("routes", env, ["planner", "tndp", "tndp-untrained", "ei", "tndp-rs"])
+    page.steps_table("routes", comparison, [10], "planner")
     page.score_card("routes", page.final(comparison, "tndp"))

@@ -16,7 +16,7 @@ from bed_envs.support.seeding import stream
 PRESETS: dict[str, dict[str, Any]] = {
     "default": {},
     "gpu": {"batch_size": 1024, "width": 64, "feedforward": 128, "layers": 4, "bf16": True, "compile": True},
-    # Appendix B of the TNDP paper.
+    # Appendix B of the TNDP paper. docs/departures.md lists what still differs.
     "paper": {"layers": 6, "heads": 8, "feedforward": 128, "embedder_depth": 4, "norm_first": False, "relative": False}
     | {"gae_lambda": 1.0, "baseline": False, "policy_coef": 1.0, "vf_coef": 0.0, "warmup": 0.0, "myopic": 0.0}
     | {"batch_size": 16, "pool": None, "horizon": None}

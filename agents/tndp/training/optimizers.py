@@ -49,7 +49,7 @@ def make_optimizer(
     kind: Callable[..., torch.optim.Optimizer] | None,
     keywords: Mapping[str, Any],
 ) -> torch.optim.Optimizer:
-    """The settings' optimiser, or a user's `kind`. AdamW without weight decay is the paper's Adam."""
+    """The settings' optimiser, or a user's `kind`. AdamW without weight decay is Adam."""
     options: dict[str, Any] = {"lr": settings.learning_rate}
     if kind is None:
         kind = Muon if settings.muon else torch.optim.AdamW
