@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import io
-import os
 import zipfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -11,11 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from platformdirs import user_cache_path
 
 from bed_envs.core.layout import MAX_MAGNITUDE
 from bed_envs.support.errors import BedError, check_choice
-from bed_envs.support.files import write_atomically
+from bed_envs.support.files import cache_folder, write_atomically
 
 SPLITS = ["train", "validation", "test", "train+validation"]
 _CACHE_VERSION = 2
@@ -99,7 +97,7 @@ def remembered(key: object, build: Callable[[], Sequence[np.ndarray]]) -> Sequen
 
 def _cache_path(key: object) -> Path:
     name = hashlib.sha256(repr((_CACHE_VERSION, key)).encode()).hexdigest()[:32]
-    return Path(os.environ.get("BED_ENVS_CACHE") or user_cache_path("bed-envs"), f"{name}.npz")
+    return cache_folder() / f"{name}.npz"
 
 
 def _store(path: Path, *arrays: np.ndarray, **named: Any) -> None:
