@@ -11,7 +11,7 @@ import pandas as pd
 from bed_envs.core.layout import MAX_MAGNITUDE
 from bed_envs.data.encoding import Column
 from bed_envs.data.inputs import is_record_keeping, left_out
-from bed_envs.data.labels import NO_FINDING, labels_of, read_labels
+from bed_envs.data.labels import NO_FINDING, labels_of, read_labels, without_decimals
 from bed_envs.data.measurements import (
     holds_measurements,
     measurements_in,
@@ -29,11 +29,11 @@ from bed_envs.support.files import PathLike
 
 MAX_LEVELS = 32
 _FEW_PATIENTS = 10  # a column called "patient" or "case" with fewer values is a finding, such as "inpatient"
-_PERSON = "patient|pat|pt|subject|participant|person|case|animal"
 _PATIENT_NAME = re.compile(
-    rf"({_PERSON})[ _.-]?(id|no\.?|nr\.?|nbr|num|number|code|name|#)?|(.*[ _.-])?(id|mrn)|u?subjid|name"
-    r"|(hospital|nhs|record|medical record)[ _.-](no\.?|number)"
+    r"(patient|pat|pt|subject|participant|person|case|animal)[ _.-]?(id|no\.?|nr\.?|nbr|num|number|code|name|#)?"
+    r"|id|mrn|u?subjid|name|(hospital|nhs|record|medical record)[ _.-](no\.?|number)"
 )
+_OTHER_ID = re.compile(r".*([ _.-](?i:id)|[a-z]I[Dd])")  # of a visit, a sample or a site
 Source = PathLike | pd.DataFrame
 
 
@@ -121,7 +121,7 @@ def read_cases(tables: Sequence[Table], outcome: str | int, keep: Names, ignore:
     table, label = tables[0], tables[0].find(outcome)
     labelled = table.select(categorical) + table.categorical
     kept, ignored = table.select(keep) + table.select(categorical), table.select(ignore)
-    ids = [name for name in table.fields if name not in [label, *kept] and _names_patients(table, name)]
+    ids = [name for name in table.fields if name not in [label, *kept] and _is_id(table, name)]
     units = [unit_column(table, name) for name in table.fields if table.fields[name].numeric]
     names = [name for name in table.fields if name not in [label, *ignored, *units]]
     unused = _no_tests(table, names, kept + [name for name in labelled if name not in ids], ids)
@@ -169,9 +169,12 @@ def _is_test(table: Table, name: str) -> bool:
     return holds_measurements(table, name) or len(set(map(plain, written))) <= min(len(written) / 2, MAX_LEVELS)
 
 
-def _names_patients(table: Table, name: str) -> bool:
-    is_named = _PATIENT_NAME.fullmatch(plain(name)) or re.search(r"[a-z]I[Dd]$", name)
-    return bool(is_named) and table.fields[name].distinct >= _FEW_PATIENTS
+def _is_id(table: Table, name: str) -> bool:
+    """Whether a column holds ids, which may recur. With few values it holds labels, as a site's id does."""
+    distinct = table.fields[name].distinct
+    if _PATIENT_NAME.fullmatch(plain(name)):
+        return distinct >= _FEW_PATIENTS
+    return bool(_OTHER_ID.fullmatch(name)) and distinct > MAX_LEVELS
 
 
 def _column(tables: Sequence[Table], name: str, categorical: bool) -> Column:
@@ -193,17 +196,19 @@ def _results(table: Table, column: Column) -> np.ndarray:
 
 def _patients(tables: Sequence[Table], ids: Sequence[str]) -> np.ndarray:
     """A number `(n,)` for each row of the tables in turn, which rows share if their patient's id is the same."""
-    first = tables[0]
-    by_person = [name for name in ids if re.match(f"{_PERSON}|mrn|u?subjid", plain(name))]
-    counts = {name: first.fields[name].distinct for name in by_person or ids}
-    name = (min if by_person else max)(counts, key=counts.__getitem__, default="")  # and not a visit's id, or a site's
-    keys: list[object] = []
-    for table in tables:
-        field = next((field for heading, field in table.fields.items() if name and plain(heading) == plain(name)), None)
-        counts_anew = field is not None and table is not first and field.counts_rows and field.values[0] <= 1
-        cells = [""] * len(table) if field is None or counts_anew else np.where(field.says(NO_FINDING), "", field.text)
-        keys += [cell or len(keys) + row for row, cell in enumerate(cells)]
-    return pd.factorize(np.array(keys, object))[0]
+    of_patients = [name for name in ids if _PATIENT_NAME.fullmatch(plain(name))] or ids
+    name = min(of_patients, key=lambda each: tables[0].fields[each].distinct, default="")  # a visit's id has more
+    cells = [cell for table in tables for cell in _ids_in(table, name, is_held_out=table is not tables[0])]
+    return pd.factorize(np.array([cell or row for row, cell in enumerate(cells)], object))[0]
+
+
+def _ids_in(table: Table, name: str, is_held_out: bool) -> list[str]:
+    """Each row's id, or "". Held-out cases that are only numbered from 1 again are other patients."""
+    if name and plain(name) in map(plain, table.fields):
+        field = table.fields[table.find(name)]
+        if not (is_held_out and field.counts_rows and field.values[0] <= 1):
+            return [plain(without_decimals(cell)) for cell in np.where(field.says(NO_FINDING), "", field.text)]
+    return [""] * len(table)
 
 
 def _listed_again(results: np.ndarray, diagnoses: np.ndarray, patients: np.ndarray, own: int) -> np.ndarray:

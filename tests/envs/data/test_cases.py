@@ -201,13 +201,17 @@ def test_patients_of_the_same_age_are_no_copies(columns):
 
 def test_the_visits_of_a_patient_stay_together_and_out_of_the_tests():
     visits = pd.concat([CLEAN.assign(age=np.arange(SIZE), marker=CLEAN.marker + visit) for visit in range(3)])
-    visits = visits.assign(MRN=5000 + 7 * visits.age, site_id=visits.index % 12).rename(columns={"age": "weight"})
-    found = archive(visits.assign(site_id=np.arange(3 * SIZE) % 11))
+    visits = visits.assign(MRN=5000 + 7 * visits.age).rename(columns={"age": "weight"})
+    found = archive(visits.assign(site_id=np.arange(3 * SIZE) % 41))
     assert [test.column.name for test in found.tests] == ["weight", "glucose", "marker", "smear"]
     for name in ("train", "validation", "test"):
         others = np.concatenate([cases.scores[:, 0] for each, cases in found.splits.items() if each != name])
         ends = found.tests[0].scores[[0, -1]].astype(np.float32)  # which all weights beyond the training cases' get
         assert np.isin(np.intersect1d(found.splits[name].scores[:, 0], others), ends).all()
+
+
+def test_a_sites_id_with_few_values_is_a_finding():
+    assert archive(CLEAN.assign(site_id=np.resize(list("abcdefghijkl"), SIZE))).tests[-1].column.name == "site_id"
 
 
 def test_a_held_out_case_is_not_trained_on():
