@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from bed_envs.core.state import State
 from bed_envs.core.task import Task
 from bed_envs.core.vocabulary import Speaks, Vocabulary
+from bed_envs.support.numbers import written
 from bed_envs.utilities.best_arm import BestArm
 from bed_envs.utilities.parameters import Choice, Information
 from bed_envs.utilities.payoff import BestPayoff
@@ -101,8 +102,16 @@ class Describer:
         for column, values in enumerate(np.moveaxis(record.designs, 2, 0)):
             name = self.words.design[column] if named else f"design_{column + 1}"
             places = np.where(np.isnan(values), -1, np.digitize(values, edges[column, 1:-1]))
+            digits = _digits_to_tell_apart(shown_edges[column])
             for place, (low, high) in enumerate(pairwise(shown_edges[column])):
-                yield f"{name} {low:.4g} to {high:.4g}", (places == place).sum(1)
+                yield f"{name} {written(low, digits)} to {written(high, digits)}", (places == place).sum(1)
+
+
+def _digits_to_tell_apart(edges: np.ndarray) -> int:
+    """Four, or as many more as keep the `edges` distinct."""
+    return next(
+        (count for count in range(4, 15) if len({written(edge, count) for edge in edges}) == len(set(edges))), 15
+    )
 
 
 def _merged(counts: Iterator[tuple[Label, np.ndarray]]) -> dict[Label, np.ndarray]:

@@ -161,5 +161,10 @@ class Comparison:
         for name, result in self.agents.items():
             for episode, steps in enumerate(np.stack([result.curves[metric] for metric in metrics], 2).tolist()):
                 for step, scores in enumerate(steps):
-                    numbers = ["" if score != score else f"{score:.9g}" for score in scores]
+                    numbers = ["" if score != score else _cell(score) for score in scores]
                     yield [guard_text(name), episode, guard_text(self.data_sets[episode]), step, *numbers]
+
+
+def _cell(score: float) -> str:
+    """Nine digits hold a float32. A score with more, such as a payoff of 170 million and some cents, keeps them."""
+    return f"{score:.9g}" if float(np.float32(score)) == score else f"{score:.15g}"

@@ -102,20 +102,22 @@ def play(
 def _record(kept: Curves, simulator: Simulator, playing: np.ndarray) -> None:
     """Note the latest design, result and decision of the episodes `playing`."""
     state, decision = simulator.state, simulator.task.report(simulator.decision).cpu().numpy()
+    y = state.exact_history()[1].cpu().numpy()
     if simulator.steps_taken == 0:
         shape = len(state), simulator.task.layout.horizon
         first = Record(
             rows=np.full(shape, -1),
             designs=np.full(shape + state.history_x.shape[2:], np.nan, np.float32),
-            outcomes=np.full(shape + state.history_y.shape[2:], np.nan, np.float32),
+            outcomes=np.full(shape + y.shape[2:], np.nan, y.dtype),
             decisions=decision.copy(),
             truth={name: true.cpu().numpy() for name, true in simulator.task.parameters(simulator.truth).items()},
         )
         kept |= first.arrays()
         return
     ran, kept["decisions"][playing] = state.history_mask[:, -1].cpu().numpy(), decision
-    for name, history in (("rows", state.history_row), ("designs", state.history_x), ("outcomes", state.history_y)):
+    for name, history in (("rows", state.history_row), ("designs", state.history_x)):
         kept[name][playing[ran], simulator.steps_taken - 1] = history[:, -1].cpu().numpy()[ran]
+    kept["outcomes"][playing[ran], simulator.steps_taken - 1] = y[ran, -1]
 
 
 @torch.no_grad()

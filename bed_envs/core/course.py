@@ -82,9 +82,12 @@ class Course:
             opened = state.but(action_mask=state.action_mask.scatter(1, designs, True))
             told = opened.with_row_results(designs, results, self.task.layout.repeats)
             return told, costs_of_actions(self.task, state, designs)
-        if not isinstance(self.task, Mechanistic):
-            designs = designs[..., : state.history_x.shape[2]].float()
-        return state.with_results(designs, results), costs_of_actions(self.task, state, designs)
+        return state.with_results(designs, results), costs_of_actions(self.task, state, self._for_task(designs))
+
+    def _for_task(self, points: Tensor) -> Tensor:
+        """Points `(B, P, D or 2 D)` as the task takes them. Only a model takes the designs as told."""
+        dim = self.task.layout.design_dim
+        return points if points.shape[2] == dim or isinstance(self.task, Mechanistic) else points[..., :dim].float()
 
     def _advance(self, told: State, due: Tensor, goes_on: Tensor | None = None) -> Tensor:
         """Move to `told`, whose last slot is masked where nothing was run. The reward is the DUG, less the charges."""
@@ -110,12 +113,11 @@ class Course:
         price = self.task.layout.price
         return cost * (price_of(self.task.layout, self.state)[:, 0] if isinstance(price, tuple) else price or 0.0)
 
-    @staticmethod
-    def _last_designs(state: State) -> Tensor:
+    def _last_designs(self, state: State) -> Tensor:
         """The last slot's designs `(B, 1, D)`. A masked one holds zeros, which need not be a row of the pool."""
         last = state.exact_history()[0][:, -1:]
         if not state.candidates.shape[1]:
-            return last
+            return self._for_task(last)
         return last.where(state.history_mask[:, -1:, None], state.candidates[:, :1])
 
     def _reassess(self, state: State, ran: Tensor) -> tuple[Belief, Tensor, Tensor]:

@@ -48,16 +48,17 @@ def on_device(part: Any, device: torch.device, dtype: torch.dtype | None = torch
 
 def dtype_of(part: Any) -> torch.dtype:
     """float64 if any tensor of a distribution has it, and else float32."""
+    return torch.float64 if _has_float64(part) else torch.float32
+
+
+def _has_float64(part: Any) -> bool:
     if isinstance(part, Tensor):
-        is_double = part.dtype == torch.float64
-    elif isinstance(part, list):
-        is_double = any(dtype_of(each) == torch.float64 for each in part)
-    elif isinstance(part, Distribution | Transform):
-        skipped = None if isinstance(part, _InverseTransform) else "_inv"  # which points back
-        is_double = dtype_of([each for name, each in vars(part).items() if name != skipped]) == torch.float64
-    else:
-        is_double = False
-    return torch.float64 if is_double else torch.float32
+        return part.dtype == torch.float64
+    if isinstance(part, Distribution | _InverseTransform):
+        part = list(vars(part).values())
+    elif isinstance(part, Transform):
+        part = [each for name, each in vars(part).items() if name != "_inv"]  # which points back
+    return isinstance(part, list) and any(map(_has_float64, part))
 
 
 def inherits(distribution: Distribution, family: Any, *methods: str) -> bool:

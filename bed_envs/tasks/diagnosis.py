@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from itertools import product
 from typing import TYPE_CHECKING, Any
 from zlib import crc32
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Categorical
 
+from bed_envs.core.designs import is_narrow
 from bed_envs.core.layout import Layout
 from bed_envs.core.state import Belief, Problem, State, Truth, first_state
 from bed_envs.core.task import Task
@@ -83,10 +85,15 @@ class Diagnosis(Task):
         """The hidden state's number `(B,)`."""
         return {"state": truth.parameters[:, 0].long()}
 
+    @cached_property
+    def _payoff_dtype(self) -> torch.dtype:
+        """float64 where the payoffs share so large a benefit that float32 would blur their differences."""
+        return torch.float64 if is_narrow(self.panel.utility.flatten()) else torch.float32
+
     def _truth(self, hidden: Tensor, rng: torch.Generator) -> Truth:
         panel = self.panel.to(rng.device)
         outcomes = uniform(rng, len(hidden), self.layout.n_candidates) < panel.p_positive.index_select(1, hidden).T
-        payoffs = panel.utility.index_select(0, hidden).float()
+        payoffs = panel.utility.index_select(0, hidden).to(self._payoff_dtype)
         return Truth.of(outcomes.float(), payoffs, parameters=hidden.unsqueeze(1).float())
 
     def vocabulary(self) -> Vocabulary:

@@ -14,7 +14,7 @@ from bed_envs.core.course import Course
 from bed_envs.core.layout import MAX_MAGNITUDE
 from bed_envs.core.model import Draws
 from bed_envs.core.protocols import Predictor, pays
-from bed_envs.core.state import Belief
+from bed_envs.core.state import Belief, State
 from bed_envs.core.task import Task
 from bed_envs.core.utility import EXCLUDED, Utility
 from bed_envs.core.vocabulary import Speaks, Unknowns, Vocabulary, column_names
@@ -23,6 +23,7 @@ from bed_envs.data.words import NO, YES
 from bed_envs.support.errors import BedError, unknown
 from bed_envs.support.numbers import as_typed, in_order, written
 from bed_envs.utilities.parameters import Choice
+from bed_envs.utilities.ranking import BestPoint
 
 _ANSWERS = dict.fromkeys(YES, 1) | dict.fromkeys(NO, 0)
 
@@ -129,6 +130,8 @@ class Translator:
         utility = float(expected)
         if utility < EXCLUDED / 2:
             return None, math.nan
+        if type(self.task.utility).decide is BestPoint.decide and self.words.bounds is not None:
+            return self._as_told(decision[0], course.state), utility
         if self.words.decision:
             return self.words.decision(decision[0]), utility
         return self.task.report(decision)[0].tolist(), utility
@@ -141,6 +144,12 @@ class Translator:
         mean, sd = belief.mean[0, :, None], belief.var[0, :, None].sqrt()
         names = [f"target[{place}]" for place in range(len(mean))]
         return Unknowns.of_quantiles(names, lambda levels: mean + sd * torch.special.ndtri(levels).to(mean))
+
+    def _as_told(self, point: Tensor, state: State) -> list[float]:
+        """The design of the best result at a `point` of the box, for which several may have been told."""
+        x, y = state.exact_history()
+        is_there = (state.history_x[0] == point).all(1) & state.history_mask[0]
+        return self._point(x[0, y[0].masked_fill(~is_there, -math.inf).argmax()]).tolist()
 
     def _point(self, action: Tensor) -> np.ndarray:
         """The design `(D,)` for a point of the box, as an agent or `action` gives it."""

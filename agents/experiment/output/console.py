@@ -9,6 +9,7 @@ import numpy as np
 
 from bed_agents.experiment.answers import STOP, Choice, Decision, Suggestion
 from bed_agents.experiment.output import wording
+from bed_envs.support.numbers import written
 
 if TYPE_CHECKING:
     from bed_agents.experiment.experiment import Experiment
@@ -47,8 +48,8 @@ def as_text(experiment: "Experiment", suggestions: list[Suggestion], decision: D
         if each.expected_gain is not None:
             target, top = experiment.setup.target, experiment.setup.top
             aim = " in the chance of the right treatment" if target else f" in the top {top}'s total {name}" * (top > 1)
-            details.append(f"expected gain {each.expected_gain:.3g}{aim}")
-        details += [] if each.cost is None else [f"cost {each.cost:.6g}"]
+            details.append(f"expected gain {written(each.expected_gain, 3)}{aim}")
+        details += [] if each.cost is None else [f"cost {written(each.cost, 6)}"]
         lines += [f"    {'; '.join(details)}"] * bool(details)
     if not decision.choices:
         lines += ["", "There is no decision yet, since no row that could be named has a result."]

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from bed_agents.experiment.answers import STOP, Choice, Decision, Suggestion
+from bed_envs.support.numbers import written
 
 if TYPE_CHECKING:
     from bed_agents.experiment.experiment import Experiment
@@ -16,7 +17,7 @@ def estimate(mean: float | None, sd: float | None) -> str:
     if mean is None:
         return "unknown"
     if not sd:
-        return f"{mean:.6g}"
+        return written(mean, 6)
     return f"{round(mean, 1 - math.floor(math.log10(sd))) + 0:.12g} ± {amount(sd)}"
 
 
@@ -60,7 +61,11 @@ def basis(choice: Choice) -> str:
     if choice.measured is None:
         return "in part predicted"
     measured = "measured" if choice.results == 1 else f"mean of {choice.results} results"
-    return measured if choice.mean == choice.measured else f"the model's estimate; {measured}: {choice.measured:.6g}"
+    return (
+        measured
+        if choice.mean == choice.measured
+        else f"the model's estimate; {measured}: {written(choice.measured, 6)}"
+    )
 
 
 def outlook(experiment: "Experiment", decision: Decision) -> list[str]:
@@ -69,16 +74,16 @@ def outlook(experiment: "Experiment", decision: Decision) -> list[str]:
     if prospect is None:
         reason = "The budget is spent." if decision.advice == STOP else "There are too few results to judge by."
         return [f"Advice: {decision.advice}. {reason}"] if decision.advice else []
-    margin = f", or within {prospect.tolerance:g} {name} of the best," if prospect.tolerance else ""
+    margin = f", or within {written(prospect.tolerance, 6)} {name} of the best," if prospect.tolerance else ""
     lines = [f"The chance that this decision is right{margin} is {chance(prospect.probability_right)}."]
     runs = len(prospect.gains)
     if runs:
         budget, one_more = experiment.budget, prospect.costs[-1] * (runs + 1) / runs
         is_whole = budget is not None and one_more > budget
-        means = f"The remaining budget of {budget:g}" if is_whole else f"A further {counted(runs, 'run')}"
+        means = f"The remaining budget of {written(budget, 6)}" if is_whole else f"A further {counted(runs, 'run')}"
         lines.append(f"{means} would bring an expected gain of {amount(prospect.expected_gain)} in {name}.")
     if decision.advice == STOP:
-        reason = f"No number of further runs is expected to gain its price, at {prospect.price:g} for each"
+        reason = f"No number of further runs is expected to gain its price, at {written(prospect.price, 6)} for each"
         reason += " unit of cost." if experiment.setup.costed else "."
         lines.append(f"Advice: stop. {reason if runs else 'No run is left that the budget covers.'}")
     elif decision.advice and prospect.price is not None and (best := prospect.worthwhile_runs):
