@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad, softplus
 
 from bed_agents.tndp.model.encoder import HIDDEN, Encoder
+from bed_agents.tndp.model.label_scales import LabelScales
 from bed_agents.tndp.model.mixture import Mixture, head_size
 from bed_agents.tndp.model.rows import Rows
 from bed_agents.tndp.model.trunk import Trunk
@@ -56,7 +57,7 @@ class Network(nn.Module):
 
         self.prediction_head = mlp(width, width, 2) if settings.head == "outcomes" else None
         self.label_head = nn.Linear(overall, 2 * sizes.labels) if sizes.labels else None
-        self.labels = Scales(sizes.labels) if sizes.labels else None
+        self.labels = LabelScales(sizes.labels) if sizes.labels else None
         self.parameter_head = self.prior = None
         if sizes.parameters:
             self.parameter_head = mlp(overall, 4 * width, BELIEF_COMPONENTS * head_size(sizes.parameters))
@@ -176,7 +177,7 @@ class Network(nn.Module):
         mean, var = belief.mean.detach(), belief.var.detach()
         if self.settings.head == "estimates":
             return torch.cat([self.labels(mean), (var / self.unit).log() / 2], 1)
-        behind = (mean.amax(1, keepdim=True) - mean) / self.unit
+        behind = (mean.amax(1, keepdim=True) - mean).float() / self.unit
         return torch.cat([behind, (-4 * behind).clamp_min(-30).exp()], 1)
 
     def _propose(self, plan: Tensor, tokens: Tokens, inputs: Inputs) -> Rows | Mixture:

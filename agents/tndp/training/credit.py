@@ -41,6 +41,6 @@ def blended(truth: Tensor, beliefs: Belief, weight: float) -> tuple[Tensor, Tens
     for step in range(beliefs.mean.shape[1] - 1, 0, -1):
         mean, var = beliefs.mean[:, step], beliefs.var[:, step]
         between = weight * (1 - weight) * (means[-1] - mean).square()
-        variances.append(var.lerp(variances[-1], weight) + between)
+        variances.append(var.to(truth.dtype).lerp(variances[-1], weight) + between)
         means.append(mean.lerp(means[-1], weight))
     return torch.stack(means[::-1], 1), torch.stack(variances[::-1], 1)

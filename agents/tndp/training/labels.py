@@ -14,6 +14,7 @@ from bed_envs.core.model import Mechanistic
 from bed_envs.core.state import Batch, State, Truth
 from bed_envs.core.task import Task
 from bed_envs.support.seeding import stream, uniform
+from bed_envs.utilities.parameters import Labelled
 
 _MEASURED, _MEASURED_POOL = 512, 64  # problems from which a new network takes its units, and their rows
 
@@ -55,7 +56,7 @@ def to_predict(
             shift, scale = state.outcome_scale()
             values = values.clamp(shift - 6 * scale, shift + 6 * scale)
     elif settings.head in ("payoffs", "estimates"):
-        values = utility.true_labels(truth).float()
+        values = _true_labels(utility, truth)
         weight = torch.ones_like(values) / values.shape[1]
     scatter = torch.zeros_like(values)
     if settings.exact_labels:
@@ -65,6 +66,11 @@ def to_predict(
     parameters = truth.values[:, None] if teacher is None else teacher.parameters(state, truth)
     live = (state.steps_left > 0) | state.history_mask[:, -1:].any(1)
     return Labels(values, scatter, weight * live[:, None], parameters, hindsight, live, *[none] * 5)
+
+
+def _true_labels(utility: Any, truth: Truth) -> Tensor:
+    """In float32, unless a model's utility has found that they need float64."""
+    return utility.true_labels(truth).to(utility.dtype if isinstance(utility, Labelled) else torch.float32)
 
 
 def random_designs(task: Task, state: State, rng: torch.Generator) -> Tensor:
@@ -88,7 +94,7 @@ def measure(network: Network, task: Task) -> None:
     network.reader.measure(task.observe(state, truth, action))
     utility: Any = task.utility
     if network.labels is not None:
-        network.labels.measure(utility.true_labels(truth))
+        network.labels.measure(_true_labels(utility, truth))
     if network.prior is not None and isinstance(task, Mechanistic):
         network.prior.centre.copy_(task.model.prior.mean)
         network.prior.spread.copy_(task.model.prior.sd)
