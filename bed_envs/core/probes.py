@@ -13,7 +13,7 @@ from torch import Tensor
 
 from bed_envs.core.layout import Layout
 from bed_envs.core.model import Mechanistic, Model
-from bed_envs.core.prior import MAX_PARAMETERS, Prior
+from bed_envs.core.prior import Prior
 from bed_envs.core.protocols import Labels
 from bed_envs.core.state import Problem, State, Truth, take
 from bed_envs.core.task import Task
@@ -23,7 +23,8 @@ Probes = Iterator[tuple[str, Callable[[], Tensor]]]
 _FINE, _COARSE = 1e-4, 2e-3  # relative changes that pass for rounding: in a formula, and in a simulation
 _SHARP = 5e-4  # and in a log density, which a small noise scale makes sensitive
 _DRAWS, _NUMBERS = 2**16, 2**16  # at most, of a prior; and about how many numbers one probe gives
-_DIRECTIONS = 32  # beside the axes, in which the prior's most extreme draws are taken
+_CASES = 4096  # at most, of a table
+_AXES, _DIRECTIONS = 50, 32  # along which the prior's most extreme draws are taken: its first axes, and random others
 _STRETCH = 1.5  # takes those draws from about 4 deviations to 6
 _BOX_POINTS, _POOL_ROWS = 1024, 2048
 _FEW_DESIGNS, _FEW_POINTS, _MANY_POINTS, _SIMULATIONS = 32, 8, 512, 256
@@ -120,7 +121,7 @@ def _episode_probes(task: Task, problem: Problem, decision: Tensor) -> Probes:
     if layout.has_harm:
         yield "harm: of every design", lambda: _relative(task.harm(truth, designs).reshape(-1, 1), _COARSE)
     if task.n_cases is not None and not task.groups and not layout.continuous:
-        count = max(min(_NUMBERS * 4 // (layout.n_candidates * layout.design_dim), 16 * task.n_cases), 1)
+        count = max(min(_NUMBERS * 4 // (layout.n_candidates * layout.design_dim), _CASES), 1)
         yield "cases", partial(_cases, task, count)
     if not getattr(task, "is_costly", False):
         with suppress(Exception):
@@ -207,14 +208,16 @@ def _points_of(prior: Prior) -> _Points:
         points = coordinates = prior.sample(min(_DRAWS, 8 * _DRAWS // prior.dim), rng)
     else:  # a table's points are only the numbers of its rows
         points = prior.atoms[torch.randperm(len(prior.atoms), generator=rng)]
-        coordinates = prior.flatten(prior.values(points))[:, :MAX_PARAMETERS].float()
-    spread, centre = torch.std_mean(coordinates.double(), 0, correction=0)
-    reaches = coordinates.T
+        coordinates = prior.flatten(prior.values(points)).float()
+    reaches = coordinates[:, :_AXES].T
+    spread, centre = torch.std_mean(reaches.double(), 1, correction=0)
     if len(reaches) > 1:
         directions = normal(rng, _DIRECTIONS, len(reaches)) / spread.clamp_min(1e-30).float()
         reaches = torch.cat([reaches, directions @ (reaches - centre[:, None].float())])
     extremes = points[torch.cat([reaches.argmax(1), reaches.argmin(1)])]
-    beyond = extremes if prior.atoms is not None else torch.lerp(centre.to(extremes), extremes, _STRETCH)
+    beyond = (
+        extremes if prior.atoms is not None else torch.lerp(points.double().mean(0).to(extremes), extremes, _STRETCH)
+    )
     return _Points(torch.cat([extremes, points]), beyond)
 
 

@@ -1,5 +1,6 @@
 """Running a task for real: ask for a design, tell its result, and decide."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -155,6 +156,13 @@ class Live:
             if given is None and stored is None:
                 raise BedError(f"{path} was run with an {name} that a file can't hold. Pass it again as {name}=.")
         translator = Translator(saved.task_in(study, path) if env is None else task_of(env))
+        if study.is_of_version_1 and getattr(translator.task, "learns_prior", False):
+            warnings.warn(
+                f"{path} took its table's rows as the only possible truths. Its results are now replayed under a prior "
+                "learned from that table, so its posterior may differ. For the earlier reading, give ModelTask "
+                "enumerate_prior=True.",
+                stacklevel=2,
+            )
         env, saved_agent = study.task if env is None else env, saved.agent_in(study, path)
         known = {tuple(name) if isinstance(name, list) else name: value for name, value in decode(study.known)}
         live._open(translator, env, saved_agent if agent is None else agent, known, study.seed, study.replayed)

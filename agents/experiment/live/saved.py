@@ -56,7 +56,7 @@ class Saved(_Common):
     marks: list[str]  # of each row, with spaces between
     removed: dict[NonNegativeInt, str]  # the marks of each removed row, by its place among all that there ever were
     lineage: str
-    names_rows_by_place: bool = Field(False, exclude=True)  # as version 1 did, where an item bank has its own ids
+    is_of_version_1: bool = Field(False, exclude=True)
 
     @model_validator(mode="after")
     def _agrees_with_itself(self) -> Self:
@@ -81,7 +81,7 @@ class Saved(_Common):
     def ledger(self, translator: Translator) -> RowLedger:
         """Its rows, with those that were removed."""
         rows = self.rows
-        if self.names_rows_by_place and translator.has_labels:
+        if self.is_of_version_1 and translator.has_labels:  # it named an item bank's rows by their place
             labels = {place: label for place, label in enumerate(translator.rows) if isinstance(label, str)}
             rows = [[labels.get(design, design), result] for design, result in rows]
         ledger, kept = RowLedger(lineage=self.lineage), zip(self.marks, rows, strict=True)
@@ -178,5 +178,5 @@ def _from_version_1(study: _Common, path: Path) -> dict[str, Any]:
         "marks": [f"{lineage}-{row}" for row in range(len(study.rows))],
         "removed": {},
         "lineage": lineage,
-        "names_rows_by_place": True,
+        "is_of_version_1": True,
     }
