@@ -1,16 +1,21 @@
 """BINOCULARS (Jiang, Chai, Gonzalez and Garnett, 2020): plan the best fixed batch, run one member, and plan again."""
 
+from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from bed_agents.baselines.edug import EDUG
+from bed_agents.planning.appraisal import EXACT_ROUNDS, Appraisal, Wanted, appraised
 from bed_agents.planning.batches import best_batch
 from bed_agents.planning.boxes import maximise
-from bed_agents.planning.foresight import Offers, names_best_point
-from bed_agents.planning.paths import narrowed, results_listed
+from bed_agents.planning.foresight import PLANNING, WORK, Offers, names_best_point
+from bed_agents.planning.paths import Paths, narrowed, results_listed
 from bed_agents.planning.planner import in_parts
+from bed_agents.planning.plans import Known, Plan, Played, worlds_within
+from bed_agents.planning.sampled import SampledPlans, is_sampled
 from bed_envs.core.futures import Futures
 from bed_envs.core.state import State, take
 from bed_envs.core.task import Brief
@@ -60,25 +65,59 @@ class Binoculars(EDUG):
         designs, beam, each, _ = self._sizes(state, probe, self.q)
         return super().footprint(state, probe) + beam * each * designs * probe.work / 2
 
-    def choose(self, state: State) -> tuple[Offers, Tensor]:
+    def choose(self, state: State, wanted: Wanted) -> Appraisal:
         """One member of the best batch, and the batch's net gain."""
         if (q := int(self.kind(state).max())) == 1:
-            return super().choose(state)
+            return super().choose(state, wanted)
         assert self._probe is not None
         tried, finalists = self.foresight.survey(state, self.merit, q)
-        paths = narrowed(self.foresight, state, tried, finalists.first, self._sizes(state, self._probe, q)[0])
+        myopic = finalists.first
+        paths = narrowed(self.foresight, state, tried, myopic, self._sizes(state, self._probe, q)[0])
         _, beam, _, samples = self._sizes(state, paths.futures, q)
         runs, worth = best_batch(paths, q, beam, samples)
         offers = paths.offers.but(open=paths.offers.open & (runs > 0))
         merit = offers.gains + 1e-9 * runs * offers.gains.amax(1, keepdim=True).clamp_min(1e-200)  # a tie: most runs
         place = offers.ranked(merit)[:, :1] if self.pick == "best" else self._sampled((merit * offers.open).log())
-        return offers.only(place), worth.maximum(self.net_gain(state, finalists.first, worth > 0))
+        found = Appraisal.of(self.layout, offers.only(place), worth.maximum(myopic.net[:, 0]))
+        if wanted is Wanted.NOTHING or not (samples or is_sampled(self.task)):
+            return found
+        valued = self._valued_afresh(state, found, wanted, myopic, paths.offers, runs)
+        return valued.but(design=found.design)
 
-    def plan(self, state: State) -> tuple[Tensor, Tensor]:
+    def appraise(self, state: State, wanted: Wanted = Wanted.VALUE) -> Appraisal:
         """As any planner's, or by gradient ascent where the paper has a smooth value for a batch of points."""
         if not self.climbs:
-            return super().plan(state)
+            return super().appraise(state, wanted)
         return in_parts(self._by_climbing, state, self.kind(state), len(state))
+
+    def _valued_afresh(
+        self, state: State, found: Appraisal, wanted: Wanted, myopic: Offers, offers: Offers, runs: Tensor
+    ) -> Appraisal:
+        """The batch that has so many `runs (B, P)` of the `offers`, on other worlds or draws than chose it."""
+
+        def members(row: Tensor) -> tuple[Offers, list[int]]:
+            places = torch.repeat_interleave(runs[row][0])
+            return offers[row].only(places[None]), [1] * len(places)
+
+        def plans(maker: SampledPlans, row: Tensor) -> tuple[Plan, Iterable[Played]]:
+            batch, strides = members(row)
+            reweighting = maker.reweighting(batch, _in_order, strides, False, WORK)
+            return maker.tree(myopic[row], 1), chain(
+                [reweighting], maker.linear(batch, _in_order, strides, False, WORK)
+            )
+
+        may_pay = (found.worth > 0) | (wanted is Wanted.VALUE)
+        if is_sampled(self.task):
+            return self.on_fresh_draws(state, found, wanted, myopic, may_pay, plans)
+        is_sure = (myopic.net[:, 0] > 0) & (wanted is Wanted.SIGN)
+        for row in (may_pay & ~is_sure & found.worth.isfinite()).nonzero():
+            batch, strides = members(row)
+            futures = self.foresight.futures(state[row], batch.menu).reduced(PLANNING.draws)
+            paths = Paths.of(self.task, state[row], batch, futures)
+            plan = Played(paths, _in_order, strides, worlds_within(WORK, paths, len(strides), 32, 512), False)
+            short = Known(myopic[row], myopic.net[row, 0])
+            found = found.put(row, appraised(self.layout, short, [plan], wanted, EXACT_ROUNDS))
+        return found
 
     def criterion(self, state: State) -> Any:
         """That smooth value."""
@@ -98,12 +137,13 @@ class Binoculars(EDUG):
         self._last = state.history_x, climb(criterion, state, q, kept[:, :q])
         return self._last[1]
 
-    def _by_climbing(self, state: State) -> tuple[Tensor, Tensor]:
+    def _by_climbing(self, state: State) -> Appraisal:
         criterion, q = self.criterion(state), int(self.kind(state).max())
         batch = maximise(criterion.one_step, state)[:, None] if q == 1 else self.climbed(state, criterion, q)
         merit = criterion.one_step(batch.double())
         place = merit.argmax(1, keepdim=True) if self.pick == "best" or q == 1 else self._sampled(merit)
-        return take(batch, place)[:, 0], torch.full_like(merit[:, 0], torch.inf)
+        endless = torch.full_like(merit[:, 0], torch.inf)
+        return Appraisal(take(batch, place)[:, 0], endless, torch.zeros_like(endless))
 
     def _sampled(self, log_merit: Tensor) -> Tensor:
         return categorical(self.rng, log_merit.nan_to_num(-torch.inf).cpu()).to(log_merit.device)[:, None]
@@ -114,3 +154,8 @@ class Binoculars(EDUG):
         samples = None if combinations <= max(self.samples, _LISTED * (results_listed(futures) <= 4)) else self.samples
         designs, each = min(max(32, 2 * q), state.action_mask.shape[1] or 128), samples or combinations
         return designs, int(min(max(_WORK // (q * each * designs * futures.work), 1), _WIDEST)), each, samples
+
+
+def _in_order(paths: Paths, gains: Tensor, promise: Tensor) -> Tensor:
+    """The `Rule` that runs the menu from first to last."""
+    return torch.full_like(paths.runs[..., 0], paths.taken)

@@ -1,7 +1,7 @@
 """The myopic rules: the best single step, as if it were the last."""
 
+from collections.abc import Callable, Iterable
 from copy import copy
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -9,13 +9,17 @@ import torch
 from torch import Tensor
 
 from bed_agents.core.needs import COSTS, IMAGINES, MODEL, Need
-from bed_agents.planning.foresight import FULL, Foresight, Offers
+from bed_agents.planning.appraisal import SAMPLED_ROUNDS, Appraisal, Wanted, appraised
+from bed_agents.planning.foresight import FULL, WORK, Offers
+from bed_agents.planning.paths import shortlist
 from bed_agents.planning.planner import Planner
+from bed_agents.planning.plans import Plan, Played
+from bed_agents.planning.rollout import myopic_picks
+from bed_agents.planning.sampled import SampledPlans, Sources, is_sampled, surely_pays
 from bed_envs.core.state import State
-from bed_envs.predictors.particles import Particles
 from bed_envs.utilities.parameters import Information
 
-_CLEAR = 3.0  # standard errors, above which a gain is not sampling noise
+PlansOf = Callable[[SampledPlans, Tensor], tuple[Plan, Iterable[Played]]]  # for one row `(1,)` of a batch
 
 
 class EDUG(Planner):
@@ -25,24 +29,38 @@ class EDUG(Planner):
         """What designs are ranked by, `(B, P)`."""
         return offers.net
 
-    def choose(self, state: State) -> tuple[Offers, Tensor]:
+    def choose(self, state: State, wanted: Wanted) -> Appraisal:
         """The best design, and its net gain."""
-        best = self.foresight.survey(state, self.merit)[1].first
-        return best, self.net_gain(state, best)
+        tried, finalists = self.foresight.survey(state, self.merit)
+        best = finalists.first
+        found = Appraisal.of(self.layout, best, best.net[:, 0])
+        if not is_sampled(self.task):
+            return found
 
-    def net_gain(self, state: State, best: Offers, goes_on: Tensor | bool = False) -> Tensor:
-        """Of one design, `(B,)`. A gain that more draws can't tell from noise counts as 0.
+        def plans(maker: SampledPlans, row: Tensor) -> tuple[Plan, Iterable[Played]]:
+            offers = shortlist(self.layout, tried[row], best[row], maker.most_linear_designs)
+            return maker.tree(best[row], 1), maker.linear(offers, myopic_picks, [1], False, WORK)
 
-        That takes time, so it is not asked where the agent `goes_on (B,)` anyway.
+        understated = bool(self.layout.result_shape)  # a short list of results is too coarse for several numbers
+        may_pay = (found.worth > 0) | understated
+        return self.on_fresh_draws(state, found, wanted, best, may_pay, plans)
+
+    def on_fresh_draws(
+        self, state: State, found: Appraisal, wanted: Wanted, myopic: Offers, may_pay: Tensor | bool, plans: PlansOf
+    ) -> Appraisal:
+        """What was `found` on a model's particles, with its `plans` valued on other draws wherever that is `wanted`.
+
+        For the sign alone, that is where going on `may_pay (B,)`, and the `myopic` design doesn't surely pay.
         """
-        worth = best.net[:, 0]
-        is_clear = (best.gains >= _CLEAR * best.error)[:, 0]
-        doubtful = (~(is_clear | (worth <= 0) | goes_on)).nonzero()[:, 0]
-        if not len(doubtful):
-            return worth
-        again = self._finer.offers(state[doubtful], best[doubtful].menu, FULL)
-        gains = again.gains.where(again.gains > _CLEAR * again.error, 0.0)
-        return worth.index_put((doubtful,), (gains - again.charges)[:, 0])
+        if wanted is Wanted.NOTHING:
+            return found
+        due = found.worth.isfinite()
+        if wanted is Wanted.SIGN and (due := due & may_pay).any():
+            due = due & ~((found.worth > 0) & surely_pays(self.foresight, state, myopic))
+        for row in due.nonzero():
+            short, longer = plans(SampledPlans(self.foresight, self._sources, state[row]), row)
+            found = found.put(row, appraised(self.layout, short, longer, wanted, SAMPLED_ROUNDS))
+        return found
 
     @torch.no_grad()
     def score(self, state: State) -> Tensor:
@@ -51,12 +69,8 @@ class EDUG(Planner):
         return torch.zeros_like(state.action_mask, dtype=offers.gains.dtype).scatter(1, offers.rows, offers.gains)
 
     @cached_property
-    def _finer(self) -> Foresight:
-        """The same with an independent, larger sample of the posterior."""
-        task: Any = copy(self.task)
-        if MODEL.is_met(task):
-            task.predictor = Particles(task.model, FULL.draws, seed=1)
-        return replace(self.foresight, task=task)
+    def _sources(self) -> Sources:
+        return Sources(self.task)
 
 
 class EDUGPerCost(EDUG):
@@ -88,7 +102,9 @@ class ModelEIG(EDUG):
         """The information, less the charges if they are in nats."""
         return offers.net if self.pays else offers.gains
 
-    def choose(self, state: State) -> tuple[Offers, Tensor]:
+    def choose(self, state: State, wanted: Wanted) -> Appraisal:
         """The best design, and a worth that is infinite if it never stops."""
-        best, worth = super().choose(state)
-        return best, worth if self.pays else torch.full_like(worth, torch.inf)
+        if self.pays:
+            return super().choose(state, wanted)
+        found = super().choose(state, Wanted.NOTHING)
+        return found.but(worth=found.worth.masked_fill(found.worth.isfinite(), torch.inf))

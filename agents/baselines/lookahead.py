@@ -1,24 +1,39 @@
 """`lookahead`: try a few first designs in imagined futures, and run the one whose future is best."""
 
+import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from bed_agents.baselines.edug import EDUG
-from bed_agents.planning.foresight import Offers
-from bed_agents.planning.paths import Paths, narrowed, results_listed
-from bed_agents.planning.rollout import base_picks, optimal_worths, rollout
-from bed_agents.planning.stopping import total_earned
+from bed_agents.planning.appraisal import CLEAR, EXACT_ROUNDS, Appraisal, Wanted, appraised
+from bed_agents.planning.foresight import WORK, Offers
+from bed_agents.planning.horizon import FarPlans
+from bed_agents.planning.paths import Paths, narrowed, results_listed, shortlist
+from bed_agents.planning.plans import Known, Plan, Played
+from bed_agents.planning.rollout import base_picks, base_rule, optimal_worths, rollout
+from bed_agents.planning.sampled import SampledPlans, is_sampled
+from bed_agents.planning.stopping import StoppingRule, totals_of
 from bed_envs.core.futures import Futures, in_turn
 from bed_envs.core.state import State
 from bed_envs.core.task import Brief
 from bed_envs.support.errors import check_int
 
-WORK = 4e7  # numbers that are touched for one design, unless the options ask for more
 _NODES = 20_000  # in the last level of a tree that is searched whole
 _FEW_RESULTS = 4  # of a design, with which pairs of designs are all tried
 _RESERVES = (0.35, 0.6, 0.8, 1.0)  # shares of the budget that a plan may keep for myopic steps
+_LEAVES = 512  # of a tree that is scored on fresh draws
+
+
+class Search(NamedTuple):
+    """The best plan of a search, and what it seemed to be worth on the draws that chose it."""
+
+    place: Tensor  # (B, 1), of its first design on the menu
+    reserve: Tensor  # (B, 1), of its base rule
+    worth: Tensor  # (B,)
+    error: Tensor  # (B,)
 
 
 class Effort(NamedTuple):
@@ -80,36 +95,58 @@ class Lookahead(EDUG):
         return super().footprint(state, probe) + (width + 2) * worlds * (designs * probe.work / 2 + 24 * depth)
 
     def kind(self, state: State, probe: Futures) -> Tensor:
-        """The steps that are left, if they are few enough to search exactly, and else 0."""
-        effort = self.effort(state, probe)
-        steps = self._steps(state).clamp(1, effort.depth)
-        return steps * (steps <= _reach(probe, effort.designs))
+        """The steps that are left."""
+        return self._steps(state)
 
-    def choose(self, state: State) -> tuple[Offers, Tensor]:
-        """The first design of the best plan, and that plan's worth."""
+    def choose(self, state: State, wanted: Wanted) -> Appraisal:
+        """The first design of the best plan that a search finds, and what going on to the horizon is worth."""
         assert self._probe is not None
-        effort = self.effort(state, self._probe)
-        steps = min(int(self._steps(state).max()), effort.depth)
-        if steps <= 1:
-            return super().choose(state)
+        effort, horizon = self.effort(state, self._probe), int(self._steps(state).max())
+        if (steps := min(horizon, effort.depth)) <= 1:
+            return super().choose(state, wanted)
         tried, finalists = self.foresight.survey(state, self.merit, steps)
         myopic = finalists.first
         paths = narrowed(self.foresight, state, tried, myopic, effort.designs, *self._two_steps(state, tried, effort))
-        if steps <= _reach(paths.futures, paths.runs.shape[2]):
-            worths = optimal_worths(paths, steps)[:, 0]
-            place = paths.offers.ranked(worths)[:, :1]
-            worth = worths.gather(1, place)[:, 0]
-        else:
-            place, worth = self._by_rollouts(paths, effort)
-        myopic_worth = self.net_gain(state, myopic, worth > 0)
-        place = place.where((worth > 0)[:, None] | (myopic_worth <= 0)[:, None], 0)
-        return paths.offers.only(place), worth.maximum(myopic_worth)
+        is_tree = steps <= _reach(paths.futures, paths.runs.shape[2])
+        search = _by_tree(paths, steps) if is_tree else self._by_rollouts(paths, effort)
+        myopic_worth = myopic.net[:, 0]
+        first = paths.offers.only(search.place.where(((search.worth > 0) | (myopic_worth <= 0))[:, None], 0))
+        found = Appraisal.of(self.layout, first, search.worth.maximum(myopic_worth))
+        if wanted is Wanted.NOTHING:
+            return found
+
+        pays = (search.worth > 0)[:, None]
+        far = FarPlans(self.foresight, state, tried, first, pays, search.reserve, horizon, effort.designs, steps)
+        if is_sampled(self.task):
+            leaves = max(results_listed(paths.futures), 2)
+            depth = min(steps, int(math.log(_LEAVES, leaves))) if is_tree else 1
+            offers = shortlist(self.layout, paths.offers, first, effort.designs) if depth > 1 else myopic
+
+            def plans(maker: SampledPlans, row: Tensor) -> tuple[Plan, Iterable[Played]]:
+                return maker.tree(offers[row], depth), far[row].sampled(maker)
+
+            return self.on_fresh_draws(state, found, wanted, myopic, True, plans)
+
+        if is_tree and steps == horizon:
+            return found
+        short = Known(first, found.worth) if is_tree else Known(myopic, myopic_worth)
+        due = found.worth.isfinite()
+        if wanted is Wanted.SIGN:
+            is_clear = (search.worth > CLEAR * search.error) | (
+                (search.worth < -CLEAR * search.error) & (steps == horizon)
+            )
+            due = due & (short.worth <= 0) & ~is_clear
+        if not len(rows := due.nonzero()[:, 0]):
+            return found
+        short = Known(short.design[rows], short.worth[rows])
+        return found.put(rows, appraised(self.layout, short, far[rows].exact(), wanted, EXACT_ROUNDS))
 
     def _steps(self, state: State) -> Tensor:
-        """The most steps `(B,)` that each problem can still take."""
+        """The most steps `(B,)` that each problem can still take, within the `depth` if one was asked for."""
+        steps = state.steps_left.clamp_max(self.asked.get("depth", self.layout.horizon))
         if self.layout.budget is None or self.layout.has_costs:
-            return state.steps_left
-        return state.steps_left.minimum((state.budget_left[:, 0] * (1 + 1e-6)).long())
+            return steps
+        return steps.minimum((state.budget_left[:, 0] * (1 + 1e-6)).long())
 
     def _two_steps(self, state: State, tried: Offers, effort: Effort) -> list[Tensor]:
         """The promise `(B, P)` of each design and the best that can follow it, if some must go and it is cheap."""
@@ -121,23 +158,21 @@ class Lookahead(EDUG):
         paths = Paths.of(self.task, state, tried, self.foresight.futures(state, tried.menu))
         return [tried.promise + _promise_after(paths)]
 
-    def _by_rollouts(self, paths: Paths, effort: Effort) -> tuple[Tensor, Tensor]:
-        """The best plan's first design `(B, 1)` and worth `(B,)`. A plan is a first design and a base rule."""
+    def _by_rollouts(self, paths: Paths, effort: Effort) -> Search:
+        """The best of some plans, each of which is a first design and a base rule."""
         firsts, reserves = self._plans(paths, effort)
         plans, worlds = firsts.shape[1], effort.worlds
         first, reserve = (part.repeat_interleave(worlds, 1) for part in (firsts, reserves))
-
-        def rule(paths: Paths, gains: Tensor, promise: Tensor) -> Tensor:
-            return base_picks(paths, gains, promise, reserve, effort.depth) if paths.taken else first
-
-        steps = rollout(paths.worlds(worlds, plans), rule, effort.depth, worlds)
-        totals = total_earned(steps, self.layout.can_stop).view(-1, plans, worlds)
+        steps = rollout(paths.worlds(worlds, plans), base_rule(first, reserve, effort.depth), effort.depth, worlds)
+        totals = StoppingRule.fitted(steps)[1] if self.layout.can_stop else totals_of(steps, None).earned
+        totals = totals.view(-1, plans, worlds)
         if not paths.futures.steady:  # the first step's gain is known exactly
             totals = totals + (paths.offers.net.gather(1, firsts) - steps[0].earned[:, ::worlds])[..., None]
         lead = totals - totals[:, :1]
         clear_lead = lead.mean(2) - lead.std(2) / worlds**0.5
         plan = clear_lead.nan_to_num(-torch.inf).argmax(1, keepdim=True)
-        return firsts.gather(1, plan), totals.mean(2).gather(1, plan)[:, 0]
+        worth, error = (part.gather(1, plan)[:, 0] for part in (totals.mean(2), totals.std(2) / worlds**0.5))
+        return Search(firsts.gather(1, plan), reserves.gather(1, plan), worth, error)
 
     def _plans(self, paths: Paths, effort: Effort) -> tuple[Tensor, Tensor]:
         """Each plan's first design and its rule's reserve, `(B, plans)`. The first plan is the one to beat."""
@@ -158,6 +193,14 @@ class Lookahead(EDUG):
         others = in_turn([order.masked_fill(~untried, -torch.inf) for order in orders], count)
         others = others.where(untried.gather(1, others), own[:, :1])
         return torch.cat([own, others], 1), torch.cat([reserves, reserves[:, :1].expand_as(others)], 1)
+
+
+def _by_tree(paths: Paths, steps: int) -> Search:
+    """Optimal play for so many `steps`."""
+    worths = optimal_worths(paths, steps)[:, 0]
+    place = paths.offers.ranked(worths)[:, :1]
+    worth = worths.gather(1, place)
+    return Search(place, torch.ones_like(worth), worth[:, 0], torch.zeros_like(worth[:, 0]))
 
 
 def _promise_after(paths: Paths) -> Tensor:

@@ -8,7 +8,6 @@ from torch import Tensor
 from bed_agents.planning.ascent import ascend
 from bed_envs.core.state import State, take
 from bed_envs.core.task import Brief
-from bed_envs.support.errors import BedError
 from bed_envs.support.seeding import normal, sobol, stream, uniform
 
 RAW_POINTS, STARTS, STEPS = 512, 4, 25
@@ -52,14 +51,16 @@ def allowed_points(task: Brief, state: State) -> tuple[Tensor, Tensor]:
     last = take(known, torch.nn.functional.pad(slots, (1, 0)).amax(1, keepdim=True))
     points = torch.cat([last, spread.expand(size, -1, -1), marks, around(last, 256, stream(0, "allowed"))], 1)
     allowed, order = task.allowed(state, points).sort(dim=1, descending=True, stable=True)
-    count = state.history_mask.sum(1)
-    must_go_on = count == 0 if task.layout.can_stop else state.steps_left > 0
-    for problem in (must_go_on & ~allowed[:, 0]).nonzero()[:1, 0].tolist():
-        raise BedError(
-            f"The rule `allowed` of {task.env_id} allows none of {points.shape[1]:,} points of the box for row "
-            f"{int(count[problem])} of the study. Let it allow more, or list the designs as candidates."
-        )
     return take(points, order), allowed
+
+
+def made_allowed(task: Brief, state: State, points: Tensor) -> Tensor:
+    """`points (B, P, D)`, with allowed points of the box in place of those that the task's rule forbids."""
+    if not task.layout.restricted or (fine := task.allowed(state, points)).all():
+        return points
+    others, allowed = allowed_points(task, state)
+    places = ((~fine).cumsum(1) - 1).clamp(0, others.shape[1] - 1)
+    return points.where((fine | ~allowed.gather(1, places))[..., None], take(others, places).to(points))
 
 
 def nearest_allowed(task: Brief, state: State, points: Tensor) -> Tensor:

@@ -1,14 +1,14 @@
 """The one-step value of designs, on any task: find the posterior, list designs worth valuing, and value them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from bed_agents.planning.boxes import allowed_points, around, maximise, raw_points
+from bed_agents.planning.boxes import around, made_allowed, maximise, raw_points
 from bed_envs.core.costs import affordable, price_of
 from bed_envs.core.futures import Foresees, Futures, Menu, Shortlists
 from bed_envs.core.model import Mechanistic
@@ -19,10 +19,11 @@ from bed_envs.predictors.gp.model import Surrogate
 from bed_envs.predictors.refitted import Refitted
 from bed_envs.support.seeding import sobol, stream
 from bed_envs.utilities.ranking import BestPoint
-from bed_envs.utilities.reweighting import Detail, reweighted
+from bed_envs.utilities.reweighting import Detail, Harms, reweighted
 
 QUICK, PLANNING, FULL = Detail(256, 16), Detail(4096, 12), Detail(16_384, 32)
 ELEMENTS = 1 << 22  # numbers that are held at once, on a CPU
+WORK = 4e7  # numbers that a search touches for one design, unless the options ask for more
 _SHORTLIST = 128  # designs that are valued together
 _PARENTS = 4  # the best points so far, around which a round of the search looks
 _FINALISTS = 12  # rows of a pool that are valued again on all the draws
@@ -90,8 +91,7 @@ class Foresight:
         """The posterior: a model's draws, or the predictor's own, or else the predictor called on imagined states."""
         task: Any = self.task
         if isinstance(self.task, Mechanistic):
-            weighted, points = reweighted(task.utility, task.utility.believe(state, task.predictor), menu, detail)
-            return replace(weighted, harms=task.harms(points, menu.designs).mT) if task.layout.has_harm else weighted
+            return reweighted(task.utility, task.utility.believe(state, task.predictor), menu, detail, self.harms)
         decides_otherwise = task.layout.continuous and task.layout.ranks and not names_best_point(task)
         foresees = isinstance(task.predictor, Foresees) and not decides_otherwise
         own = task.predictor.foresee(task.utility, state, menu) if foresees else None
@@ -146,6 +146,11 @@ class Foresight:
         return self.futures(first, Menu.of_rows(first, rows[None]))
 
     @property
+    def harms(self) -> Harms | None:
+        """What a model's designs lose under its draws, if they do harm."""
+        return self.task.harms if self.task.layout.has_harm else None  # type: ignore[attr-defined]
+
+    @property
     def _count(self) -> int:
         return self.candidates or 24 * self.task.layout.design_dim
 
@@ -160,9 +165,7 @@ class Foresight:
             parts = [raw_points(state).float()]
         if names_best_point(task):
             parts.insert(0, maximise(partial(log_improvement_at, task.predictor.fit(state), state), state)[:, None])
-        if task.layout.restricted:
-            parts.append(allowed_points(task, state)[0][:, : self._count])
-        return torch.cat(parts, 1)
+        return made_allowed(task, state, torch.cat(parts, 1))
 
     def _offers(self, state: State, menu: Menu, detail: Detail) -> Offers:
         task, layout, futures = self.task, self.task.layout, self.futures(state, menu, detail)
@@ -172,12 +175,11 @@ class Foresight:
             costs = (task.cost_of(menu.designs) if layout.continuous else state.costs.gather(1, menu.rows)).double()
         if layout.has_harm:
             harm = self._harm(state, futures).double()
-        error = futures.error() if layout.can_stop and detail is FULL else None
         return Offers(
             *menu,
             open=self._open(state, menu, costs),
             gains=gains,
-            error=0 * gains if error is None else error[:, 0].double(),
+            error=0 * gains,
             promise=futures.promise()[:, 0].double(),
             costs=costs,
             harm=harm,

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from bed_agents.planning.foresight import Foresight, Offers
 from bed_envs.core.costs import affordable, price_of
-from bed_envs.core.futures import Futures, at, in_turn
+from bed_envs.core.futures import Futures, Repeats, at, in_turn
+from bed_envs.core.layout import Layout
 from bed_envs.core.state import State, take
 from bed_envs.core.task import Brief
 
@@ -58,9 +59,20 @@ class Paths:
     @cached_property
     def charges(self) -> Tensor:
         """Price x cost, plus the expected harm, `(B, W or 1, P)`."""
+        return price_of(self.task.layout, self.state)[..., None] * self.costs + self.harm
+
+    @cached_property
+    def harm(self) -> Tensor:
+        """The expected harm of each design, `(B, W or 1, P)`."""
         followed = self.futures.harm() if self.task.layout.has_harm else None
-        harm = self.offers.harm[:, None] if followed is None else followed
-        return price_of(self.task.layout, self.state)[..., None] * self.costs + harm
+        return self.offers.harm[:, None] if followed is None else followed
+
+    @property
+    def repeats_at_once(self) -> bool:
+        """Whether a design can be run many times on the same terms, and the posterior can take that in at once."""
+        layout = self.task.layout
+        is_free = (layout.repeats or layout.continuous) and not (layout.restricted or layout.shares_costs)
+        return is_free and isinstance(self.futures, Repeats)
 
     @cached_property
     def open(self) -> Tensor:
@@ -95,6 +107,33 @@ class Paths:
         index = torch.arange(count, device=self.runs.device).repeat(len(self.runs), copies)
         return replace(self.only(0 * index), futures=self.futures.worlds(count).paths(index))
 
+    def fresh_worlds(self, count: int, offset: float) -> tuple[Self, Tensor]:
+        """The one path as `count` other worlds, and the share `(B, W)` that each stands for."""
+        futures, shares = self.futures.fresh_worlds(count, offset)
+        return replace(self.copies(count), futures=futures), shares
+
+    def copies(self, count: int) -> Self:
+        """The one path `count` times, tied to no world."""
+        return self.only(self.runs.new_zeros(len(self.runs), count))
+
+    def can_run(self, picks: Tensor, times: int) -> Tensor:
+        """Which paths `(B, W)` may run their `picks (B, W)` so many `times` in a row."""
+        can = at(self.open, picks)
+        if times == 1:
+            return can
+        cost = times * self.of_picks(self.costs, picks)
+        if self.task.layout.budget is not None:
+            can = can & affordable(cost, self.state.budget_left, self.spent)
+        return can & (self.steps_left >= times)
+
+    def after_runs(self, picks: Tensor, outcomes: Tensor) -> Self:
+        """n steps on, once n runs of `picks (B, W)` gave `outcomes (B, W, n, ...)`."""
+        times = outcomes.shape[2]
+        if times == 1:
+            return self.after(picks, outcomes[:, :, 0])
+        assert isinstance(self.futures, Repeats)
+        return self._moved_on(picks, times, self.futures.told_runs(picks, outcomes), self.history)
+
     def after(self, picks: Tensor, outcomes: Tensor) -> Self:
         """One step on, once `picks (B, W)` gave `outcomes (B, W)`."""
         history = self.history
@@ -102,14 +141,7 @@ class Paths:
             parts = take(self.offers.designs, picks), outcomes.to(history.history_y), self.offers.rows.gather(1, picks)
             x, y, rows = (part.flatten(0, 1)[:, None] for part in parts)
             history = history.with_results(x, y, rows=rows).but(steps_left=history.steps_left - 1)
-        return replace(
-            self,
-            futures=self.futures.told(picks, outcomes),
-            runs=self.runs.scatter_add(2, picks[..., None], torch.ones_like(picks[..., None])),
-            spent=self.spent + self.of_picks(self.costs, picks),
-            history=history,
-            taken=self.taken + 1,
-        )
+        return self._moved_on(picks, 1, self.futures.told(picks, outcomes), history)
 
     def branched(self, picks: Tensor) -> tuple[Self, Tensor]:
         """One step on, with a path for each of the Z results of `picks (B, W)`, and their chances `(B, W, Z)`."""
@@ -125,21 +157,35 @@ class Paths:
         after, chances = self.only(pairs // designs).branched(pairs % designs)
         return after, chances.unflatten(1, (paths, designs))
 
+    def _moved_on(self, picks: Tensor, times: int, futures: Futures, history: State | None) -> Self:
+        return replace(
+            self,
+            futures=futures,
+            runs=self.runs.scatter_add(2, picks[..., None], torch.full_like(picks[..., None], times)),
+            spent=self.spent.add(self.of_picks(self.costs, picks), alpha=times),
+            history=history,
+            taken=self.taken + times,
+        )
+
 
 def narrowed(foresight: Foresight, state: State, tried: Offers, first: Offers, count: int, *merits: Tensor) -> Paths:
-    """The path of no further results, over `count` designs: the `first`, and a varied best of the `tried`.
+    """The path of no further results, over the `shortlist` of so many designs."""
+    offers = shortlist(foresight.task.layout, tried, first, count, *merits)
+    return Paths.of(foresight.task, state, offers, foresight.futures(state, offers.menu))
+
+
+def shortlist(layout: Layout, tried: Offers, first: Offers, count: int, *merits: Tensor) -> Offers:
+    """`count` designs: the `first`, and a varied best of the `tried`.
 
     They are taken in turn by net gain, by promise, by promise for the cost, by luck, and by any `merits (B, P)`.
     """
-    layout = foresight.task.layout
     is_new = (tried.designs != first.designs).any(2) if layout.continuous else tried.rows != first.rows
     usable = is_new & (tried.open | layout.restricted)  # a rule may open a design later
     luck = (torch.arange(1, usable.shape[1] + 1, device=usable.device) * 0.618034 + 0.5) % 1
     net = tried.net.where(tried.open, -torch.inf)
     orders = net, tried.promise, tried.promise / tried.costs.clamp_min(1e-30), tried.promise * luck**4, *merits
     places = in_turn([order.where(usable, -torch.inf) for order in orders], min(count, usable.shape[1]) - 1)
-    offers = first.joined(tried.but(open=tried.open & is_new).only(places))
-    return Paths.of(foresight.task, state, offers, foresight.futures(state, offers.menu))
+    return first.joined(tried.but(open=tried.open & is_new).only(places))
 
 
 def results_listed(futures: Futures) -> int:

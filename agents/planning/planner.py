@@ -3,13 +3,15 @@
 from abc import abstractmethod
 from collections.abc import Callable
 from copy import copy
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from bed_agents.core.agent import Agent
 from bed_agents.core.needs import IMAGINES, Need
-from bed_agents.planning.foresight import ELEMENTS, QUICK, Foresight, Offers
+from bed_agents.planning.appraisal import Appraisal, Wanted
+from bed_agents.planning.foresight import ELEMENTS, QUICK, Foresight
 from bed_agents.planning.stopping import design_or_stop
 from bed_envs.core.futures import Futures
 from bed_envs.core.model import Mechanistic
@@ -66,8 +68,8 @@ class Planner(Agent):
         )
 
     @abstractmethod
-    def choose(self, state: State) -> tuple[Offers, Tensor]:
-        """One design for each of a few problems of the same `kind`, and the net worth `(B,)` of going on with it."""
+    def choose(self, state: State, wanted: Wanted) -> Appraisal:
+        """One design for each of a few problems of the same `kind`, and what is `wanted` of its plan's worth."""
 
     def kind(self, state: State, probe: Futures) -> Tensor:
         """A number `(B,)` that problems must share to be planned together."""
@@ -79,15 +81,16 @@ class Planner(Agent):
 
     def act(self, state: State, deterministic: bool = True) -> Tensor:
         """Rows `(B,)` or points `(B, D)`; with a price, stop where no plan is worth more than deciding now."""
-        return design_or_stop(self.layout, state, *self.plan(state))
+        found = self.appraise(state, Wanted.SIGN if self.layout.can_stop else Wanted.NOTHING)
+        return design_or_stop(self.layout, state, found.design, found.worth)
 
     def worth(self, state: State) -> Tensor:
         """How much more `(B,)` going on is expected to earn than deciding now, net of the price and the harm."""
-        return self.plan(state)[1]
+        return self.appraise(state).worth
 
     @torch.no_grad()
-    def plan(self, state: State) -> tuple[Tensor, Tensor]:
-        """The next rows `(B,)` or points `(B, D)`, and their worth `(B,)`."""
+    def appraise(self, state: State, wanted: Wanted = Wanted.VALUE) -> Appraisal:
+        """The next `design`, the `worth` of going on with it, and that worth's Monte Carlo standard `error`."""
         if isinstance(self.task, Mechanistic):
             self.task.utility.believe(state, self.task.predictor)  # so that the particles of every part are kept
         if self._probe is None or self._probe.menu.rows.device != state.context.device:
@@ -97,13 +100,7 @@ class Planner(Agent):
             raise BedError(f"This search would hold {footprint:.1g} numbers for one problem. {self.how_to_shrink}")
         distinct, which = self._distinct(state)
         step = int(max(ELEMENTS * (1 if state.context.is_cpu else 32) // footprint, 1))
-        design, worth = in_parts(self._choose, distinct, self.kind(distinct, self._probe), step)
-        return design[which], worth[which]
-
-    def _choose(self, state: State) -> tuple[Tensor, Tensor]:
-        chosen, worth = self.choose(state)
-        design = chosen.designs if self.layout.continuous else chosen.rows
-        return design[:, 0], worth.where(chosen.open[:, 0], -torch.inf)
+        return in_parts(partial(self.choose, wanted=wanted), distinct, self.kind(distinct, self._probe), step)[which]
 
     def _distinct(self, state: State) -> tuple[State, Tensor]:
         """The states that differ, and which of them each is `(B,)`. An exact posterior ignores the order of results."""
@@ -119,16 +116,12 @@ class Planner(Agent):
         return state[everyone.new_zeros(len(keys)).scatter_reduce(0, which, everyone, "amax")], which
 
 
-def in_parts(
-    function: Callable[[State], tuple[Tensor, Tensor]], state: State, kinds: Tensor, step: int
-) -> tuple[Tensor, Tensor]:
-    """Both answers of `function`, which gets at most `step` problems at a time, and all of one of `kinds (B,)`."""
+def in_parts(function: Callable[[State], Appraisal], state: State, kinds: Tensor, step: int) -> Appraisal:
+    """The answers of `function`, which gets at most `step` problems at a time, and all of one of `kinds (B,)`."""
     parts = [rows for kind in kinds.unique() for rows in (kinds == kind).nonzero()[:, 0].split(step)]
     if len(parts) == 1:
         return function(state)
-    place = torch.cat(parts).argsort()
-    first, second = zip(*(function(state[rows]) for rows in parts), strict=True)
-    return torch.cat(first)[place], torch.cat(second)[place]
+    return Appraisal.cat([function(state[rows]) for rows in parts])[torch.cat(parts).argsort()]
 
 
 def _hashed(numbers: Tensor) -> Tensor:

@@ -1,55 +1,142 @@
 """What a first design is worth when more follow: by following a base rule in sampled worlds, or over the whole tree."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
 
 from bed_agents.planning.paths import Paths
-from bed_envs.core.futures import at
-from bed_envs.support.seeding import sobol
+from bed_envs.core.futures import Repeats, at
+from bed_envs.support.seeding import sobol, stream, uniform
 
 Rule = Callable[[Paths, Tensor, Tensor], Tensor]  # paths, and their gains and promise (B, W, P), to picks (B, W)
+Luck = Callable[[Paths, Tensor, int], Tensor]  # paths, picks (B, W) and n runs of them, to uniform levels (B, W, n)
+_EVEN_STEPS = 32  # of a fresh world, whose noise is quasi-random
 
 
 class Step(NamedTuple):
-    """One step of W paths, `(B, W)` each."""
+    """What W paths do from one look at their posteriors to the next, `(B, W)` each. It is one run, or several."""
 
     alive: Tensor  # the path could take it
-    earned: Tensor  # the gain less the charges, by the least noisy measure that has the right mean
-    expected: Tensor  # that mean, as it was known before the result
+    earned: Tensor  # the gain less the charges
+    noise: Tensor | None  # a part of `earned` whose mean is 0, if one is known
+    expected: Tensor  # the first run's expected gain less all the charges, as it was known before the results
     charge: Tensor
-    promise: Tensor  # of the design that was run
+    promise: Tensor  # of the first design that was run
     regret: Tensor | None  # before the step, if the posterior is steady
 
 
-def rollout(paths: Paths, rule: Rule, depth: int, worlds: int) -> list[Step]:
-    """Follow `rule` for up to `depth` steps, never stopping. The n-th run of a design has the same noise in a world.
+class Judge(Protocol):
+    """Worlds that a plan knows nothing of. They give its results, and score its decisions."""
 
-    The paths are copies of `worlds` sampled worlds. A steady posterior earns the fall in its regret, and any other the
-    expected gain of each step. Both have the mean of the world's payoff, and far less noise.
+    def draw_runs(self, picks: Tensor, levels: Tensor) -> Tensor:
+        """The outcomes `(B, W, n, ...)` of n runs of `picks (B, W)`."""
+
+    def told_runs(self, picks: Tensor, outcomes: Tensor) -> Self:
+        """The judge after those outcomes."""
+
+    def adopted(self, belief: Any) -> Tensor:
+        """The decision `(B, W, ...)` that the plan's `belief` makes."""
+
+    def value_of(self, decision: Tensor) -> Tensor:
+        """What it earns in each world, `(B, W)`, or the mean of that given the world's results."""
+
+    def harm(self) -> Tensor | None:
+        """Likewise the harm `(B, W, P)` of each design, if they do any."""
+
+
+def rollout(paths: Paths, rule: Rule, depth: int, worlds: int) -> list[Step]:
+    """Follow `rule` for up to `depth` single runs, on paths that are copies of `worlds` sampled worlds.
+
+    The n-th run of a design has the same noise in each copy of a world, so that plans can be compared in pairs.
     """
     designs = paths.runs.shape[2]
     levels = _levels(worlds, designs * depth, paths.runs.device).repeat(paths.runs.shape[1] // worlds, 1)
-    levels, alive = levels.expand(len(paths.runs), -1, -1), paths.open.any(2)
-    steps: list[Step] = []
-    value = paths.futures.value() if paths.futures.steady else None
-    while len(steps) < depth and (not steps or alive.any()):
+    levels = levels.expand(len(paths.runs), -1, -1)
+
+    def luck(paths: Paths, picks: Tensor, _: int) -> Tensor:
+        return levels.gather(2, (at(paths.runs, picks) * designs + picks)[..., None])
+
+    return list(follow(paths, rule, [1] * depth, luck))
+
+
+def follow(paths: Paths, rule: Rule, strides: Iterable[int], luck: Luck, judge: Judge | None = None) -> Iterator[Step]:
+    """Follow `rule`, never stopping. The designs are valued anew before each of the `strides`, a number of runs.
+
+    With a `judge` the results and the scores are its own, and the paths' posterior only makes the choices.
+    """
+    alive = paths.open.any(2)
+    for runs in strides:
+        before, judge_before = paths, judge
         gains, promise = paths.futures.gains(), paths.futures.promise()
-        picks = rule(paths, gains, promise)
-        charge, gain = paths.of_picks(paths.charges, picks), at(gains, picks)
-        noise = at(levels, at(paths.runs, picks) * designs + picks)
-        paths = paths.after(picks, paths.futures.draw(picks, noise))
-        earned = expected = gain - charge
-        regret = None
-        if value is not None:
-            regret, value = -value, paths.futures.value()
-            earned = value + regret - charge
-        steps.append(Step(alive, earned, expected, charge, at(promise, picks), regret))
+        first = picks = rule(paths, gains, promise)
+        believed_charge = charge = torch.zeros_like(paths.spent)
+        for block, times in enumerate([runs] if paths.repeats_at_once else [1] * runs):
+            if block:
+                picks = rule(paths, gains, promise)
+            if runs > 1:
+                alive = alive & paths.can_run(picks, times)
+            due = times * paths.of_picks(paths.charges, picks)
+            believed_charge, charge = believed_charge + due, charge + due
+            if judge is None:
+                outcomes = _drawn(paths, picks, luck(paths, picks, times))
+            else:
+                if (harm := judge.harm()) is not None:
+                    charge = charge + times * (at(harm, picks) - at(paths.harm, picks))
+                outcomes = judge.draw_runs(picks, luck(paths, picks, times))
+                judge = judge.told_runs(picks, outcomes)
+            paths = paths.after_runs(picks, outcomes)
+
+        one_run = at(gains, first)
+        regret = -before.futures.value() if before.futures.steady else None
+        if judge is None or judge_before is None:
+            gain = one_run if runs == 1 else paths.futures.gain_since(before.futures)
+            noise = None if regret is None else paths.futures.value() + regret - gain
+        else:
+            old, new = judge_before.adopted(before.futures), judge.adopted(paths.futures)
+            gain = judge.value_of(new) - (kept := judge.value_of(old))
+            noise = kept - judge_before.value_of(old)
+        earned = gain - charge if noise is None else gain + noise - charge
+        yield Step(alive, earned, noise, one_run - believed_charge, charge, at(promise, first), regret)
         alive = alive & paths.open.any(2)
-    return steps
+        if not alive.any():
+            return
+
+
+def fresh_luck(worlds: int, steps: int, seed: int, device: torch.device) -> Luck:
+    """Noise for so many `worlds` and `steps`, which no other `seed` shares. All problems of a batch get the same."""
+    levels = _even_levels(worlds, seed)[:, :steps]
+    later = uniform(stream(seed, "fresh worlds"), max(steps - _EVEN_STEPS, 0), worlds).T
+    levels = torch.cat([levels, later.double().clamp(1e-9, 1 - 1e-9)], 1).to(device)
+    return lambda paths, picks, times: levels[:, paths.taken : paths.taken + times].expand(len(picks), -1, -1)
+
+
+def strides_to(steps: int, looks: int) -> list[int]:
+    """`steps` runs in at most so many `looks`. The first is one run, and each later one adds about the same share."""
+    strides, taken = [1], 1
+    while taken < steps:
+        growth = (steps / taken) ** (1 / max(looks - len(strides), 1))
+        strides.append(min(max(round(taken * (growth - 1)), 1), steps - taken))
+        taken += strides[-1]
+    return strides
+
+
+def myopic_picks(paths: Paths, gains: Tensor, promise: Tensor) -> Tensor:
+    """The `Rule` that takes the largest gain less the charges."""
+    return (gains - paths.charges).masked_fill(~paths.open, -torch.inf).argmax(2)
+
+
+def base_rule(first: Tensor | None, reserve: Tensor, depth: int) -> Rule:
+    """Run `first (B, W or 1)` if it is given, and then the `base_picks`."""
+
+    def rule(paths: Paths, gains: Tensor, promise: Tensor) -> Tensor:
+        if first is None or paths.taken:
+            return base_picks(paths, gains, promise, reserve, depth)
+        return first.expand_as(paths.spent)
+
+    return rule
 
 
 def base_picks(paths: Paths, gains: Tensor, promise: Tensor, reserve: Tensor, depth: int) -> Tensor:
@@ -82,6 +169,19 @@ def optimal_worths(paths: Paths, depth: int) -> Tensor:
     later = optimal_worths(after, depth - 1).masked_fill(~after.open, -torch.inf).amax(2)
     later = later.clamp_min(0) if paths.task.layout.can_stop else later.nan_to_num(neginf=0.0)
     return net + (chances * later.view_as(chances)).sum(3)
+
+
+def _drawn(paths: Paths, picks: Tensor, levels: Tensor) -> Tensor:
+    """The outcomes `(B, W, n, ...)` of n runs of `picks (B, W)`, by the paths' own posterior."""
+    if levels.shape[2] == 1:
+        return paths.futures.draw(picks, levels[..., 0])[:, :, None]
+    assert isinstance(paths.futures, Repeats)
+    return paths.futures.draw_runs(picks, levels)
+
+
+@lru_cache(maxsize=64)
+def _even_levels(worlds: int, seed: int) -> Tensor:
+    return sobol(worlds, _EVEN_STEPS, seed=100 + seed)
 
 
 @lru_cache(maxsize=16)

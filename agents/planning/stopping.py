@@ -1,5 +1,9 @@
 """The one rule for stopping: go on where the best plan is worth more than deciding now."""
 
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
 import torch
 from torch import Tensor
 
@@ -7,6 +11,8 @@ from bed_agents.planning.rollout import Step
 from bed_envs.core.costs import or_stop, price_of
 from bed_envs.core.layout import Layout
 from bed_envs.core.state import State
+
+_RIDGE = 1e-4
 
 
 def design_or_stop(layout: Layout, state: State, design: Tensor, worth: Tensor) -> Tensor:
@@ -17,42 +23,93 @@ def design_or_stop(layout: Layout, state: State, design: Tensor, worth: Tensor) 
     return or_stop(design, worth > (1e-6 * price).where(price > 0, 1e-12), state)
 
 
-def total_earned(steps: list[Step], can_stop: bool) -> Tensor:
-    """What each path earns `(B, W)`, if it takes its first step and then stops as the rule would.
+class Totals(NamedTuple):
+    """What the steps of W paths add up to, `(B, W)` each."""
 
-    What going on is worth is found by backward regression on what the path knew (Longstaff and Schwartz, 2001).
+    earned: Tensor
+    noise: Tensor  # a part of it whose mean is 0
+    charge: Tensor
+
+
+@dataclass(frozen=True)
+class StoppingRule:
+    """When an imagined path stops, by regressing what going on earned on what it knew (Longstaff and Schwartz, 2001).
+
+    Attributes:
+        scales: for each step, the mean `(B, 3, 1)` of each of the roots that its features are made of.
+        slopes: for each step, `(B, 1, F)`. They give what going on earns beyond the step's `expected`.
     """
-    later = torch.zeros_like(steps[0].earned)
-    fits = _regressions(steps) if can_stop else []
-    for place in range(len(steps) - 1, 0, -1):
-        step = steps[place]
-        going_on, goes_on = step.earned + later, step.alive
-        if can_stop:
-            future = _fitted((going_on - step.expected).where(step.alive, 0.0), *fits[place])
-            goes_on = goes_on & (step.expected + future.clamp_min(0) > 0)
-        later = going_on.where(goes_on, 0.0)
-    return steps[0].earned + later
+
+    scales: list[Tensor]
+    slopes: list[Tensor]
+
+    @classmethod
+    def fitted(cls, steps: list[Step], shares: Tensor | None = None) -> tuple[Self, Tensor]:
+        """The rule for paths of these `shares (B, W)`, and what each earns `(B, W)` if it takes its first step.
+
+        That flatters the rule, which has seen those paths.
+        """
+        alive = torch.stack([step.alive for step in steps]).double()
+        roots = torch.stack([_roots(step) for step in steps])
+        scales = roots.mean(3, keepdim=True).clamp_min(1e-150)
+        features = _features(roots / scales, alive)
+        count = features.shape[2]
+        if steps[0].noise is not None:  # a regressor whose mean is 0 takes noise out of the fit, and of the totals
+            noise = torch.stack([step.noise for step in steps if step.noise is not None]) * alive
+            noise = noise / noise.square().mean(2, keepdim=True).sqrt().clamp_min(1e-150)
+            features = torch.cat([features, noise[:, :, None]], 2)
+        weighted = features if shares is None else features * (shares * shares.shape[1])[:, None]
+        ridge = _RIDGE * torch.eye(features.shape[2], dtype=features.dtype, device=features.device)
+        inverses = torch.linalg.inv_ex(weighted @ features.mT + ridge).inverse
+
+        later, slopes = torch.zeros_like(alive[0]), []
+        for place, step in reversed(list(enumerate(steps))):
+            going_on = (step.earned + later).where(step.alive, 0.0)
+            fit = (going_on - step.expected * step.alive)[:, None] @ weighted[place].mT @ inverses[place]
+            slopes.append(fit[..., :count])
+            if step.noise is not None:
+                going_on = going_on - fit[..., count] * features[place, :, count]
+            later = going_on.where(_goes_on(step, slopes[-1], features[place, :, :count]), 0.0)
+        return cls(list(scales), slopes[::-1]), going_on
+
+    def goes_on(self, place: int, step: Step) -> Tensor:
+        """Which paths `(B, W)` take the `step` at this `place`."""
+        if place >= len(self.slopes):
+            return torch.zeros_like(step.alive)
+        return _goes_on(step, self.slopes[place], _features(_roots(step) / self.scales[place], step.alive.double()))
 
 
-def _regressions(steps: list[Step]) -> list[tuple[Tensor, Tensor]]:
-    """For each step, the features `(B, F, W)` and the inverse `(B, F, F)` of their ridged Gram matrix.
+def totals_of(steps: Iterable[Step], stopping: StoppingRule | None) -> Totals:
+    """Add up the steps of paths that take their first, and then go on until `stopping` says otherwise, or they end."""
+    totals: Totals | None = None
+    for place, step in enumerate(steps):
+        if totals is None:
+            zero, going = torch.zeros_like(step.charge), step.alive
+            totals = Totals(zero, zero, zero)
+        else:
+            going = going & (step.alive if stopping is None else stopping.goes_on(place, step))
+            if not going.any():
+                break
+        noise = zero if step.noise is None else step.noise
+        parts = zip(totals, (step.earned, noise, step.charge), strict=True)
+        totals = Totals(*(total + part.where(going, 0.0) for total, part in parts))
+    assert totals is not None
+    return totals
 
-    They are a quadratic in the roots of the promise and of the regret, or else of the gain; and the charge. All are 0
-    on a path that has ended.
-    """
-    alive = torch.stack([step.alive for step in steps]).double()
 
-    def root(values: list[Tensor]) -> Tensor:
-        roots = torch.stack(values).clamp_min(0).sqrt().double().mul_(alive)
-        return roots.div_(roots.mean(2, keepdim=True).clamp_min(1e-150))
-
-    promise, charge = root([step.promise for step in steps]), root([step.charge for step in steps])
-    stake = root([step.expected + step.charge if step.regret is None else step.regret for step in steps])
-    features = torch.stack([alive, promise, stake, promise.square(), stake.square(), promise * stake, charge], 2)
-    ridge = 1e-4 * torch.eye(features.shape[2], dtype=features.dtype, device=features.device)
-    return list(zip(features, torch.linalg.inv_ex(features @ features.mT + ridge).inverse, strict=True))
+def _goes_on(step: Step, slopes: Tensor, features: Tensor) -> Tensor:
+    """A path can always stop after the step, so what follows it is worth at least 0."""
+    return step.alive & (step.expected + (slopes @ features)[:, 0].clamp_min(0) > 0)
 
 
-def _fitted(values: Tensor, features: Tensor, inverse: Tensor) -> Tensor:
-    """The least squares fit `(B, W)` to `values (B, W)`, for each problem."""
-    return (values.double()[:, None] @ features.mT @ inverse @ features)[:, 0]
+def _roots(step: Step) -> Tensor:
+    """The roots `(B, 3, W)` of the promise, of the regret or else the gain, and of the charge; 0 on an ended path."""
+    stake = step.expected + step.charge if step.regret is None else step.regret
+    parts = torch.stack([step.promise.double(), stake.double(), step.charge.double()], 1)
+    return parts.clamp_min_(0).sqrt_().where(step.alive[:, None], 0.0)
+
+
+def _features(roots: Tensor, alive: Tensor) -> Tensor:
+    """A quadratic in the first two `roots (..., 3, W)`, and the third: `(..., F, W)`."""
+    promise, stake, charge = roots.unbind(-2)
+    return torch.stack([alive, promise, stake, promise.square(), stake.square(), promise * stake, charge], -2)

@@ -82,6 +82,18 @@ class Futures(ABC):
         """`count` copies of the one path, for sampling. Each may be tied to a world, from which `draw` then draws."""
         return self.paths(self.menu.rows.new_zeros(len(self.menu.rows), count))
 
+    def fresh_worlds(self, count: int, offset: float) -> tuple[Self, Tensor]:
+        """`count` paths that owe nothing to those of `worlds`, and the share `(B, W)` that each stands for.
+
+        Another `offset`, from 0 to 1, gives other worlds.
+        """
+        copies = self.menu.rows.new_zeros(len(self.menu.rows), count)
+        return self.paths(copies), torch.full_like(copies, 1 / count, dtype=torch.float64)
+
+    def reduced(self, draws: int) -> Self:
+        """The one path in a form that is cheap to follow on many: on at most so many `draws`, if it has draws."""
+        return self
+
     def draw(self, picks: Tensor, levels: Tensor) -> Tensor:
         """One outcome `(B, W)` of each of `picks (B, W)`, as a function of uniform `levels (B, W)`."""
         outcomes, chances = self.results(picks)
@@ -96,6 +108,10 @@ class Futures(ABC):
             after = torch.stack([self.told(picks, outcome).value() for outcome in outcomes.unbind(2)], 2)
             each.append((chances * (after - now[..., None])).sum(2))
         return torch.stack(each, 2)
+
+    def gain_since(self, before: Self) -> Tensor:
+        """What the results since `before` have gained `(B, W)`, by any measure with the mean of the rise in `value`."""
+        return self.value() - before.value()
 
     def promise(self) -> Tensor:
         """How much each design tells about which decision is best, `(B, W, P)`, in any unit and at least 0.
@@ -116,9 +132,16 @@ class Futures(ABC):
         """Each design's expected harm `(B, W, P)`, if the posterior can follow it."""
         return None
 
-    def error(self) -> Tensor | None:
-        """The standard error `(B, W, P)` of `gains`, if the posterior is a random sample."""
-        return None
+
+@runtime_checkable
+class Repeats(Protocol):
+    """A posterior that takes in many runs of one design for little more than the work of one."""
+
+    def draw_runs(self, picks: Tensor, levels: Tensor) -> Tensor:
+        """The outcomes `(B, W, n, ...)` of n runs of `picks (B, W)`, as a function of uniform `levels (B, W, n)`."""
+
+    def told_runs(self, picks: Tensor, outcomes: Tensor) -> Self:
+        """The posterior once n runs of `picks (B, W)` gave `outcomes (B, W, n, ...)`."""
 
 
 @runtime_checkable

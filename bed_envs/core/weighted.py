@@ -1,5 +1,6 @@
 """A posterior of S weighted draws, which takes a result in by reweighting. A finite model is the exact case."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
@@ -15,6 +16,8 @@ from bed_envs.core.state import take
 
 KEPT_DRAWS = 512  # on sampled paths; more are thinned
 _KEPT_DECISIONS = 16  # likewise
+_OUTLYING = 5.0  # times the mean stake, beyond which a draw is sampled more often than its weight says
+_LEAST = 1e-18  # of a weight, since a denormal number is slow
 _TINY = 1e-30
 
 
@@ -49,15 +52,68 @@ class Weighted(Futures, ABC):
     def features(self) -> Tensor:
         """Numbers `(B, S, F)` that tell apart the draws which call for different decisions."""
 
+    @abstractmethod
+    def decision(self) -> Tensor:
+        """The best decision `(B, W, ...)` on each path."""
+
+    @abstractmethod
+    def earnings(self, decision: Tensor) -> Tensor:
+        """What each path's `decision` earns under each draw, `(B, W, S)`, give or take a number for each draw."""
+
+    def adopted(self, belief: Any) -> Tensor:
+        """The decision of another `belief` about the same stakes, in the form that `earnings` takes."""
+        return belief.decision()
+
+    def value_of(self, decision: Tensor) -> Tensor:
+        """What each path's `decision` is expected to earn, `(B, W)`."""
+        return (self.weights * self.earnings(decision)).sum(2)
+
+    def gain_since(self, before: Self) -> Tensor:
+        """How much more the best decision now earns than the one that was best `before`."""
+        return self.value_of(self.decision()) - self.value_of(before.decision())
+
+    def losses(self) -> Tensor:
+        """Losses `(B, S, F)` of at least 0, whose means the decision turns on."""
+        return self.stakes[..., :0]
+
     def ordering(self) -> Tensor:
         """A number `(B, S)` along which to stratify the draws: the first principal component of the stakes."""
         return _main_directions(self.stakes, self.weights[:, 0], 1)[..., 0]
+
+    def importance(self) -> Tensor:
+        """The chances `(B, S)` by which to sample the draws: their weights, raised where a rare draw holds much loss."""
+        weights, losses = self.weights[:, 0], self.losses()
+        if self.harms is not None:
+            losses = torch.cat([losses, self.harms.abs().amax(2, keepdim=True).to(losses)], 2)
+        if not losses.shape[2]:
+            return weights
+        usual = _OUTLYING * (weights[:, None] @ losses)
+        raised = weights * (losses / usual.clamp_min(_TINY)).amax(2).clamp_min(1)
+        return raised / raised.sum(1, keepdim=True)
+
+    def sample(self, count: int, offset: float = 0.5, stratified: bool = True) -> tuple[Tensor, Tensor]:
+        """The rows `(B, count)` of a systematic sample of the draws by their `importance`, and each one's weight."""
+        chances = self.importance()
+        if stratified:
+            order = self.ordering().argsort(dim=1, stable=True)
+            rows = order.gather(1, systematic(chances.gather(1, order), count, offset))
+        else:
+            rows = systematic(chances, count, offset)
+        weights = self.weights[:, 0].gather(1, rows) / chances.gather(1, rows).clamp_min(_TINY)
+        return rows, weights / weights.sum(1, keepdim=True)
+
+    def only(self, rows: Tensor, weights: Tensor) -> Self:
+        """The one path on the draws `rows (B, R)`, with these `weights (B, R)`, in float32."""
+        kept: dict[str, Any] = {name: getattr(self, name) for name in ("table", "stakes", "harms")}
+        kept = {name: take(part, rows).float() for name, part in kept.items() if part is not None}
+        return replace(self, weights=weights[:, None].float(), products={}, **kept)
 
     @property
     def work(self) -> float:
         """A matrix product is about 16 times cheaper than other operations."""
         _, draws, designs, results = self.table.shape
-        draws, columns = min(draws, KEPT_DRAWS), min(self.stakes.shape[2], _KEPT_DECISIONS) + 1
+        draws = min(draws, KEPT_DRAWS) if self.world is None else draws
+        columns = min(self.stakes.shape[2], _KEPT_DECISIONS) + 1
         return results * columns * (2 + draws / 32) + 2 * draws / designs
 
     @property
@@ -73,31 +129,44 @@ class Weighted(Futures, ABC):
 
     def told(self, picks: Tensor, outcomes: Tensor) -> Self:
         """Multiply each draw's weight by its chance of the result."""
-        listed = take(self.outcomes, picks)
-        nearest = (listed - outcomes[:, :, None]).abs().view(*listed.shape[:3], -1).sum(3).argmin(2)
-        if "rows" not in self.products:
-            self.products["rows"] = self.table.flatten(2).mT.clamp_min(1e-18).contiguous()
-        weights = take(self.products["rows"], picks * self.table.shape[3] + nearest).mul_(self.weights)
-        weights = weights.div_(weights.sum(2, keepdim=True)).clamp_min_(1e-18)  # a denormal number is slow
-        return replace(self, weights=weights)
+        rows = self._rows_of(picks, outcomes[:, :, None])[..., 0]
+        weights = take(self._likelihoods(), rows).mul_(self.weights)
+        return replace(self, weights=weights.div_(weights.sum(2, keepdim=True)).clamp_min_(_LEAST))
+
+    def told_runs(self, picks: Tensor, outcomes: Tensor) -> Self:
+        """Multiply by the chance of all the results, which depends only on how often each came."""
+        if outcomes.shape[2] == 1:
+            return self.told(picks, outcomes[:, :, 0])
+        if "log likelihoods" not in self.products:
+            logs = self._likelihoods().log()
+            self.products["log likelihoods"] = logs - logs.amax(2, keepdim=True)
+        logs, rows = self.products["log likelihoods"], self._rows_of(picks, outcomes)
+        counts = logs.new_zeros(*picks.shape, logs.shape[1]).scatter_add_(2, rows, torch.ones_like(rows).to(logs))
+        log_weights = torch.baddbmm(self.weights.log(), counts, logs)
+        weights = (log_weights - log_weights.amax(2, keepdim=True)).clamp_min_(math.log(_LEAST)).exp_()
+        return replace(self, weights=weights.div_(weights.sum(2, keepdim=True)))
 
     def paths(self, index: Tensor) -> Self:
         """Only the paths `index (B, V)`, with their worlds."""
         world = None if self.world is None else self.world.gather(1, index)
         return replace(self, weights=take(self.weights, index), world=world)
 
-    def worlds(self, count: int) -> Self:
-        """Paths whose worlds are a stratified sample of the draws, on at most `KEPT_DRAWS` draws in float32."""
-        weights = self.weights[:, 0].float()
+    def reduced(self, draws: int) -> Self:
+        """In order, in float32, and thinned by `importance` if there are more than so many `draws`."""
+        if self.weights.shape[2] > draws:
+            return self.only(*self.sample(draws))
         order = self.ordering().argsort(dim=1, stable=True)
-        weights = weights.gather(1, order)
-        if weights.shape[1] > KEPT_DRAWS:
-            order = order.gather(1, systematic(weights, KEPT_DRAWS, 0.5))
-            weights = torch.full_like(weights[:, :KEPT_DRAWS], 1 / KEPT_DRAWS)
-        kept: dict[str, Any] = {name: getattr(self, name) for name in ("table", "stakes", "harms")}
-        kept = {name: take(part, order).float() for name, part in kept.items() if part is not None}
-        world = systematic(weights, count, 0.5)
-        return replace(self, weights=weights[:, None].expand(-1, count, -1), world=world, products={}, **kept)
+        return self.only(order, self.weights[:, 0].gather(1, order))
+
+    def worlds(self, count: int) -> Self:
+        """Paths on at most `KEPT_DRAWS` draws, whose worlds are a stratified sample of those."""
+        few = self.reduced(KEPT_DRAWS)
+        return few._in_worlds(systematic(few.weights[:, 0], count, 0.5))
+
+    def fresh_worlds(self, count: int, offset: float) -> tuple[Self, Tensor]:
+        """Worlds that are sampled by `importance`. They are stratified if the draws are in order."""
+        world, shares = self.sample(count, offset, stratified=False)
+        return self._in_worlds(world), shares.double()
 
     def draw(self, picks: Tensor, levels: Tensor) -> Tensor:
         """What the design gives in the path's world."""
@@ -105,6 +174,15 @@ class Weighted(Futures, ABC):
             return super().draw(picks, levels)
         chances = take(self.table.flatten(1, 2), self.world * self.table.shape[2] + picks)
         return at(take(self.outcomes, picks), passed(chances, levels))
+
+    def draw_runs(self, picks: Tensor, levels: Tensor) -> Tensor:
+        """What several runs of the design give in the path's world."""
+        assert self.world is not None
+        total = take(self.table.flatten(1, 2), self.world * self.table.shape[2] + picks).cumsum(2)
+        places = torch.searchsorted(total[..., :-1].contiguous(), levels.to(total) * total[..., -1:], right=True)
+        return take(self.outcomes.flatten(1, 2), (picks[..., None] * total.shape[2] + places).flatten(1)).unflatten(
+            1, levels.shape[1:]
+        )
 
     def promise(self) -> Tensor:
         """The expected squared move of the features' mean."""
@@ -139,15 +217,46 @@ class Weighted(Futures, ABC):
         moves = joint[:, :, 1:].addcmul(mean, chances, value=-1)
         return (moves.square_().sum(2) / chances[:, :, 0].clamp_min(_TINY)).sum(2)
 
-    def error_of(self, earned: Tensor) -> Tensor:
-        """The standard error `(B, 1, P)` of a gain to which each draw and result adds `earned (B, S, P, Z)`."""
-        each = (self.table * earned).sum(3)
-        return (self.weights.square() @ (each - self.weights @ each).square()).sqrt()
+    def _in_worlds(self, world: Tensor) -> Self:
+        return replace(self, weights=self.weights.expand(-1, world.shape[1], -1), world=world)
+
+    def _likelihoods(self) -> Tensor:
+        """The table with a row for each design and result, `(B, P Z, S)`."""
+        if "likelihoods" not in self.products:
+            self.products["likelihoods"] = self.table.flatten(2).mT.clamp_min(_LEAST).contiguous()
+        return self.products["likelihoods"]
+
+    def _rows_of(self, picks: Tensor, outcomes: Tensor) -> Tensor:
+        """Those rows `(B, W, n)` for n `outcomes (B, W, n, ...)` of `picks (B, W)`."""
+        misses = (take(self.outcomes, picks)[:, :, None] - outcomes[:, :, :, None]).abs_()
+        nearest = (misses.sum(4) if misses.dim() > 4 else misses).argmin(3)
+        return picks[..., None] * self.table.shape[3] + nearest
 
 
 @dataclass(frozen=True)
 class Choosing(Weighted):
-    """The stakes are the payoffs of K decisions."""
+    """The stakes are the payoffs of K decisions.
+
+    Attributes:
+        options: the decision `(B, K)` that each column stands for, if others were left out.
+    """
+
+    options: Tensor | None = None
+
+    def decision(self) -> Tensor:
+        """The number `(B, W)` of the decision with the least expected regret."""
+        column = (self.weights @ self._regrets()).argmin(2)
+        return column if self.options is None else self.options.gather(1, column)
+
+    def earnings(self, decision: Tensor) -> Tensor:
+        """Minus the regret."""
+        if self.options is not None:
+            decision = (decision[..., None] == self.options[:, None]).byte().argmax(2)
+        return take(self._regrets().mT, decision).neg()
+
+    def losses(self) -> Tensor:
+        """Each decision's regret."""
+        return self._regrets()
 
     def value(self) -> Tensor:
         """Minus the least expected regret."""
@@ -173,28 +282,19 @@ class Choosing(Weighted):
         """The main way in which the payoffs differ from one another."""
         return self._contrasts(1)[..., 0]
 
-    def worlds(self, count: int) -> Self:
-        """As any draws, with many decisions cut to those that are best for some share of the worlds."""
-        spread = super().worlds(count)
+    def reduced(self, draws: int) -> Self:
+        """As any draws, with many decisions cut to those that are best for some share of them."""
+        few = super().reduced(draws)
         if self.stakes.shape[2] <= _KEPT_DECISIONS:
-            return spread
-        weights, payoffs = spread.weights[:, :1], spread.stakes
+            return few
+        weights, payoffs = few.weights, few.stakes
         share = weights.cumsum(2) - weights / 2
         votes = one_hot((weights @ payoffs).argmax(2), payoffs.shape[2]).sum(1) * 100
         for parts in (2, 5, _KEPT_DECISIONS - 4):  # the draws are in order, so each part is a narrower posterior
             inside = (share * parts).long() == torch.arange(parts, device=share.device)[:, None]
             votes = votes + one_hot(((weights * inside) @ payoffs).argmax(2), payoffs.shape[2]).sum(1)
         kept = votes.argsort(dim=1, descending=True, stable=True)[:, :_KEPT_DECISIONS]
-        return replace(spread, stakes=take(payoffs.mT, kept).mT)
-
-    def error(self) -> Tensor | None:
-        """From how much each draw adds to the gain."""
-        if not self.sampled:
-            return None
-        regrets = self._regrets()
-        chosen = self.joint("regrets by result", regrets)[:, 0].argmin(1).mT  # (B, P, Z)
-        before = take(regrets.mT, (self.weights @ regrets).argmin(2)).mT
-        return self.error_of((before - take(regrets.mT, chosen.flatten(1)).mT).view_as(self.table))
+        return replace(few, stakes=take(payoffs.mT, kept).mT, options=kept)
 
     def _contrasts(self, count: int) -> Tensor:
         return _main_directions(self.stakes - self.stakes.mean(2, keepdim=True), self.weights[:, 0], count)
@@ -208,6 +308,19 @@ class Choosing(Weighted):
 @dataclass(frozen=True)
 class Estimating(Weighted):
     """The stakes are K quantities, which are estimated under the mean squared error."""
+
+    def decision(self) -> Tensor:
+        """Their means, `(B, W, K)`."""
+        return self.weights @ self.stakes
+
+    def earnings(self, decision: Tensor) -> Tensor:
+        """Minus the mean squared error."""
+        squares = decision.square().sum(2, keepdim=True) + self.stakes.square().sum(2)[:, None]
+        return (2 * decision @ self.stakes.mT - squares) / self.stakes.shape[2]
+
+    def losses(self) -> Tensor:
+        """The squared error of the present estimate."""
+        return self.features().square().sum(2, keepdim=True)
 
     def value(self) -> Tensor:
         """Minus their mean variance."""
@@ -230,20 +343,24 @@ class Estimating(Weighted):
             self.products["features"] = centred / self.stakes.shape[2] ** 0.5
         return self.products["features"]
 
-    def error(self) -> Tensor | None:
-        """From how much each draw adds to the gain."""
-        if not self.sampled:
-            return None
-        centred = self.features()
-        moves = self.joint("quantities", centred)[:, 0].mT / self.chances().clamp_min(_TINY)  # (B, K, P, Z)
-        return self.error_of(2 * (centred @ moves.flatten(2)).view_as(self.table) - moves.square().sum(1)[:, None])
-
 
 @dataclass(frozen=True)
 class Learning(Weighted):
     """The utility is information about the draw itself. The stakes only say which draws are alike."""
 
     divides_results = False  # Z results can carry only ln Z nats, so each is an exact result with a chance
+
+    def decision(self) -> Tensor:
+        """The log weights `(B, W, S)`, which are what is reported."""
+        return self.weights.clamp_min(_TINY).log()
+
+    def earnings(self, decision: Tensor) -> Tensor:
+        """The log score."""
+        return decision
+
+    def adopted(self, belief: Any) -> Tensor:
+        """Its own posterior: information doesn't depend on who holds it."""
+        return self.decision()
 
     def value(self) -> Tensor:
         """Minus the entropy of the weights."""

@@ -73,14 +73,33 @@ class Counts(Futures):
 
     def told(self, picks: Tensor, outcomes: Tensor) -> Self:
         """One more patient on each path."""
-        arm, won = self.menu.rows.gather(1, picks)[..., None], outcomes[..., None].to(self.totals)
-        successes, totals = self.successes.scatter_add(2, arm, won), self.totals.scatter_add(2, arm, 1 + 0 * won)
-        return replace(self, successes=successes, totals=totals)
+        return self._added(picks, outcomes[..., None], 1)
+
+    def draw_runs(self, picks: Tensor, levels: Tensor) -> Tensor:
+        """Several patients on one arm, by Polya's urn."""
+        arm = self.menu.rows.gather(1, picks)
+        successes, total = at(self.successes, arm), at(self.totals, arm)
+        outcomes = []
+        for patient, level in enumerate(levels.unbind(2)):
+            outcomes.append(level >= 1 - successes / (total + patient))
+            successes = successes + outcomes[-1]
+        return torch.stack(outcomes, 2).float()
+
+    def told_runs(self, picks: Tensor, outcomes: Tensor) -> Self:
+        """Several more patients on each path."""
+        return self._added(picks, outcomes.sum(2, keepdim=True), outcomes.shape[2])
 
     def worlds(self, count: int) -> Self:
-        """Copies in float32. An arm's own noise already gives it the same patients under every plan."""
-        copies = super().worlds(count)
-        return replace(copies, successes=copies.successes.float(), totals=copies.totals.float())
+        """Copies. An arm's own noise already gives it the same patients under every plan."""
+        return Futures.worlds(self.reduced(count), count)
+
+    def reduced(self, draws: int) -> Self:
+        """In float32."""
+        return replace(self, successes=self.successes.float(), totals=self.totals.float())
+
+    def gain_since(self, before: Self) -> Tensor:
+        """How far the leader is now above the arm that led `before`."""
+        return self.value() - at(self._means(), before._means().argmax(2))
 
     def gains(self) -> Tensor:
         """What is saved if a success lifts an arm above the leader, or a failure drops the leader below its rival."""
@@ -103,6 +122,11 @@ class Counts(Futures):
     @once
     def _means(self) -> Tensor:
         return self.successes / self.totals
+
+    def _added(self, picks: Tensor, won: Tensor, patients: int) -> Self:
+        arm, won = self.menu.rows.gather(1, picks)[..., None], won.to(self.totals)
+        totals = self.totals.scatter_add(2, arm, torch.full_like(won, patients))
+        return replace(self, successes=self.successes.scatter_add(2, arm, won), totals=totals)
 
     def _on_menu(self, by_arm: Tensor) -> Tensor:
         return by_arm.gather(2, self.menu.rows[:, None].expand(-1, by_arm.shape[1], -1))

@@ -1,19 +1,23 @@
 """A mechanistic model's draws as a posterior for planning: list each design's results, and tabulate their chances."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
 from bed_envs.core.futures import Menu
 from bed_envs.core.model import Draws, Model, pick, systematic
 from bed_envs.core.protocols import Labels
-from bed_envs.core.state import take
+from bed_envs.core.state import State, Truth, take
 from bed_envs.core.weighted import Choosing, Estimating, Learning, Weighted
 from bed_envs.support.distributions import listed, sample_at
 from bed_envs.utilities.parameters import Information, ParameterUtility
 
+Harms = Callable[[Tensor, Tensor], Tensor]  # points (B, S, P) and designs (B, P, D) to losses (B, P, S)
+_MOST_LISTED = 64  # results of a design
 _SIMULATED = 8  # results, for each one that is kept
 _TAILS = 1.5  # the noise of simulated results is widened by this, and they are weighted to make up for it
 _STRIDES = (0.6180339887, 0.4142135624)  # irrational steps, which spread levels evenly
@@ -48,62 +52,153 @@ class Asking(Weighted):
 
     def value(self) -> Tensor:
         """The utility's own."""
+        return self._chosen()[1].view(self.weights.shape[:2])
+
+    def decision(self) -> Tensor:
+        """The utility's own."""
+        return self._chosen()[0].unflatten(0, self.weights.shape[:2])
+
+    def earnings(self, decision: Tensor) -> Tensor:
+        """What the utility pays if the draw is the truth."""
         assert self.utility is not None
-        weights, points = self.weights.flatten(0, 1), self.stakes.repeat_interleave(self.weights.shape[1], 0)
-        return self.utility.choose(Draws.of(points, weights, weights.log()))[1].view(self.weights.shape[:2])
+        shape, prior = (*decision.shape[:2], self.stakes.shape[1]), self.utility.model.prior
+        points = self.stakes[:, None].expand(*shape, -1).flatten(0, 2)
+        truth = Truth.of(points[:, :0], points, parameters=prior.flatten(prior.values(points)))
+        decisions = decision.flatten(0, 1).repeat_interleave(shape[2], 0)
+        return self.utility.realised(decisions, State.start(points[:, :0, None], 1), truth).view(shape)
 
     def features(self) -> Tensor:
         """The points."""
         return self.stakes
 
-
-def reweighted(utility: ParameterUtility, draws: Draws, menu: Menu, detail: Detail) -> tuple[Weighted, Tensor]:
-    """The posterior for this menu, and the points `(B, S, P)` that it weighs."""
-    model, points, weights = utility.model, draws.points, draws.weights
-    sampled = model.prior.atoms is None or points.shape[1] > detail.draws
-    if points.shape[1] > detail.draws:
-        points = draws.thinned(detail.draws)
-        weights = torch.full_like(points[..., 0], 1 / detail.draws)
-    kind: type[Weighted]
-    if isinstance(utility, Information):
-        kind, stakes = Learning, points
-    elif isinstance(utility, Labels):
-        kind, stakes = Choosing if utility.picks else Estimating, utility.labels(points)  # type: ignore[attr-defined]
-    elif isinstance(utility, Proposes):
-        kind, stakes = Choosing, utility.payoffs(points, draws)
-    else:
-        kind, stakes = Asking, points
-    outcomes, table = _tabulated(model, points, weights, menu.designs, detail.results, kind.divides_results)
-    futures = kind(menu, weights[:, None], table, outcomes, stakes, sampled=sampled)
-    return (replace(futures, utility=utility) if isinstance(futures, Asking) else futures), points
+    def _chosen(self) -> tuple[Tensor, Tensor]:
+        assert self.utility is not None
+        weights, points = self.weights.flatten(0, 1), self.stakes.repeat_interleave(self.weights.shape[1], 0)
+        return self.utility.choose(Draws.of(points, weights, weights.log()))
 
 
-def _tabulated(
-    model: Model, points: Tensor, weights: Tensor, x: Tensor, count: int, divides: bool
-) -> tuple[Tensor, Tensor]:
-    """Results `(B, P, Z, ...)` of `x (B, P, D)`, and their chances `(B, S, P, Z)` under `points (B, S, ...)`.
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """Draws of a model's parameters with what is at stake under each: a posterior that knows of no design yet.
 
-    Results that can't be listed are stood for by a few typical ones. If the table `divides` each draw's chance among
-    them, it is a slightly coarser experiment, which can't credit a sharp result with telling the draws apart.
+    Attributes:
+        points: `(B, S, P)`.
+        posterior: their weights and stakes.
+        origin: `(B, 1, K)`, from which quantities to estimate are measured.
     """
-    distribution = model.outcomes(points, x)
-    if (every := listed(distribution, most=64)) is not None:
-        outcomes = every.to(x).expand(*x.shape[:2], *every.shape)
-        log_table = model.log_prob(distribution, outcomes.movedim(2, 0)[:, :, :, None].contiguous())
-        table = log_table.clamp_min(-60).softmax(0)
-    else:
-        outcomes, shares = _typical(model, points, weights, x, count)
-        log_table = model.log_prob(distribution, outcomes.movedim(2, 0)[:, :, :, None].contiguous()).clamp_min(-1e30)
-        log_table = log_table - log_table.amax(3, keepdim=True)
-        table = log_table.clamp_min(-60).exp()
-        scale = shares[:, None, None, None] / (table * weights[:, None]).sum(3, keepdim=True).clamp_min(1e-20)
-        if divides:
-            log_table = log_table + scale.log()
+
+    utility: ParameterUtility
+    draws: Draws
+    points: Tensor
+    posterior: Weighted
+    origin: Tensor | float = 0.0
+
+    @classmethod
+    def of(cls, utility: ParameterUtility, draws: Draws, like: "Sample | None" = None) -> "Sample":
+        """The `draws`, in the terms of the sample `like` if one is given, so that it can judge that one's decisions."""
+        points, weights = draws.points, draws.weights
+        origin: Tensor | float = 0.0
+        kind: type[Weighted]
+        if isinstance(utility, Information):
+            kind, stakes = Learning, points
+        elif isinstance(utility, Labels) and utility.picks:
+            kind, stakes = Choosing, utility.labels(points)  # type: ignore[attr-defined]
+        elif isinstance(utility, Labels):
+            kind, stakes = Estimating, utility.labels(points)  # type: ignore[attr-defined]
+            origin = like.origin if like else weights[:, None].to(stakes) @ stakes
+        elif isinstance(utility, Proposes):
+            kind, stakes = Choosing, utility.payoffs(points, like.draws if like else draws)
+        else:
+            kind, stakes = Asking, points
+        if kind is Choosing:
+            stakes = stakes - stakes.amax(2, keepdim=True)  # what all decisions earn must not use up float32's digits
+        nothing = weights[:, :, None, None][:, :, :0]
+        menu = Menu.of_points(points[:, :0])
+        posterior = kind(menu, weights[:, None], nothing, nothing[:, 0], (stakes - origin).to(weights))
+        if isinstance(posterior, Asking):
+            posterior = replace(posterior, utility=utility)
+        posterior = replace(posterior, sampled=utility.model.prior.atoms is None)
+        return cls(utility, draws, points, posterior, origin)
+
+    def harmed(self, harms: Harms | None, menu: Menu) -> "Sample":
+        """The same with the harm that the menu's designs do, if they do any."""
+        if harms is None:
+            return self
+        each = harms(self.points, menu.designs).mT.to(self.posterior.weights)
+        return replace(self, posterior=replace(self.posterior, harms=each, products={}))
+
+    def thinned(self, count: int, offset: float = 0.5, stratified: bool = True) -> "Sample":
+        """At most `count` of the draws. Those that hold much of a loss are kept, however rare."""
+        if self.points.shape[1] <= count:
+            return self
+        return self.only(*self.posterior.sample(count, offset, stratified))
+
+    def only(self, rows: Tensor, weights: Tensor) -> "Sample":
+        """The draws `rows (B, R)`, with these `weights (B, R)`."""
+        posterior = replace(self.posterior.only(rows, weights), sampled=True)
+        return replace(self, points=pick(self.points, rows), posterior=posterior)
+
+    def results_of(self, menu: Menu, count: int) -> "ResultList":
+        """Every result of the menu's designs if there are few, and else `count` typical ones."""
+        return self._tabulate(menu, count)[0]
+
+    def futures(self, menu: Menu, results: "int | ResultList") -> Weighted:
+        """The posterior that can take in the menu's `results`, which are listed already or else counted."""
+        if isinstance(results, int):
+            results, log_table = self._tabulate(menu, results)
+        else:
+            log_table = _log_table(self.utility.model, self.points, menu, results.outcomes)
+        log_table = log_table + results.log_widths
+        if results.is_whole or self.posterior.divides_results:
             table = (log_table - log_table.amax(0)).clamp_min(-60).exp()
             table = table / table.sum(0)
         else:
-            table = table * scale
-    return outcomes, table.permute(1, 3, 2, 0)
+            table = log_table.clamp_min(-60).exp()
+        table = table.permute(1, 3, 2, 0).to(self.posterior.weights)
+        return replace(self.posterior, menu=menu, table=table, outcomes=results.outcomes, products={})
+
+    def _tabulate(self, menu: Menu, count: int) -> tuple["ResultList", Tensor]:
+        model, x = self.utility.model, menu.designs
+        distribution = model.outcomes(self.points, x)
+        if (every := listed(distribution, most=_MOST_LISTED)) is not None:
+            outcomes = every.to(x).expand(*x.shape[:2], *every.shape)
+            return ResultList(outcomes, x.new_zeros(()), True), _log_chances(model, distribution, outcomes)
+        importance = self.posterior.importance()
+        outcomes, shares = _typical(model, self.points, importance, x, count)
+        log_table = _log_chances(model, distribution, outcomes)
+        top = log_table.amax(3, keepdim=True)
+        density = ((log_table - top).clamp_min(-60).exp() * importance[:, None]).sum(3, keepdim=True)
+        log_widths = (shares[:, None, None, None] / density.clamp_min(1e-20)).log() - top
+        return ResultList(outcomes, log_widths, False), log_table
+
+
+class ResultList(NamedTuple):
+    """The results that a plan tells apart.
+
+    Results that can't be listed are stood for by a few typical ones. Dividing each draw's chance among those makes a
+    slightly coarser experiment, which can't credit a sharp result with telling the draws apart.
+    """
+
+    outcomes: Tensor  # (B, P, Z, ...)
+    log_widths: Tensor  # (Z, B, P, 1), of the range that each stands for
+    is_whole: bool  # there are no others
+
+
+def reweighted(
+    utility: ParameterUtility, draws: Draws, menu: Menu, detail: Detail, harms: Harms | None = None
+) -> Weighted:
+    """The posterior of `draws` for this menu, whose designs may do `harms`."""
+    sample = Sample.of(utility, draws).harmed(harms, menu)
+    return sample.thinned(detail.draws, stratified=False).futures(menu, detail.results)
+
+
+def _log_table(model: Model, points: Tensor, menu: Menu, outcomes: Tensor) -> Tensor:
+    return _log_chances(model, model.outcomes(points, menu.designs), outcomes)
+
+
+def _log_chances(model: Model, distribution: Distribution, outcomes: Tensor) -> Tensor:
+    """The log density `(Z, B, P, S)` of `outcomes (B, P, Z, ...)` under a `distribution (B, P, S)`."""
+    return model.log_prob(distribution, outcomes.movedim(2, 0)[:, :, :, None].contiguous()).clamp_min(-1e30)
 
 
 def _typical(model: Model, points: Tensor, weights: Tensor, x: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -48,7 +48,7 @@ class Teacher:
         else:
             designs = torch.cat([own, Rows(1e3 * state.action_mask).sample(self.rng, DESIGNS)], 1)
             x, is_open = take(state.candidates, designs), state.action_mask.gather(1, designs)
-        gains = reweighted(task.utility, self.draws, Menu.of_points(x), DETAIL)[0].gains()[:, 0].float()
+        gains = reweighted(task.utility, self.draws, Menu.of_points(x), DETAIL).gains()[:, 0].float()
         net = gains - price_of(task.layout, state) * task.cost_of(x) - task.expected_harm(state, self.draws, x)
         net = net.where(is_open, net.amin(1, keepdim=True) - 10 * gains.std(1, keepdim=True))
         best, column = net.max(1, keepdim=True)

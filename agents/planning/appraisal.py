@@ -1,0 +1,105 @@
+"""What going on is worth: pick the best of some plans, and then value it on draws that had no part in that."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from bed_agents.planning.foresight import Offers
+from bed_agents.planning.plans import Plan, Played, Score
+from bed_envs.core.layout import Layout
+from bed_envs.core.state import Batch
+
+CLEAR = 3.0  # standard errors, beyond which an estimate is not noise
+EXACT_ROUNDS, SAMPLED_ROUNDS = 4, 12  # at most, that value a plan whose posterior is the true one, or a sample
+_TRIALS = (1, 2)  # the rounds on which plans are compared
+_LEAST_ROUNDS = 3  # that value the best plan, unless only the sign of its worth is wanted
+_PRECISION = 0.02  # of the gain: the standard error at which no more rounds are needed
+
+
+class Wanted(Enum):
+    """How much must be known of a plan's worth."""
+
+    NOTHING = auto()  # the agent can't stop, so it needs only a design
+    SIGN = auto()
+    VALUE = auto()
+
+
+@dataclass(frozen=True)
+class Appraisal(Batch):
+    """The next design, and what going on with it is expected to earn over deciding now, less the price and the harm."""
+
+    design: Tensor  # rows (B,) or points (B, D)
+    worth: Tensor  # (B,), and minus infinity where no design can be run
+    error: Tensor  # (B,), the Monte Carlo standard error of the worth, which is 0 if it is exact
+
+    @classmethod
+    def of(cls, layout: Layout, first: Offers, worth: Tensor, error: Tensor | None = None) -> Self:
+        """For a plan whose `first` design is given."""
+        design = first.designs if layout.continuous else first.rows
+        error = torch.zeros_like(worth) if error is None else error
+        return cls(design[:, 0], worth.where(first.open[:, 0], -torch.inf), error)
+
+    def where(self, keeps: Tensor, other: Self) -> Self:
+        """This one for the problems that it `keeps (B,)`, and the `other` for the rest."""
+        rows = (~keeps).nonzero()[:, 0]
+        return self.put(rows, other[rows])
+
+
+def appraised(layout: Layout, short: Plan, longer: Iterable[Played], wanted: Wanted, rounds: int) -> Appraisal:
+    """The better of a `short` plan, which can be valued with little noise, and the best of some `longer` ones.
+
+    Those are made only as they are needed. Each problem's answer is the same in any batch.
+    """
+    found = _valued(layout, short, wanted, rounds)
+    settled = (found.worth > CLEAR * found.error) & (wanted is Wanted.SIGN)
+    trials: list[tuple[Played, Score]] = []
+    for plan in () if settled.all() else longer:
+        trials.append((plan, trial := _trial(plan)))
+        if wanted is Wanted.SIGN:
+            pays = ~settled & (trial.net > CLEAR * trial.error)
+            found = Appraisal.of(layout, plan.first, trial.net, trial.error).where(pays, found)
+            if (settled := settled | pays).all():
+                return found
+    if not trials:
+        return found
+    best = torch.stack([trial.net - trial.error for _, trial in trials]).nan_to_num(-torch.inf).argmax(0)
+    for place, (plan, trial) in enumerate(trials):
+        due = ~settled & (best == place) & ((trial.net > -CLEAR * trial.error) | (wanted is Wanted.VALUE))
+        if due.any():
+            valued = _valued(layout, plan, wanted, rounds, ~due)
+            found = valued.where(due & (valued.worth > found.worth), found)
+    return found
+
+
+def _trial(plan: Played) -> Score:
+    """A score by which to compare plans. Where the plan's posterior is the true one, its own worlds will do."""
+    return plan.hoped if plan.judges is None else Score.pooled([plan.score(number) for number in _TRIALS])
+
+
+def _valued(layout: Layout, plan: Plan, wanted: Wanted, rounds: int, skipped: Tensor | bool = False) -> Appraisal:
+    """Score the plan on fresh rounds, until as much is known as is `wanted`, or all the `rounds` are used.
+
+    A gain that can't be told from noise counts as none, or else a worthless study would go on half of the time.
+    """
+    scores = [plan.score(_TRIALS[-1] + 1)]
+    score = scores[0]
+    known = _is_known(score, wanted, 1) | skipped
+    while len(scores) < rounds and not known.all():
+        scores.append(plan.score(_TRIALS[-1] + 1 + len(scores)))
+        rows = (~known).nonzero()[:, 0]
+        score = score.put(rows, Score.pooled(scores)[rows])
+        known = known | _is_known(score, wanted, len(scores))
+    is_real = score.gain > CLEAR * score.error
+    worth = score.net.where(is_real, (score.net - score.gain).clamp_max(-plan.first.charges[:, 0]))
+    return Appraisal.of(layout, plan.first, worth, score.error)
+
+
+def _is_known(score: Score, wanted: Wanted, rounds: int) -> Tensor:
+    has_sign = score.net.abs() >= CLEAR * score.error
+    if wanted is Wanted.SIGN:
+        return has_sign
+    return has_sign & (score.error <= _PRECISION * score.gain.abs()) & (rounds >= _LEAST_ROUNDS)
