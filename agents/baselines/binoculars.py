@@ -12,6 +12,7 @@ from bed_agents.planning.appraisal import EXACT_ROUNDS, Appraisal, Wanted, appra
 from bed_agents.planning.batches import best_batch
 from bed_agents.planning.boxes import maximise
 from bed_agents.planning.foresight import PLANNING, WORK, Offers, names_best_point
+from bed_agents.planning.noise import Checked
 from bed_agents.planning.paths import Paths, narrowed, results_listed
 from bed_agents.planning.planner import in_parts
 from bed_agents.planning.plans import Known, Plan, Played, worlds_within
@@ -78,11 +79,13 @@ class Binoculars(EDUG):
         offers = paths.offers.but(open=paths.offers.open & (runs > 0))
         merit = offers.gains + 1e-9 * runs * offers.gains.amax(1, keepdim=True).clamp_min(1e-200)  # a tie: most runs
         place = offers.ranked(merit)[:, :1] if self.pick == "best" else self._sampled((merit * offers.open).log())
-        found = Appraisal.of(self.layout, offers.only(place), worth.maximum(myopic.net[:, 0]))
+        member = offers.only(place)
+        if is_sampled(self.task):
+            member = Checked(self.foresight, state, member).instead(tried, self.merit)[1]
+        found = Appraisal.of(self.layout, member, worth.maximum(myopic.net[:, 0]))
         if wanted is Wanted.NOTHING or not (samples or is_sampled(self.task)):
             return found
-        valued = self._valued_afresh(state, found, wanted, myopic, paths.offers, runs)
-        return valued.but(design=found.design)
+        return self._valued_afresh(state, found, wanted, myopic, paths.offers, runs).but(design=found.design)
 
     def appraise(self, state: State, wanted: Wanted = Wanted.VALUE) -> Appraisal:
         """As any planner's, or by gradient ascent where the paper has a smooth value for a batch of points."""
@@ -102,19 +105,22 @@ class Binoculars(EDUG):
         def plans(maker: SampledPlans, row: Tensor) -> tuple[Plan, Iterable[Played]]:
             batch, strides = members(row)
             reweighting = maker.reweighting(batch, _in_order, strides, False, WORK)
-            return maker.tree(myopic[row], 1), chain(
-                [reweighting], maker.linear(batch, _in_order, strides, False, WORK)
-            )
+            linear = maker.linear(batch, _in_order, strides, False, WORK)
+            return maker.tree(myopic[row], 1), chain([reweighting], linear)
 
-        may_pay = (found.worth > 0) | (wanted is Wanted.VALUE)
+        due = found.worth.isfinite()
+        if wanted is Wanted.SIGN:
+            pays = myopic.net[:, 0] > 0
+            if is_sampled(self.task):
+                pays = Checked(self.foresight, state, myopic).surely_pays()
+            due = (found.worth > 0) & ~pays
         if is_sampled(self.task):
-            return self.on_fresh_draws(state, found, wanted, myopic, may_pay, plans)
-        is_sure = (myopic.net[:, 0] > 0) & (wanted is Wanted.SIGN)
-        for row in (may_pay & ~is_sure & found.worth.isfinite()).nonzero():
+            return self.on_fresh_draws(state, found, due, wanted, plans)
+        for row in due.nonzero():
             batch, strides = members(row)
             futures = self.foresight.futures(state[row], batch.menu).reduced(PLANNING.draws)
             paths = Paths.of(self.task, state[row], batch, futures)
-            plan = Played(paths, _in_order, strides, worlds_within(WORK, paths, len(strides), 32, 512), False)
+            plan = Played(paths, _in_order, strides, worlds_within(WORK, paths, len(strides)), False)
             short = Known(myopic[row], myopic.net[row, 0])
             found = found.put(row, appraised(self.layout, short, [plan], wanted, EXACT_ROUNDS))
         return found

@@ -11,11 +11,13 @@ from torch import Tensor
 from bed_agents.core.needs import COSTS, IMAGINES, MODEL, Need
 from bed_agents.planning.appraisal import SAMPLED_ROUNDS, Appraisal, Wanted, appraised
 from bed_agents.planning.foresight import FULL, WORK, Offers
+from bed_agents.planning.linear import most_designs
+from bed_agents.planning.noise import Checked
 from bed_agents.planning.paths import shortlist
 from bed_agents.planning.planner import Planner
 from bed_agents.planning.plans import Plan, Played
 from bed_agents.planning.rollout import myopic_picks
-from bed_agents.planning.sampled import SampledPlans, Sources, is_sampled, surely_pays
+from bed_agents.planning.sampled import SampledPlans, Sources, is_sampled
 from bed_envs.core.state import State
 from bed_envs.utilities.parameters import Information
 
@@ -33,31 +35,25 @@ class EDUG(Planner):
         """The best design, and its net gain."""
         tried, finalists = self.foresight.survey(state, self.merit)
         best = finalists.first
-        found = Appraisal.of(self.layout, best, best.net[:, 0])
         if not is_sampled(self.task):
-            return found
+            return Appraisal.of(self.layout, best, best.net[:, 0])
+        checked = Checked(self.foresight, state, best)
+        misled, best = checked.instead(tried, self.merit)
+        found = Appraisal.of(self.layout, best, best.net[:, 0])
 
         def plans(maker: SampledPlans, row: Tensor) -> tuple[Plan, Iterable[Played]]:
-            offers = shortlist(self.layout, tried[row], best[row], maker.most_linear_designs)
+            offers = shortlist(self.layout, tried[row], best[row], most_designs(self.layout))
             return maker.tree(best[row], 1), maker.linear(offers, myopic_picks, [1], False, WORK)
 
-        understated = bool(self.layout.result_shape)  # a short list of results is too coarse for several numbers
-        may_pay = (found.worth > 0) | understated
-        return self.on_fresh_draws(state, found, wanted, best, may_pay, plans)
+        due = torch.full_like(misled, wanted is Wanted.VALUE)
+        if wanted is Wanted.SIGN:
+            understated = bool(self.layout.result_shape)  # a short list of results is too coarse for several numbers
+            due = ((found.worth > 0) | understated) & (misled | ~checked.surely_pays())
+        return self.on_fresh_draws(state, found, due, wanted, plans)
 
-    def on_fresh_draws(
-        self, state: State, found: Appraisal, wanted: Wanted, myopic: Offers, may_pay: Tensor | bool, plans: PlansOf
-    ) -> Appraisal:
-        """What was `found` on a model's particles, with its `plans` valued on other draws wherever that is `wanted`.
-
-        For the sign alone, that is where going on `may_pay (B,)`, and the `myopic` design doesn't surely pay.
-        """
-        if wanted is Wanted.NOTHING:
-            return found
-        due = found.worth.isfinite()
-        if wanted is Wanted.SIGN and (due := due & may_pay).any():
-            due = due & ~((found.worth > 0) & surely_pays(self.foresight, state, myopic))
-        for row in due.nonzero():
+    def on_fresh_draws(self, state: State, found: Appraisal, due: Tensor, wanted: Wanted, plans: PlansOf) -> Appraisal:
+        """What was `found` on a model's particles, or where that is `due (B,)` the best of its `plans` on others."""
+        for row in (due & found.worth.isfinite()).nonzero():
             short, longer = plans(SampledPlans(self.foresight, self._sources, state[row]), row)
             found = found.put(row, appraised(self.layout, short, longer, wanted, SAMPLED_ROUNDS))
         return found

@@ -11,19 +11,23 @@ from bed_agents.baselines.edug import EDUG
 from bed_agents.planning.appraisal import CLEAR, EXACT_ROUNDS, Appraisal, Wanted, appraised
 from bed_agents.planning.foresight import WORK, Offers
 from bed_agents.planning.horizon import FarPlans
+from bed_agents.planning.noise import Checked
 from bed_agents.planning.paths import Paths, narrowed, results_listed, shortlist
 from bed_agents.planning.plans import Known, Plan, Played
 from bed_agents.planning.rollout import base_picks, base_rule, optimal_worths, rollout
-from bed_agents.planning.sampled import SampledPlans, is_sampled
+from bed_agents.planning.sampled import SampledPlans, has_many_states, is_sampled
+from bed_agents.planning.simulation import simulated_worth
 from bed_agents.planning.stopping import StoppingRule, totals_of
 from bed_envs.core.futures import Futures, in_turn
 from bed_envs.core.state import State
 from bed_envs.core.task import Brief
 from bed_envs.support.errors import check_int
+from bed_envs.utilities.parameters import Information
 
 _NODES = 20_000  # in the last level of a tree that is searched whole
 _FEW_RESULTS = 4  # of a design, with which pairs of designs are all tried
 _RESERVES = (0.35, 0.6, 0.8, 1.0)  # shares of the budget that a plan may keep for myopic steps
+_SATURATED = 1.5  # nats, from which on a plan's draws may be too few to hold what it learns
 _LEAVES = 512  # of a tree that is scored on fresh draws
 
 
@@ -112,34 +116,52 @@ class Lookahead(EDUG):
         myopic_worth = myopic.net[:, 0]
         first = paths.offers.only(search.place.where(((search.worth > 0) | (myopic_worth <= 0))[:, None], 0))
         found = Appraisal.of(self.layout, first, search.worth.maximum(myopic_worth))
-        if wanted is Wanted.NOTHING:
-            return found
 
         pays = (search.worth > 0)[:, None]
         far = FarPlans(self.foresight, state, tried, first, pays, search.reserve, horizon, effort.designs, steps)
         if is_sampled(self.task):
-            leaves = max(results_listed(paths.futures), 2)
-            depth = min(steps, int(math.log(_LEAVES, leaves))) if is_tree else 1
-            offers = shortlist(self.layout, paths.offers, first, effort.designs) if depth > 1 else myopic
-
-            def plans(maker: SampledPlans, row: Tensor) -> tuple[Plan, Iterable[Played]]:
-                return maker.tree(offers[row], depth), far[row].sampled(maker)
-
-            return self.on_fresh_draws(state, found, wanted, myopic, True, plans)
-
-        if is_tree and steps == horizon:
+            depth = min(steps, int(math.log(_LEAVES, max(results_listed(paths.futures), 2)))) if is_tree else 1
+            tree = shortlist(self.layout, paths.offers, first, effort.designs) if depth > 1 else myopic
+            return self._on_a_sample(found, wanted, far, myopic, tree, depth)
+        if wanted is Wanted.NOTHING or (is_tree and steps == horizon):
             return found
         short = Known(first, found.worth) if is_tree else Known(myopic, myopic_worth)
         due = found.worth.isfinite()
         if wanted is Wanted.SIGN:
-            is_clear = (search.worth > CLEAR * search.error) | (
-                (search.worth < -CLEAR * search.error) & (steps == horizon)
-            )
-            due = due & (short.worth <= 0) & ~is_clear
-        if not len(rows := due.nonzero()[:, 0]):
+            surely_pays = (short.worth > 0) | (search.worth > CLEAR * search.error)
+            surely_loses = (search.worth < -CLEAR * search.error) & (steps == horizon)
+            due = due & ~(surely_pays | surely_loses)
+        if len(rows := due.nonzero()[:, 0]):
+            found = found.put(rows, appraised(self.layout, short[rows], far[rows].exact(), wanted, EXACT_ROUNDS))
+        return found
+
+    def _on_a_sample(
+        self, found: Appraisal, wanted: Wanted, far: FarPlans, myopic: Offers, tree: Offers, depth: int
+    ) -> Appraisal:
+        """What was `found` on a model's particles, against fresh draws. The short plan is a `tree` of this `depth`."""
+
+        def plans(maker: SampledPlans, row: Tensor) -> tuple[Plan, Iterable[Played]]:
+            return maker.tree(tree[row], depth), far[row].sampled(maker)
+
+        state = far.state
+        misled = Checked(self.foresight, state, far.first).instead(far.tried, self.merit)[0]
+        in_full = misled | (wanted is Wanted.VALUE)
+        found = self.on_fresh_draws(state, found, in_full, Wanted.VALUE, plans)
+        if wanted is Wanted.SIGN:
+            surely_pays = Checked(self.foresight, state, myopic).surely_pays() & (found.worth > 0)
+            found = self.on_fresh_draws(state, found, ~(in_full | surely_pays), wanted, plans)
+        return self._with_all_information(state, found, wanted)
+
+    def _with_all_information(self, state: State, found: Appraisal, wanted: Wanted) -> Appraisal:
+        """Reweighting S draws can't learn more than ln S nats. Near that, whole myopic studies are simulated."""
+        if wanted is not Wanted.VALUE or not isinstance(self.task.utility, Information):
             return found
-        short = Known(short.design[rows], short.worth[rows])
-        return found.put(rows, appraised(self.layout, short, far[rows].exact(), wanted, EXACT_ROUNDS))
+        for row in (found.worth > _SATURATED).nonzero():
+            steps = int(self._steps(state[row]))
+            worth, error = simulated_worth(EDUG(self.task), state[row], steps)
+            if worth > found.worth[row]:
+                found = found.put(row, found[row].but(worth=worth, error=error))
+        return found
 
     def _steps(self, state: State) -> Tensor:
         """The most steps `(B,)` that each problem can still take, within the `depth` if one was asked for."""
@@ -172,6 +194,8 @@ class Lookahead(EDUG):
         clear_lead = lead.mean(2) - lead.std(2) / worlds**0.5
         plan = clear_lead.nan_to_num(-torch.inf).argmax(1, keepdim=True)
         worth, error = (part.gather(1, plan)[:, 0] for part in (totals.mean(2), totals.std(2) / worlds**0.5))
+        if has_many_states(self.task):  # the paths had only some of them, which are easier to tell apart
+            error = error + torch.inf
         return Search(firsts.gather(1, plan), reserves.gather(1, plan), worth, error)
 
     def _plans(self, paths: Paths, effort: Effort) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""Plans that reach the horizon. A path looks at its posterior after each of its first runs, and then ever less often."""
+"""Plans that reach the horizon. A path looks at its posterior after each early run, and then ever less often."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from bed_agents.planning.foresight import PLANNING, WORK, Foresight, Offers
+from bed_agents.planning.linear import most_designs
 from bed_agents.planning.paths import Paths, shortlist
-from bed_agents.planning.plans import Played, worlds_within
+from bed_agents.planning.plans import FEWEST_WORLDS, Played, worlds_within
 from bed_agents.planning.rollout import Rule, base_picks, base_rule, strides_to
 from bed_agents.planning.sampled import SampledPlans
 from bed_envs.core.state import State
 
 _FEWEST_LOOKS, _MOST_LOOKS = 4, 32
 _LOOKS_A_DESIGN = 3  # of a linear plan, so that it can spread its runs over many designs
-_FEWEST_WORLDS, _MOST_WORLDS = 32, 512  # in a round, where the posterior is exact
 _SAMPLED_WORK = 5 * WORK  # of a round on a model's draws, whose scores are noisier
 
 
@@ -45,15 +45,14 @@ class FarPlans:
 
     def __getitem__(self, rows: Tensor) -> Self:
         """Some of the problems."""
-        return replace(
-            self, **{name: vars(self)[name][rows] for name in ("state", "tried", "first", "pays", "reserve")}
-        )
+        batches = {name: vars(self)[name][rows] for name in ("state", "tried", "first", "pays", "reserve")}
+        return replace(self, **batches)
 
     def exact(self) -> Iterator[Played]:
         """The plans under a posterior that is the true one. If that is dear, the search's own short plan is one."""
         paths = self._paths(self._menu(self.designs))
-        fewest = worlds_within(WORK, paths, 1, 0, _MOST_LOOKS * _FEWEST_WORLDS) // _FEWEST_WORLDS
-        strides = strides_to(self._runs(paths.offers), max(fewest, _FEWEST_LOOKS))
+        looks = worlds_within(WORK / FEWEST_WORLDS, paths, 1, _FEWEST_LOOKS, _MOST_LOOKS)  # the same sum, turned round
+        strides = strides_to(self._runs(paths.offers), looks)
         if len(strides) < min(sum(strides), _MOST_LOOKS // 2):
             yield self._played(self._paths(self._shortlist(self.designs)), [1] * self.depth)
         yield self._played(paths, strides)
@@ -64,8 +63,8 @@ class FarPlans:
         strides = strides_to(self._runs(offers), _MOST_LOOKS)
         yield maker.reweighting(offers, self._rule(sum(strides)), strides, stops, _SAMPLED_WORK)
 
-        offers = self._menu(maker.most_linear_designs)
-        looks = max(_MOST_LOOKS, _LOOKS_A_DESIGN * min(offers.rows.shape[1], maker.most_linear_designs))
+        offers = self._menu(most_designs(self.foresight.task.layout))
+        looks = max(_MOST_LOOKS, _LOOKS_A_DESIGN * offers.rows.shape[1] * self._repeats)
         strides = strides_to(self._runs(offers), looks)
         learning = base_rule(None, torch.zeros_like(self.reserve), sum(strides))
         yield from maker.linear(offers, learning, strides, stops, _SAMPLED_WORK)
@@ -90,7 +89,7 @@ class FarPlans:
         return Paths.of(self.foresight.task, self.state, offers, futures)
 
     def _played(self, paths: Paths, strides: list[int]) -> Played:
-        worlds = worlds_within(WORK, paths, len(strides), _FEWEST_WORLDS, _MOST_WORLDS)
+        worlds = worlds_within(WORK, paths, len(strides))
         return Played(paths, self._rule(sum(strides)), strides, worlds, paths.task.layout.can_stop)
 
     def _rule(self, runs: int) -> Rule:

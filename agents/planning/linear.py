@@ -1,4 +1,4 @@
-"""A linear Bayes posterior of a model, for plans that would leave reweighting too few draws (Goldstein and Wooff, 2007).
+"""A linear Bayes posterior of a model, for plans that would leave reweighting with too few draws.
 
 It keeps only the means and covariances of the results and of the stakes, so its error doesn't grow with the number of
 unknowns. It is exact for a linear normal model, and a fair way to choose on others. What its choices earn is always
@@ -7,6 +7,7 @@ measured in `Simulated` worlds.
 Shapes: P designs with R numbers in a result, K stakes, and V = P R + K.
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -14,18 +15,30 @@ import torch
 from torch import Tensor
 
 from bed_envs.core.futures import Futures, Menu, at, once
+from bed_envs.core.layout import Layout
 from bed_envs.core.model import Model
 from bed_envs.core.protocols import Results
 from bed_envs.core.state import take
-from bed_envs.core.weighted import Choosing
+from bed_envs.core.weighted import Choosing, Estimating
 from bed_envs.predictors.gp.improvement import expected_improvement
 from bed_envs.support.distributions import sample_at
 from bed_envs.support.seeding import sobol
 from bed_envs.utilities.reweighting import Sample
 
-MOST_DECISIONS = 64  # that are weighed; the others are the least often best
+_MOST_NUMBERS = 128  # in the results of all the designs together
+_MOST_DECISIONS = 64  # that are weighed; the others are the least often best
 _REPLICATES = 16  # results of each draw, where a distribution has no mean or variance of its own
 _TINY = 1e-200
+
+
+def rests_on_means(sample: Sample) -> bool:
+    """Whether the decision needs only the means of the stakes, as a linear posterior requires."""
+    return isinstance(sample.posterior, Choosing | Estimating)
+
+
+def most_designs(layout: Layout) -> int:
+    """How many designs a linear posterior can afford to follow."""
+    return max(_MOST_NUMBERS // math.prod(layout.result_shape), 2)
 
 
 @dataclass(frozen=True)
@@ -52,7 +65,7 @@ class Linear(Futures):
         if isinstance(posterior, Choosing):
             times_best = weights.new_zeros(stakes[:, 0].shape).scatter_add(1, stakes.argmax(2), weights)
             merits = times_best.scatter(1, posterior.decision(), torch.inf)
-            options = merits.topk(min(MOST_DECISIONS, stakes.shape[2])).indices
+            options = merits.topk(min(_MOST_DECISIONS, stakes.shape[2])).indices
             stakes = take(stakes.mT, options).mT
         means, variances = _moments_of_results(sample.utility.model, sample.points, menu.designs)
         numbers = torch.cat([means.flatten(2), stakes], 2)
@@ -133,9 +146,8 @@ class Linear(Futures):
 
     def paths(self, index: Tensor) -> Self:
         """Only the paths `index (B, V)`. A covariance that they share is not copied."""
-        return replace(
-            self, mean=take(self.mean, index), cov=take(self.cov, index) if self.cov.shape[1] > 1 else self.cov
-        )
+        cov = take(self.cov, index) if self.cov.shape[1] > 1 else self.cov
+        return replace(self, mean=take(self.mean, index), cov=cov)
 
     @property
     def _count(self) -> int:
@@ -155,7 +167,7 @@ class Linear(Futures):
         return self.cov.diagonal(dim1=2, dim2=3).clamp_min(0)
 
     def _forecast(self, picks: Tensor, runs: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Of the mean of so many `runs`: its mean `(B, W, R)`, its covariance with all `(B, W, R, V)`, and its own root."""
+        """Of the mean of some `runs`: its mean `(B, W, R)`, its covariances `(B, W, R, V)`, and its `_root`."""
         designs, width = self.noise.shape[1:]
         mean = at(self.mean[..., : self._count].unflatten(2, (designs, width)), picks)
         if self.cov.shape[1] == 1 and (picks == picks[:, :1]).all():
@@ -178,7 +190,7 @@ class Linear(Futures):
 
 @dataclass(frozen=True, eq=False)
 class Simulated:
-    """A `Judge` whose worlds are the W draws of a `sample`. The model gives their results, and they pay what they pay."""
+    """A `Judge` whose worlds are the W draws of a `sample`. The model itself gives their results."""
 
     sample: Sample
     menu: Menu
@@ -216,7 +228,7 @@ def _moments_of_results(model: Model, points: Tensor, x: Tensor) -> tuple[Tensor
     except NotImplementedError:
         is_known = False
     if not is_known:
-        shift = sobol(points.shape[1], max(model.result_shape, default=1)).view(-1, *model.result_shape).to(x.device)
+        shift = sobol(points.shape[1], math.prod(model.result_shape)).view(-1, *model.result_shape).to(x.device)
         levels = ((shift + place / _REPLICATES) % 1 for place in range(_REPLICATES))
         results = torch.stack([sample_at(distribution, each.float()) for each in levels])
         mean, variance = results.mean(0), results.var(0)

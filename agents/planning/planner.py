@@ -127,7 +127,7 @@ def in_parts(function: Callable[[State], Appraisal], state: State, kinds: Tensor
 def _hashed(numbers: Tensor) -> Tensor:
     """A 64-bit hash `(...)` of the bits of `numbers (..., F)`."""
     places = torch.arange(1, numbers.shape[-1] + 1, device=numbers.device) << 32
-    return _scrambled(_scrambled(numbers.float().view(torch.int32) + places).sum(-1))
+    return _scrambled(_scrambled(_scrambled(numbers.double().view(torch.int64)) + places).sum(-1))
 
 
 def _scrambled(bits: Tensor) -> Tensor:

@@ -17,7 +17,8 @@ from bed_envs.core.state import Batch, take
 from bed_envs.core.weighted import Weighted
 
 _GOLDEN = 0.6180339887
-FITTING = 0  # the round whose worlds a plan is fitted to; the later ones are fresh
+FEWEST_WORLDS = 32  # in a round
+_FITTING = 0  # the round whose worlds a plan is fitted to; the later ones are fresh
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,10 @@ class Known(Plan):
 
     design: Offers
     worth: Tensor
+
+    def __getitem__(self, rows: Tensor) -> "Known":
+        """Some of the problems."""
+        return Known(self.design[rows], self.worth[rows])
 
     @property
     def first(self) -> Offers:
@@ -158,14 +163,14 @@ class Played(Plan):
 
     @cached_property
     def _fitted(self) -> tuple[StoppingRule | None, Score]:
-        paths, shares = self.paths.fresh_worlds(self.worlds, offset_of(FITTING))
-        luck = fresh_luck(self.worlds, sum(self.strides), FITTING, shares.device)
+        paths, shares = self.paths.fresh_worlds(self.worlds, offset_of(_FITTING))
+        luck = fresh_luck(self.worlds, sum(self.strides), _FITTING, shares.device)
         steps = list(follow(paths, self.rule, self.strides, luck))
         stopping = StoppingRule.fitted(steps, shares)[0] if self.stops else None
         return stopping, _mean_of(totals_of(steps, stopping), shares)
 
 
-def worlds_within(work: float, paths: Paths, looks: int, least: int, most: int) -> int:
+def worlds_within(work: float, paths: Paths, looks: int, least: int = FEWEST_WORLDS, most: int = 512) -> int:
     """How many worlds can be played out for so many `looks` with this much `work`."""
     each = looks * paths.runs.shape[2] * paths.futures.fresh_worlds(1, 0.5)[0].work
     return int(min(max(work // each, least), most))

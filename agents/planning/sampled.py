@@ -3,25 +3,22 @@
 A plan that is scored on its own draws takes their noise for gain, and all the more as the unknowns grow.
 """
 
-import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import cache, cached_property
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from bed_agents.planning.foresight import FULL, PLANNING, Foresight, Offers
-from bed_agents.planning.linear import Linear, Simulated
+from bed_agents.planning.linear import Linear, Simulated, rests_on_means
 from bed_agents.planning.paths import Paths
-from bed_agents.planning.plans import Played, Score, Tree, offset_of, worlds_within
+from bed_agents.planning.plans import Played, Tree, offset_of, worlds_within
 from bed_agents.planning.rollout import Judge, Rule
 from bed_envs.core.model import Mechanistic
 from bed_envs.core.protocols import Predictor
 from bed_envs.core.state import State
 from bed_envs.core.task import Brief
-from bed_envs.core.weighted import KEPT_DRAWS, Choosing, Estimating, Weighted
+from bed_envs.core.weighted import KEPT_DRAWS, Weighted
 from bed_envs.predictors.particles import Particles
 from bed_envs.support.seeding import stream
 from bed_envs.utilities.reweighting import Sample
@@ -29,29 +26,16 @@ from bed_envs.utilities.reweighting import Sample
 _PLANNING_DRAWS, _JUDGING_DRAWS = 8192, 2048
 _TREE_DRAWS = 1024  # on which a tree of several steps is searched
 _RESULTS = 16  # of a design, in a plan that is played out
-_LINEAR_NUMBERS = 128  # in the results of all the designs of a linear plan
-_SUSPECT = 4.0  # standard errors by which the best of many designs may lead by luck
-_SIBLINGS = 8  # neighbouring particles, which may be copies of one
 
 
 def is_sampled(task: Brief) -> bool:
     """Whether plans on this task have only a sample of its posterior to go by."""
-    if not isinstance(task, Mechanistic):
-        return False
-    return task.model.prior.atoms is None or len(task.model.prior.atoms) > PLANNING.draws
+    return has_many_states(task, PLANNING.draws)
 
 
-def surely_pays(foresight: Foresight, state: State, design: Offers) -> Tensor:
-    """Whether one run of the `design` pays `(B,)` beyond doubt, when half of the particles decide and half score."""
-    task: Any = foresight.task
-    sample = Sample.of(task.utility, task.utility.believe(state, task.predictor)).harmed(foresight.harms, design.menu)
-    whole = sample.thinned(_JUDGING_DRAWS, stratified=False).futures(design.menu, _RESULTS)
-    side = torch.arange(whole.weights.shape[2], device=state.context.device) // _SIBLINGS % 2
-    shares = (whole.weights * (side == half) for half in (0, 1))
-    halves = [replace(whole, weights=each / each.sum(2, keepdim=True), products={}) for each in shares]
-    trees = [Tree(Paths.of(task, state, design, half), 1, halves.__getitem__) for half in halves]
-    score = Score.pooled([trees[0].score(1), trees[1].score(0)])
-    return score.net > _SUSPECT * score.error
+def has_many_states(task: Brief, most: int = KEPT_DRAWS) -> bool:
+    """Whether the task is a model whose prior is continuous, or has more than so many states."""
+    return isinstance(task, Mechanistic) and (task.model.prior.atoms is None or len(task.model.prior.atoms) > most)
 
 
 class Sources:
@@ -78,11 +62,6 @@ class SampledPlans:
         self.task: Any = foresight.task
         self.harms, self.sources, self.state = foresight.harms, sources, state
         self._judging: Callable[[int], Sample] = cache(self._fresh)
-
-    @property
-    def most_linear_designs(self) -> int:
-        """How many designs a `linear` plan can choose among."""
-        return max(_LINEAR_NUMBERS // math.prod(self.task.layout.result_shape), 2)
 
     def tree(self, offers: Offers, depth: int) -> Tree:
         """The first of the `offers`, and then optimal play among them all."""
@@ -113,7 +92,7 @@ class SampledPlans:
 
         It suits many unknowns, and results that tell much.
         """
-        if not isinstance(self._planning.posterior, Choosing | Estimating):
+        if not rests_on_means(self._planning):
             return
         paths = self._paths(offers, Linear.of(self._planning.thinned(FULL.draws), offers.menu))
         worlds = worlds_within(work, paths, len(strides), 256, _JUDGING_DRAWS)

@@ -81,7 +81,7 @@ class Weighted(Futures, ABC):
         return _main_directions(self.stakes, self.weights[:, 0], 1)[..., 0]
 
     def importance(self) -> Tensor:
-        """The chances `(B, S)` by which to sample the draws: their weights, raised where a rare draw holds much loss."""
+        """The chances `(B, S)` by which to sample the draws: their weights, but more for a rare, large loss."""
         weights, losses = self.weights[:, 0], self.losses()
         if self.harms is not None:
             losses = torch.cat([losses, self.harms.abs().amax(2, keepdim=True).to(losses)], 2)
@@ -172,17 +172,14 @@ class Weighted(Futures, ABC):
         """What the design gives in the path's world."""
         if self.world is None:
             return super().draw(picks, levels)
-        chances = take(self.table.flatten(1, 2), self.world * self.table.shape[2] + picks)
-        return at(take(self.outcomes, picks), passed(chances, levels))
+        return at(take(self.outcomes, picks), passed(self._chances_in_world(picks), levels))
 
     def draw_runs(self, picks: Tensor, levels: Tensor) -> Tensor:
         """What several runs of the design give in the path's world."""
-        assert self.world is not None
-        total = take(self.table.flatten(1, 2), self.world * self.table.shape[2] + picks).cumsum(2)
+        total = self._chances_in_world(picks).cumsum(2)
         places = torch.searchsorted(total[..., :-1].contiguous(), levels.to(total) * total[..., -1:], right=True)
-        return take(self.outcomes.flatten(1, 2), (picks[..., None] * total.shape[2] + places).flatten(1)).unflatten(
-            1, levels.shape[1:]
-        )
+        rows = picks[..., None] * total.shape[2] + places
+        return take(self.outcomes.flatten(1, 2), rows.flatten(1)).unflatten(1, levels.shape[1:])
 
     def promise(self) -> Tensor:
         """The expected squared move of the features' mean."""
@@ -201,12 +198,11 @@ class Weighted(Futures, ABC):
 
     def joint(self, name: str, numbers: Tensor) -> Tensor:
         """The mean of `numbers (B, S, K)` after each result, times that result's chance: `(B, W, K, Z, P)`."""
-        table = self.table.mT.flatten(2)
         if self.weights.shape[1] < 8:
-            joint = (self.weights[:, :, None] * numbers.mT[:, None]).flatten(1, 2) @ table
+            joint = (self.weights[:, :, None] * numbers.mT[:, None]).flatten(1, 2) @ self.table.mT.flatten(2)
         else:
             if name not in self.products:
-                self.products[name] = (numbers[..., None] * table[:, :, None]).flatten(2)
+                self.products[name] = (numbers[..., None] * self.table.mT.flatten(2)[:, :, None]).flatten(2)
             joint = self.weights @ self.products[name]
         return joint.view(*self.weights.shape[:2], numbers.shape[2], self.table.shape[3], -1)
 
@@ -219,6 +215,11 @@ class Weighted(Futures, ABC):
 
     def _in_worlds(self, world: Tensor) -> Self:
         return replace(self, weights=self.weights.expand(-1, world.shape[1], -1), world=world)
+
+    def _chances_in_world(self, picks: Tensor) -> Tensor:
+        """Of each result of `picks (B, W)`, `(B, W, Z)`."""
+        assert self.world is not None
+        return self.table[torch.arange(len(picks), device=picks.device)[:, None], self.world, picks]
 
     def _likelihoods(self) -> Tensor:
         """The table with a row for each design and result, `(B, P Z, S)`."""
