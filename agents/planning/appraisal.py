@@ -14,9 +14,10 @@ from bed_envs.core.layout import Layout
 from bed_envs.core.state import Batch
 
 CLEAR = 3.0  # standard errors, beyond which an estimate is not noise
-EXACT_ROUNDS, SAMPLED_ROUNDS = 4, 12  # at most, that value a plan whose posterior is the true one, or a sample
+EXACT_ROUNDS, SAMPLED_ROUNDS = 8, 12  # at most, that value a plan whose posterior is the true one, or a sample
 _TRIALS = (1, 2)  # the rounds on which plans are compared
 _LEAST_ROUNDS = 3  # that value the best plan, unless only the sign of its worth is wanted
+_CLOSE = 0.5  # of one run's charge: the standard error at which a wrong call costs too little for more rounds
 _PRECISION = 0.02  # of the gain: the standard error at which no more rounds are needed
 
 
@@ -87,19 +88,21 @@ def _valued(layout: Layout, plan: Plan, wanted: Wanted, rounds: int, skipped: Te
     """
     scores = [plan.score(_TRIALS[-1] + 1)]
     score = scores[0]
-    known = _is_known(score, wanted, 1) | skipped
+    known = _is_known(plan, score, wanted, 1) | skipped
     while len(scores) < rounds and not known.all():
         scores.append(plan.score(_TRIALS[-1] + 1 + len(scores)))
         rows = (~known).nonzero()[:, 0]
         score = score.put(rows, Score.pooled(scores)[rows])
-        known = known | _is_known(score, wanted, len(scores))
+        known = known | _is_known(plan, score, wanted, len(scores))
     is_real = score.gain > CLEAR * score.error
     worth = score.net.where(is_real, (score.net - score.gain).clamp_max(-plan.first.charges[:, 0]))
     return Appraisal.of(layout, plan.first, worth, score.error)
 
 
-def _is_known(score: Score, wanted: Wanted, rounds: int) -> Tensor:
+def _is_known(plan: Plan, score: Score, wanted: Wanted, rounds: int) -> Tensor:
+    """A close call ends on the same round whatever is wanted, so that the advice agrees with the worth."""
     has_sign = score.net.abs() >= CLEAR * score.error
-    if wanted is Wanted.SIGN:
-        return has_sign
-    return has_sign & (score.error <= _PRECISION * score.gain.abs()) & (rounds >= _LEAST_ROUNDS)
+    is_close = ~has_sign & (score.error <= _CLOSE * plan.first.charges[:, 0])
+    if wanted is Wanted.VALUE:
+        has_sign = has_sign & (score.error <= _PRECISION * score.gain.abs()) & (rounds >= _LEAST_ROUNDS)
+    return has_sign | is_close

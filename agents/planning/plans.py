@@ -170,7 +170,7 @@ class Played(Plan):
         return stopping, _mean_of(totals_of(steps, stopping), shares)
 
 
-def worlds_within(work: float, paths: Paths, looks: int, least: int = FEWEST_WORLDS, most: int = 512) -> int:
+def worlds_within(work: float, paths: Paths, looks: int, least: int = FEWEST_WORLDS, most: int = 256) -> int:
     """How many worlds can be played out for so many `looks` with this much `work`."""
     each = looks * paths.runs.shape[2] * paths.futures.fresh_worlds(1, 0.5)[0].work
     return int(min(max(work // each, least), most))

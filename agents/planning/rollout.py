@@ -73,7 +73,7 @@ def follow(paths: Paths, rule: Rule, strides: Iterable[int], luck: Luck, judge: 
         gains, promise = paths.futures.gains(), paths.futures.promise()
         first = picks = rule(paths, gains, promise)
         believed_charge = charge = torch.zeros_like(paths.spent)
-        for block, times in enumerate([runs] if paths.repeats_at_once else [1] * runs):
+        for block, times in enumerate([runs] if runs > 1 and paths.repeats_at_once else [1] * runs):
             if block:
                 picks = rule(paths, gains, promise)
             if runs > 1:

@@ -12,6 +12,7 @@ from bed_envs.core.costs import or_stop, price_of
 from bed_envs.core.layout import Layout
 from bed_envs.core.state import State
 
+_KNOTS = (1.0, 1.3)  # times the mean root of the promise: going on is worth nothing up to some promise, and then more
 _RIDGE = 1e-4
 
 
@@ -110,6 +111,7 @@ def _roots(step: Step) -> Tensor:
 
 
 def _features(roots: Tensor, alive: Tensor) -> Tensor:
-    """A quadratic in the first two `roots (..., 3, W)`, and the third: `(..., F, W)`."""
+    """A quadratic in the first two `roots (..., 3, W)`, the third, and some bends in the first: `(..., F, W)`."""
     promise, stake, charge = roots.unbind(-2)
-    return torch.stack([alive, promise, stake, promise.square(), stake.square(), promise * stake, charge], -2)
+    quadratic = alive, promise, stake, promise.square(), stake.square(), promise * stake
+    return torch.stack([*quadratic, charge, *((promise - knot).clamp_min(0) for knot in _KNOTS)], -2)
