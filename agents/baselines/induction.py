@@ -74,7 +74,7 @@ class Induction(PoolAgent):
         assert isinstance(self.predictor, Foresees)
         rows = torch.arange(state.action_mask.shape[1], device=state.action_mask.device).expand(len(state), -1)
         model = self.predictor.foresee(self.task.utility, state, Menu.of_rows(state, rows))
-        if not isinstance(model, Choosing) or model.sampled:
+        if not isinstance(model, Choosing):
             raise Unsupported(f"{self.task.env_id} can't be solved exactly: its model is not finite. Use lookahead.")
         return model
 

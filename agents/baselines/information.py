@@ -24,6 +24,7 @@ class Information(PoolAgent):
         if pays(self.task.utility):
             menu = self.foresight.menu(state, count=state.action_mask.shape[1])
             if isinstance(model := self.foresight.futures(state, menu), Weighted):
-                return Learning(**vars(model)).gains()[:, 0].round(decimals=12)  # a tie goes to the first
+                learning = Learning(menu, model.weights, model.table, model.outcomes, model.stakes)
+                return learning.gains()[:, 0].round(decimals=12)  # a tie goes to the first
         belief = self.task.predictor(state, state.candidates)
         return 0.5 * (belief.var.double() / belief.noise.clamp_min(1e-12)).log1p()

@@ -31,7 +31,6 @@ class Weighted(Futures, ABC):
         outcomes: the results themselves, `(B, P, Z)` or `(B, P, Z, R)`. Any other counts as the nearest.
         stakes: what the decision needs to know of each draw, `(B, S, K)`.
         harms: `(B, S, P)`, if designs do harm.
-        sampled: the draws are a random sample, and not all that there are.
         world: the draw `(B, W)` that each sampled path takes as the truth.
     """
 
@@ -40,7 +39,6 @@ class Weighted(Futures, ABC):
     outcomes: Tensor
     stakes: Tensor
     harms: Tensor | None = None
-    sampled: bool = False
     world: Tensor | None = None
     products: dict[str, Tensor] = field(default_factory=dict)  # that all later paths share
 
@@ -386,8 +384,9 @@ class Learning(Weighted):
 
 
 def _main_directions(numbers: Tensor, weights: Tensor, count: int) -> Tensor:
-    """The scores `(B, S, count)` of `numbers (B, S, K)` on their first principal components, by power iteration."""
+    """The scores `(B, S, count)` of `numbers (B, S, K)` on their first principal components, in no fixed unit."""
     rest, scores = numbers - weights[:, None] @ numbers, []
+    rest = rest / rest.abs().amax((1, 2), keepdim=True).clamp_min(_TINY)  # power iteration takes fourth powers
     for _ in range(count):
         direction = take(rest, (weights * rest.square().sum(2)).argmax(1, keepdim=True)).mT
         for _ in range(3):

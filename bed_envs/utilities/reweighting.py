@@ -117,7 +117,6 @@ class Sample:
         posterior = kind(menu, weights[:, None], nothing, nothing[:, 0], (stakes - origin).to(weights))
         if isinstance(posterior, Asking):
             posterior = replace(posterior, utility=utility)
-        posterior = replace(posterior, sampled=utility.model.prior.atoms is None)
         return cls(utility, draws, points, posterior, origin)
 
     def harmed(self, harms: Harms | None, menu: Menu) -> "Sample":
@@ -135,8 +134,7 @@ class Sample:
 
     def only(self, rows: Tensor, weights: Tensor) -> "Sample":
         """The draws `rows (B, R)`, with these `weights (B, R)`."""
-        posterior = replace(self.posterior.only(rows, weights), sampled=True)
-        return replace(self, points=pick(self.points, rows), posterior=posterior)
+        return replace(self, points=pick(self.points, rows), posterior=self.posterior.only(rows, weights))
 
     def results_of(self, menu: Menu, count: int) -> "ResultList":
         """Every result of the menu's designs if there are few, and else `count` typical ones."""
@@ -161,7 +159,7 @@ class Sample:
         model, x = self.utility.model, menu.designs
         distribution = model.outcomes(self.points, x)
         if (every := listed(distribution, most=_MOST_LISTED)) is not None:
-            outcomes = every.to(x).expand(*x.shape[:2], *every.shape)
+            outcomes = every.to(x.device).expand(*x.shape[:2], *every.shape)
             return ResultList(outcomes, x.new_zeros(()), True), _log_chances(model, distribution, outcomes)
         importance = self.posterior.importance()
         outcomes, shares = _typical(model, self.points, importance, x, count)

@@ -49,7 +49,10 @@ def test_yes_or_no_is_enumerated_exactly():
     simulator = start(task)
     yes = (task.model.prior.constrain(simulator.belief.points) - 0.5).sigmoid()
     exact = Bernoulli(yes.mean()).entropy() - Bernoulli(yes).entropy().mean()
-    assert make_agent("edug", task).worth(simulator.state).item() == pytest.approx(exact.item(), abs=1e-4)
+    assert make_agent("edug", task).score(simulator.state).item() == pytest.approx(exact.item(), abs=1e-4)
+    yes = (2 * torch.special.ndtri((torch.arange(10_000) + 0.5) / 10_000) - 0.5).sigmoid()
+    exact = Bernoulli(yes.mean()).entropy() - Bernoulli(yes).entropy().mean()
+    assert make_agent("edug", task).worth(simulator.state).item() == pytest.approx(exact.item(), rel=0.03)
 
 
 def test_edug_follows_the_decision_and_eig_the_information():

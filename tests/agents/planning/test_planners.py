@@ -1,5 +1,6 @@
 """`edug`, `binoculars` and `lookahead` on users' models and tasks, against brute force."""
 
+from dataclasses import astuple
 from functools import cache
 
 import pytest
@@ -75,7 +76,7 @@ def test_lookahead_is_optimal_under_each_term(terms):
     if "harm" in terms:
         options["harm"] = lambda state, x: 0.05 * x[..., 0] * (state == 2)
     task = priced(ladder(4, **options), 0.01, terms.get("budget"))
-    design, worth = make_agent("lookahead", task).plan(start(task))
+    design, worth, _ = astuple(make_agent("lookahead", task).appraise(start(task)))
     assert (design.item(), worth.item()) == pytest.approx(optimum(4, 0.01, **terms), abs=1e-5)
     assert make_agent("edug", task).worth(start(task)) <= make_agent("binoculars", task).worth(start(task)) <= worth
 
@@ -164,10 +165,10 @@ def test_a_plan_depends_on_its_own_problem_alone_and_makes_no_tensor_on_the_defa
     simulator = Simulator(task, task.sample(3, stream(0, "test")))
     simulator.step(make_agent("random", task).act(simulator.state))
     for name in PLANNERS:
-        design, worth = make_agent(name, task).plan(simulator.state)
+        design, worth, _ = astuple(make_agent(name, task).appraise(simulator.state))
         alone = make_agent(name, task, seed=1)
         with torch.device("meta"):
-            own_design, own_worth = alone.plan(simulator.state[2:])
+            own_design, own_worth, _ = astuple(alone.appraise(simulator.state[2:]))
         assert torch.equal(own_design, design[2:]) and own_worth.item() == pytest.approx(worth[2].item(), rel=1e-3)
 
 
