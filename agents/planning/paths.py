@@ -138,7 +138,8 @@ class Paths:
         """One step on, once `picks (B, W)` gave `outcomes (B, W)`."""
         history = self.history
         if history is not None:
-            parts = take(self.offers.designs, picks), outcomes.to(history.history_y), self.offers.rows.gather(1, picks)
+            results = outcomes.to(history.history_y).reshape(*picks.shape, *self.task.layout.result_shape)
+            parts = take(self.offers.designs, picks), results, self.offers.rows.gather(1, picks)
             x, y, rows = (part.flatten(0, 1)[:, None] for part in parts)
             history = history.with_results(x, y, rows=rows).but(steps_left=history.steps_left - 1)
         return self._moved_on(picks, 1, self.futures.told(picks, outcomes), history)

@@ -1,6 +1,6 @@
 """An agent's next action, as a function of the study so far and not of how often it was asked."""
 
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,15 +8,11 @@ from torch import Tensor
 from bed_agents.core.outsiders import Outsider, as_agent
 from bed_agents.core.registry import make_agent
 from bed_agents.experiment.live.progress import Progress
+from bed_agents.planning.planner import Planner
 from bed_envs.core.costs import rule_leaves_a_design, split_stop
 from bed_envs.core.state import State
 from bed_envs.core.task import Task
 from bed_envs.support.errors import BedError
-
-
-@runtime_checkable
-class _Appraises(Protocol):
-    def worth(self, state: State) -> Tensor: ...
 
 
 class Adviser:
@@ -27,6 +23,7 @@ class Adviser:
         self._first_luck = self._luck = self.agent.rng.get_state()
         self._seen: Progress | None = None  # the study that the agent has been taken through; `_luck` is as after it
         self._answer: tuple[State, Tensor] | None = None
+        self._worth: tuple[State, tuple[float, float]] | None = None
 
     @torch.no_grad()
     def next_design(self, progress: Progress) -> Tensor | None:
@@ -47,13 +44,15 @@ class Adviser:
             )
         return design[0]
 
-    @torch.no_grad()
-    def worth(self, state: State) -> float:
-        """The agent's own estimate of what going on gains, if it has one, and otherwise that of `lookahead`."""
+    def worth(self, state: State) -> tuple[float, float]:
+        """What going on gains and its Monte Carlo standard error: by the agent if it plans, else by `lookahead`."""
         if is_over(self.task, state):
-            return 0.0
-        judge = self.agent if isinstance(self.agent, _Appraises) else make_agent("lookahead", self.task)
-        return float(judge.worth(state))
+            return 0.0, 0.0
+        if self._worth is None or self._worth[0] is not state:
+            planner: Any = self.agent if isinstance(self.agent, Planner) else make_agent("lookahead", self.task)
+            found = planner.appraise(state)
+            self._worth = state, (float(found.worth), float(found.error))
+        return self._worth[1]
 
     def _act(self, progress: Progress) -> Tensor:
         if self._seen is None or not progress.continues(self._seen):  # the past has been corrected

@@ -119,9 +119,13 @@ class Live:
     def worth(self) -> float:
         """What going on is expected to gain over deciding now, less its price and harm.
 
-        It is the agent's own estimate if the agent has one, and otherwise that of `lookahead`.
+        It is the worth of the best plan that the agent finds if it plans, and otherwise that `lookahead` finds.
         """
-        return self._adviser.worth(self.state)
+        return self._adviser.worth(self.state)[0]
+
+    def worth_se(self) -> float:
+        """The Monte Carlo standard error of `worth()`, which is 0 where that is exact."""
+        return self._adviser.worth(self.state)[1]
 
     def posterior(self, level: float = 0.95) -> pd.DataFrame:
         """Each unknown's `mean` and `sd`, and the central interval from `low` to `high` that holds `level` of it."""

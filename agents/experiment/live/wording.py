@@ -64,7 +64,8 @@ def answer(live: "Live", columns: Sequence[str]) -> list[str]:
     if live.progress.unasked:
         lines.append(f"These cost nothing, and come first: {shown(live.progress.unasked)}.")
     elif (worth := worth_of(live)) is not None and worth > 0:
-        lines.append(f"Going on is worth its price: it is expected to gain {written(worth, 3)} more than it costs.")
+        gain = written(worth, 3) + (f" ± {written(error, 1)}" if (error := live.worth_se()) else "")
+        lines.append(f"Going on is worth its price: it is expected to gain {gain} more than it costs.")
     elif worth is not None:
         lines.append("This agent goes on, but looking ahead finds no plan that is worth its price.")
     return lines
