@@ -40,7 +40,7 @@ def information_bounds(
     check_contrastive(task, contrastive)
     assert isinstance(task, Mechanistic)
     model, prior = task.model, task.model.prior
-    own = model.log_likelihood_of(prior.unflatten(truth.parameters[:, None]), *_history(state))[:, 0].double()
+    own = model.log_likelihood_of(model.true_values(truth.parameters[:, None]), *_history(state))[:, 0].double()
     others = torch.full_like(own, -math.inf)
     for start in range(0, contrastive, _PRIOR_DRAWS):  # episodes share the draws, which biases none of them
         points = prior.sample(min(_PRIOR_DRAWS, contrastive - start), rng)
@@ -85,4 +85,4 @@ def _log_sum(model: Model, points: Tensor, log_weights: Tensor, state: State) ->
 
 
 def _history(state: State) -> tuple[Tensor, Tensor, Tensor]:
-    return state.history_x, state.history_y, state.history_mask
+    return *state.exact_history(), state.history_mask

@@ -1,17 +1,22 @@
 """Calling a user's function: in the precision that its numbers need, and with checks on what it returns."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from enum import Enum
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from bed_envs.support.densities import compact
 from bed_envs.support.dtypes import default_dtype, users_dtype
 from bed_envs.support.errors import BedError
+from bed_envs.support.numbers import FEW_NUMBERS, as_typed
 
+_IN_PLACE = re.compile(r"[a-z].*_|__i(add|sub|mul|truediv|pow)__|__[gs]et__|__setitem__")  # or a property
 _ROUNDING = 3e-8  # of a typical float32, as a share of its size
 _NEGLIGIBLE = 1e-5  # an error, as a share of the differences that matter
 _JUMP = 100  # negligible errors, beyond which an error is not rounding
@@ -31,6 +36,15 @@ class Precision(Enum):
         return torch.float64 if is_double else torch.float32
 
 
+class _Widening(TorchFunctionMode):
+    """Gives float64 for a function's own float32 tensors, so that it can multiply by them, and compare with them."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _IN_PLACE.fullmatch(getattr(func, "__name__", "")):
+            return func(*args, **kwargs or {})
+        return func(*_mapped(_widened, args), **kwargs or {})
+
+
 def name_of(function: Any) -> str:
     """A user's function as an error message names it."""
     name, code = getattr(function, "__qualname__", type(function).__name__), getattr(function, "__code__", None)
@@ -40,7 +54,7 @@ def name_of(function: Any) -> str:
 def called(function: Callable[..., Any], dtype: torch.dtype, *arguments: Any) -> Any:
     """`function` of `arguments` in `dtype`. That is torch's default meanwhile, so that its constants have it too."""
     arguments = _mapped(lambda values: _cast(values, dtype), arguments)
-    with default_dtype(dtype):
+    with default_dtype(dtype), _Widening() if dtype == torch.float64 else nullcontext():
         return function(*arguments)
 
 
@@ -135,16 +149,24 @@ def _stepped(arguments: Sequence[Any], towards: float) -> Any:
     return _mapped(lambda values: values.float().nextafter(values.float().new_tensor(towards)), tuple(arguments))
 
 
+def _widened(values: Tensor) -> Tensor:
+    if values.dtype != torch.float32:
+        return values
+    if values.numel() > FEW_NUMBERS or values.requires_grad:
+        return values.double()
+    return as_typed(values).to(values.device)
+
+
 def _cast(values: Tensor, dtype: torch.dtype) -> Tensor:
     return values if values.dtype == dtype else compact(values).to(dtype).expand(values.shape)
 
 
 def _mapped(change: Callable[[Tensor], Tensor], given: Any) -> Any:
-    """The same tensor, dict or tuple, with a `change` to each floating tensor."""
+    """The same tensor, dict, list or tuple, with a `change` to each floating tensor."""
     if isinstance(given, Tensor):
         return change(given) if given.is_floating_point() else given
     if isinstance(given, dict):
         return {name: _mapped(change, each) for name, each in given.items()}
-    if isinstance(given, tuple):
-        return getattr(given, "_make", tuple)([_mapped(change, each) for each in given])
+    if type(given) in (list, tuple) or hasattr(given, "_make"):
+        return getattr(given, "_make", type(given))([_mapped(change, each) for each in given])
     return given

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from bed_envs.support.errors import BedError
 
+FEW_NUMBERS = 4096  # in a float32 tensor, which a user may then have typed
 _FLOAT64_DIGITS = 15
 
 
 def numbers_of(what: str, cells: Any) -> Tensor:
-    """A copy of a user's finite numbers on the CPU. Python's floats and float64 are kept as float64."""
+    """A copy of a user's finite numbers on the CPU. Real ones are float64, unless they are many and were float32."""
     try:
         array = cells if torch.is_tensor(cells) else np.array(cells)
         if array.dtype == object:  # cells that are arrays, or Decimals
@@ -23,6 +24,8 @@ def numbers_of(what: str, cells: Any) -> Tensor:
         numbers = torch.as_tensor(array, device="cpu").detach()
     except (TypeError, ValueError, RuntimeError) as error:
         raise BedError(f"{what} must be numbers, or equally long rows of them, not {cells!r:.200}.") from error
+    if numbers.dtype == torch.float32 and numbers.numel() <= FEW_NUMBERS:
+        numbers = as_typed(numbers)
     if numbers.is_floating_point():
         dtype = torch.promote_types(numbers.dtype, torch.float32)
     else:
