@@ -20,6 +20,7 @@ from bed_envs.core.fingerprint import changed, fingerprint
 from bed_envs.core.model import Mechanistic, chunk_size, pick
 from bed_envs.core.state import State
 from bed_envs.core.task import Task
+from bed_envs.support.densities import dtype_of
 from bed_envs.support.distributions import log_prob_of_jumps, seeded
 from bed_envs.support.errors import BedError, check_int
 from bed_envs.support.files import PathLike, from_json, to_json, write_atomically
@@ -147,8 +148,8 @@ class Contrastive(Agent):
             for step in range(self.task.layout.horizon):
                 x = self.network(summary, torch.full((len(true),), step, device=true.device))
                 outcomes = self.task.model.outcomes(true, x[:, None])
-                y = (outcomes.rsample() if outcomes.has_rsample else outcomes.sample().float())[:, 0, 0]
-                summary = summary + self.network.encode(x, y)
+                y = (outcomes.rsample() if outcomes.has_rsample else outcomes.sample()).to(dtype_of(outcomes))[:, 0, 0]
+                summary = summary + self.network.encode(x, y.float())
                 xs.append(x)
                 ys.append(y)
         return torch.stack(xs, 1), torch.stack(ys, 1)
