@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -63,7 +62,7 @@ class Pool:
         """The rows in float32. Numbers that it would make equal are moved apart, in order and by the least steps."""
         if not self.needs_float64:
             return self.rows.float()
-        return torch.from_numpy(np.stack([_kept_apart(column) for column in self.rows.T.numpy()], 1))
+        return torch.stack([_kept_apart(column) for column in self.rows.T], 1)
 
     def is_told(self, x: Tensor) -> bool:
         """A row's digits are known without being told."""
@@ -110,11 +109,11 @@ def is_narrow(rows: Tensor) -> Tensor:
     return (span > 0) & (span < _NARROW * rows.abs().amax(0))
 
 
-def _kept_apart(column: np.ndarray) -> np.ndarray:
+def _kept_apart(column: Tensor) -> Tensor:
     """A column in float32, within the observations' range, and with as many distinct numbers."""
-    distinct, places = np.unique(column, return_inverse=True)
-    near = distinct.clip(-MAX_MAGNITUDE / 2, MAX_MAGNITUDE / 2).astype(np.float32)
-    steps = np.sign(near).astype(int) * abs(near).view(np.int32)  # from 0, in which neighbours differ by 1
-    ranks = np.arange(len(steps))
-    steps = np.maximum.accumulate(steps - ranks) + ranks
-    return np.copysign(abs(steps).astype(np.int32).view(np.float32), steps).astype(np.float32)[places]
+    distinct, places = column.unique(return_inverse=True)
+    near = distinct.clamp(-MAX_MAGNITUDE / 2, MAX_MAGNITUDE / 2).float()
+    steps = near.sign().long() * near.abs().view(torch.int32)  # from 0, in which neighbours differ by 1
+    ranks = torch.arange(len(steps), device=steps.device)
+    steps = (steps - ranks).cummax(0).values + ranks
+    return steps.abs().int().view(torch.float32).copysign(steps)[places]

@@ -91,7 +91,7 @@ class Censored(Distribution):
         """The base's log density inside, and the log of the mass beyond at an end."""
         log_prob = log_density(self.base, value)
         at_low, at_high = _is_at(value, self.low), _is_at(value, self.high)
-        ends = [(at_low, 1), (at_high, -1)]
+        ends: list[tuple[Tensor, Any]] = [(at_low, 1), (at_high, -1)]
         if inherits(self.base, Normal, *LAW):  # by symmetry, both tails take one pass
             ends = [(at_low | at_high, 1 - 2 * at_high.float())]
         for clipped, side in ends:

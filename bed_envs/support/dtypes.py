@@ -9,7 +9,8 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-Arguments, Answer = ParamSpec("Arguments"), TypeVar("Answer")
+Arguments = ParamSpec("Arguments")
+Answer = TypeVar("Answer")
 _PACKAGES = ("bed_envs", "bed_agents", "bed_eval", "bed_train")
 
 _changing = Lock()  # the default belongs to the process, and so to all its threads

@@ -216,8 +216,8 @@ def _numbers(what: str, given: Any, columns: Sequence[str]) -> np.ndarray:
         raise BedError(f"the {what} is None. Tell only what was run, once it has its result.")
     if isinstance(given, pd.DataFrame) and len(given) == 1:
         given = {name: cells.iloc[0] for name, cells in given.items()}
-    elif isinstance(given, tuple) and set(getattr(given, "_fields", ())) & set(columns):  # as from itertuples
-        given = {name: cell for name, cell in given._asdict().items() if name != "Index"}
+    elif set(fields := getattr(given, "_fields", ())) & set(columns):  # a named tuple, as from itertuples
+        given = {name: cell for name, cell in zip(fields, given, strict=True) if name != "Index"}
     if isinstance(given, Mapping | pd.Series | pd.DataFrame):
         given = in_order(f"the {what}", {str(name): cell for name, cell in given.items()}, columns)
     try:

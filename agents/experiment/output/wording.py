@@ -79,11 +79,13 @@ def outlook(experiment: "Experiment", decision: Decision) -> list[str]:
     runs = len(prospect.gains)
     if runs:
         budget, one_more = experiment.budget, prospect.costs[-1] * (runs + 1) / runs
-        is_whole = budget is not None and one_more > budget
-        means = f"The remaining budget of {written(budget, 6)}" if is_whole else f"A further {counted(runs, 'run')}"
+        means = f"A further {counted(runs, 'run')}"
+        if budget is not None and one_more > budget:
+            means = f"The remaining budget of {written(budget, 6)}"
         lines.append(f"{means} would bring an expected gain of {amount(prospect.expected_gain)} in {name}.")
     if decision.advice == STOP:
-        reason = f"No number of further runs is expected to gain its price, at {written(prospect.price, 6)} for each"
+        each = written(prospect.price or 0.0, 6)
+        reason = f"No number of further runs is expected to gain its price, at {each} for each"
         reason += " unit of cost." if experiment.setup.costed else "."
         lines.append(f"Advice: stop. {reason if runs else 'No run is left that the budget covers.'}")
     elif decision.advice and prospect.price is not None and (best := prospect.worthwhile_runs):
