@@ -117,7 +117,7 @@ class Lookahead(EDUG):
         first = paths.offers.only(search.place.where(((search.worth > 0) | (myopic_worth <= 0))[:, None], 0))
         found = Appraisal.of(self.layout, first, search.worth.maximum(myopic_worth))
 
-        pays = (search.worth > 0)[:, None]
+        pays = search.worth[:, None] > -first.charges / 2
         far = FarPlans(self.foresight, state, tried, first, pays, search.reserve, horizon, effort.designs, steps)
         if is_sampled(self.task):
             depth = min(steps, int(math.log(_LEAVES, max(results_listed(paths.futures), 2)))) if is_tree else 1

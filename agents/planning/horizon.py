@@ -27,7 +27,8 @@ class FarPlans:
     Attributes:
         tried: the designs to choose among.
         first: the search's first design, `(B, 1)`.
-        pays: `(B, 1)`, whether the search found that it pays. If not, the base rule picks the first design too.
+        pays: `(B, 1)`, whether the search found that it nearly pays. If not, it may just be the cheapest way to
+            waste a step, so the base rule picks the first design too.
         reserve: `(B, 1)`, of the search's base rule.
         designs: how many the search chose among.
         depth: how many steps it saw.

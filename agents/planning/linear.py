@@ -82,8 +82,9 @@ class Linear(Futures):
 
     @property
     def work(self) -> float:
-        """A design's part of one update."""
-        return self.mean.shape[2] ** (1 + self.adapts) / self.noise.shape[1]
+        """A design's part of one update. A covariance for each path is too large for the cache, and so is slow."""
+        numbers, designs = self.mean.shape[2], self.noise.shape[1]
+        return (4 * numbers**2 if self.adapts else numbers) / designs
 
     def decision(self) -> Tensor:
         """The estimate `(B, W, K)`, or the number `(B, W)` of the decision with the largest mean."""

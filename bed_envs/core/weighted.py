@@ -292,7 +292,9 @@ class Choosing(Weighted):
         for parts in (2, 5, _KEPT_DECISIONS - 4):  # the draws are in order, so each part is a narrower posterior
             inside = (share * parts).long() == torch.arange(parts, device=share.device)[:, None]
             votes = votes + one_hot(((weights * inside) @ payoffs).argmax(2), payoffs.shape[2]).sum(1)
-        kept = votes.argsort(dim=1, descending=True, stable=True)[:, :_KEPT_DECISIONS]
+        by_payoff = (weights @ payoffs)[:, 0].argsort(dim=1, descending=True, stable=True)  # which settles ties
+        places = votes.gather(1, by_payoff).argsort(dim=1, descending=True, stable=True)
+        kept = by_payoff.gather(1, places[:, :_KEPT_DECISIONS])
         return replace(few, stakes=take(payoffs.mT, kept).mT, options=kept)
 
     def _contrasts(self, count: int) -> Tensor:
