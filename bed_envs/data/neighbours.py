@@ -42,9 +42,9 @@ def read_neighbourhood(
     if molecules := structure_column(table, skip + table.select(categorical)):
         unused = list(dict.fromkeys(Encoding.informative(table, [*skip, molecules]) + table.select(keep)))
         notes = [f"Neighbours are found by {molecules!r} alone, so {unused} are not used."] if unused else []
-        count = min(count or USUAL_NEIGHBOURS, others)
-        key = _digest("\n".join(table.fields[molecules].text).encode()), count
-        designs, nearest, likeness = remembered(key, lambda: _of_molecules(table, molecules, count))
+        width = min(count or USUAL_NEIGHBOURS, others)
+        key = _digest("\n".join(table.fields[molecules].text).encode()), width
+        designs, nearest, likeness = remembered(key, lambda: _of_molecules(table, molecules, width))
         unreadable = tuple(np.flatnonzero(~designs.any(1)).tolist())
         notes += note_unreadable(table, molecules, unreadable)
         return Neighbourhood(designs, nearest, likeness, unreadable), table.notes + notes

@@ -82,4 +82,5 @@ def _as_json(live: Live, runs: list[dict[str, Any]], notes: list[str]) -> str:
     verdict, posterior = live.decide(), live.posterior().rename(index=str).to_dict("index")
     worth = wording.worth_of(live)
     standing = asdict(verdict) | ({"expected_utility": None} if math.isnan(verdict.expected_utility) else {})
-    return json.dumps({"next": runs, **standing, "worth": worth, "posterior": posterior, "notes": notes})
+    going_on = {"worth": worth, "worth_se": None if worth is None else live.worth_se()}
+    return json.dumps({"next": runs, **standing, **going_on, "posterior": posterior, "notes": notes})
