@@ -41,6 +41,7 @@ class Layout:
         by_row: as in a ranking, every result belongs to a pool row, and the observation says to which.
         restricted: the task's `allowed` rules out designs by the history.
         has_harm: running a design loses utility, by the task's `harm`.
+        exact_results: float32 would lose what a result says, so observations also have `exact_y`, in float64.
     """
 
     design_dim: int
@@ -61,6 +62,7 @@ class Layout:
     by_row: bool = False
     restricted: bool = False
     has_harm: bool = False
+    exact_results: bool = False
 
     def __post_init__(self) -> None:
         check_int("the number of design columns", self.design_dim, 1, MAX_COLUMNS)
