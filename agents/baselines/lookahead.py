@@ -27,6 +27,7 @@ from bed_envs.utilities.parameters import Information
 _NODES = 20_000  # in the last level of a tree that is searched whole
 _FEW_RESULTS = 4  # of a design, with which pairs of designs are all tried
 _RESERVES = (0.35, 0.6, 0.8, 1.0)  # shares of the budget that a plan may keep for myopic steps
+_TIE = 1e-6  # of the largest net gain
 _SATURATED = 1.5  # nats, from which on a plan's draws may be too few to hold what it learns
 _LEAVES = 512  # of a tree that is scored on fresh draws
 
@@ -92,6 +93,13 @@ class Lookahead(EDUG):
             if (effort.width + rules) * effort.worlds * effort.depth * designs * probe.work <= WORK:
                 break
         return effort
+
+    def merit(self, offers: Offers) -> Tensor:
+        """The net gain. In a model's box, where no single result may gain anything, ties go to the most promise."""
+        if not (self.layout.continuous and is_sampled(self.task)):
+            return offers.net
+        promise = offers.promise / offers.promise.amax(1, keepdim=True).clamp_min(1e-300)
+        return offers.net + _TIE * promise * offers.net.abs().amax(1, keepdim=True).clamp_min(1e-200)
 
     def footprint(self, state: State, probe: Futures) -> float:
         """The paths' part, with the record of their steps."""

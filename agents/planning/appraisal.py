@@ -14,6 +14,7 @@ from bed_envs.core.layout import Layout
 from bed_envs.core.state import Batch
 
 CLEAR = 3.0  # standard errors, beyond which an estimate is not noise
+_VERY_CLEAR = 5.0
 EXACT_ROUNDS, SAMPLED_ROUNDS = 8, 12  # at most, that value a plan whose posterior is the true one, or a sample
 _TRIALS = (1, 2)  # the rounds on which plans are compared
 _LEAST_ROUNDS = 3  # that value the best plan, unless only the sign of its worth is wanted
@@ -61,17 +62,19 @@ def appraised(layout: Layout, short: Plan, longer: Iterable[Played], wanted: Wan
     for plan in () if settled.all() else longer:
         trials.append((plan, trial := _trial(plan)))
         if wanted is Wanted.SIGN:
-            pays = ~settled & (trial.net > CLEAR * trial.error)
+            pays = ~settled & (trial.net > _clear(plan, len(_TRIALS)) * trial.error)
             found = Appraisal.of(layout, plan.first, trial.net, trial.error).where(pays, found)
             if (settled := settled | pays).all():
                 return found
     if not trials:
         return found
-    best = torch.stack([trial.net - trial.error for _, trial in trials]).nan_to_num(-torch.inf).argmax(0)
+    best = torch.stack([_merit(plan, trial) for plan, trial in trials]).nan_to_num(-torch.inf).argmax(0)
     for place, (plan, trial) in enumerate(trials):
         due = ~settled & (best == place) & ((trial.net > -CLEAR * trial.error) | (wanted is Wanted.VALUE))
         if due.any():
             valued = _valued(layout, plan, wanted, rounds, ~due)
+            is_rival = due & (valued.worth + CLEAR * valued.error > found.worth)
+            found = found.but(error=found.error.maximum(valued.error.where(is_rival, 0.0)))
             found = valued.where(due & (valued.worth > found.worth), found)
     return found
 
@@ -79,6 +82,11 @@ def appraised(layout: Layout, short: Plan, longer: Iterable[Played], wanted: Wan
 def _trial(plan: Played) -> Score:
     """A score by which to compare plans. Where the plan's posterior is the true one, its own worlds will do."""
     return plan.hoped if plan.judges is None else Score.pooled([plan.score(number) for number in _TRIALS])
+
+
+def _merit(plan: Played, trial: Score) -> Tensor:
+    """A plan's own worlds flatter it, and the more so as they are noisy."""
+    return trial.net - trial.error if plan.judges is None else trial.net
 
 
 def _valued(layout: Layout, plan: Plan, wanted: Wanted, rounds: int, skipped: Tensor | bool = False) -> Appraisal:
@@ -99,9 +107,15 @@ def _valued(layout: Layout, plan: Plan, wanted: Wanted, rounds: int, skipped: Te
     return Appraisal.of(layout, plan.first, worth, score.error)
 
 
+def _clear(plan: Plan, rounds: int) -> float:
+    """A judge's draws have an error that all its worlds share, which shows only in the spread of several rounds."""
+    is_hidden = isinstance(plan, Played) and plan.judges is not None and rounds < _LEAST_ROUNDS
+    return _VERY_CLEAR if is_hidden else CLEAR
+
+
 def _is_known(plan: Plan, score: Score, wanted: Wanted, rounds: int) -> Tensor:
     """A close call ends on the same round whatever is wanted, so that the advice agrees with the worth."""
-    has_sign = score.net.abs() >= CLEAR * score.error
+    has_sign = score.net.abs() >= _clear(plan, rounds) * score.error
     is_close = ~has_sign & (score.error <= _CLOSE * plan.first.charges[:, 0])
     if wanted is Wanted.VALUE:
         has_sign = has_sign & (score.error <= _PRECISION * score.gain.abs()) & (rounds >= _LEAST_ROUNDS)

@@ -25,7 +25,7 @@ from bed_envs.utilities.reweighting import Sample
 
 _PLANNING_DRAWS, _JUDGING_DRAWS = 8192, 2048
 _TREE_DRAWS = 1024  # on which a tree of several steps is searched
-_RESULTS = 16  # of a design, in a plan that is played out
+_TREE_RESULTS, _RESULTS = 64, 16  # of a design: in a tree, and in a plan that is played out
 
 
 def is_sampled(task: Brief) -> bool:
@@ -67,7 +67,7 @@ class SampledPlans:
         """The first of the `offers`, and then optimal play among them all."""
         offers = offers.first if depth == 1 else offers
         own = self._planning.harmed(self.harms, offers.menu).thinned(FULL.draws if depth == 1 else _TREE_DRAWS)
-        results = own.results_of(offers.menu, FULL.results)
+        results = own.results_of(offers.menu, _TREE_RESULTS)
 
         def judge(number: int) -> Weighted:
             return self._of_round(number, offers, _JUDGING_DRAWS).futures(offers.menu, results)
