@@ -27,8 +27,9 @@ from bed_envs.tasks.model_task import ModelTask
 from bed_envs.utilities.parameters import Choice, Information, weights_in
 from bed_eval.statistics import estimate
 
-ROUNDS, DRAWS = 10, 4096
+ROUNDS, DRAWS, PARTICLES = 10, 4096, 1000
 MAX_SIZE, MAX_DESIGNS, MAX_STUDIES = 10_000, 200, 10**6
+CONCENTRATED = 20.0  # a mean square over the squared mean, above which a few draws hold most of a quantity
 FEW_DRAWS = 30  # a posterior that rests on fewer is worked out by particles, which can move
 _FIGURES = "size", "value", "se", "cost", "harm", "net"  # the table's columns after the design's
 _SHOWN_DIGITS = 7  # of the width of a box
@@ -98,9 +99,11 @@ class _Round:
     def __init__(self, task: ModelTask, rng: torch.Generator) -> None:
         self.task, self.rng, prior = task, rng, task.model.prior
         self.is_exact = prior.atoms is not None
-        self.points = prior.sample(DRAWS, rng) if prior.atoms is None else prior.atoms
+        if prior.atoms is None:
+            self.points, self.log_weights = _particles(task).tilt.sample(DRAWS, rng)
+        else:
+            self.points, self.log_weights = prior.atoms, prior.log_density(prior.atoms).log_softmax(0)
         self.log_prior = prior.log_density(self.points)
-        self.log_weights = (self.log_prior * self.is_exact).log_softmax(0)
         self.weights = self.log_weights.double().softmax(0)
 
     def harms(self, x: Tensor) -> np.ndarray:
@@ -114,10 +117,13 @@ class _Round:
             stakes = self.weights.new_zeros(len(self.weights), 2)
         else:
             earned = self._earned(now, self.points)
-            stakes = torch.stack([self._best_possible() - earned, earned], 1)
+            stakes = torch.stack([self._best_possible(self.points) - earned, earned], 1)
             perfect = float(self.weights @ stakes[:, 0])
         before = self.weights @ stakes
-        chosen = torch.multinomial(self.log_weights.exp(), count, replacement=True, generator=self.rng)
+        rare = perfect if perfect > 0 and _is_concentrated(stakes[:, 0], self.weights) else None
+        chances = self.log_weights.exp() * _favour(stakes[:, 0], rare).float()
+        chosen = torch.multinomial(chances, count, replacement=True, generator=self.rng)
+        is_steady = ~_is_concentrated(stakes - before, self.weights)  # any other control would only add noise
         values = []
         for design in x:
             y = self.task.model.sample(self.points[chosen], design.expand(count, sizes[-1], -1), self.rng)
@@ -126,15 +132,17 @@ class _Round:
             for size, found in zip(sizes, zip(*each, strict=True), strict=True):
                 utilities, controls, shares = (torch.cat(column) for column in zip(*found, strict=True))
                 gains = utilities - before[1] - controls[:, 1] * isinstance(self.task.utility, Choice)
+                favours = _favour(controls[:, 0] + before[0], rare)
+                gains = gains / favours
                 if not self.is_exact and shares.mean() > 1 / FEW_DRAWS:
-                    gains = self._by_particles(design, y[:, :size], now, before[1])
-                values.append(_controlled_mean(gains, controls))
+                    gains = self._by_particles(design, y[:, :size], now, before[1], rare)
+                values.append(_controlled_mean(gains, controls * is_steady / favours[:, None]))
         return perfect, np.reshape(values, (len(x), len(sizes)))
 
-    def _best_possible(self) -> Tensor:
-        """What the best decision for each draw earns under it, `(S,)`."""
-        certain = torch.ones_like(self.points[:, :1])
-        return self.task.utility.choose(Draws.of(self.points[:, None], certain, certain))[1].double()
+    def _best_possible(self, points: Tensor) -> Tensor:
+        """What the best decision for each of `points (S, P)` earns under it, `(S,)`."""
+        certain = torch.ones_like(points[:, :1])
+        return self.task.utility.choose(Draws.of(points[:, None], certain, certain))[1].double()
 
     def _earned(self, now: Tensor, points: Tensor) -> Tensor:
         """What the decision `now` earns under each of `points (S, P)`, `(S,)`."""
@@ -173,19 +181,42 @@ class _Round:
         parts = zip(counts.split(len(y), 1), distinct[:, None, None].split(len(y)), strict=True)
         return sum((some @ model.log_prob(outcomes, z)[:, 0].double().clamp_min(-1e30) for some, z in parts), zero)
 
-    def _by_particles(self, design: Tensor, y: Tensor, now: Tensor, before: Tensor) -> Tensor:
+    def _by_particles(self, design: Tensor, y: Tensor, now: Tensor, before: Tensor, rare: float | None) -> Tensor:
         """The gain `(J,)` of the results `y (J, n)` over the decision `now`, which earns `before` under the prior.
 
         A choice is held against `now` on the same particles, so that a benefit common to all decisions adds no noise.
         """
-        particles, utility, gains = Particles(self.task.model), self.task.utility, []
+        particles, utility, gains = _particles(self.task), self.task.utility, []
         for part in y.split(chunk_size(particles.n_particles, y.device)):
             draws = particles.at_once(design.expand(*part.shape[:2], -1), part)
+            points, weights = draws.points.flatten(0, 1), weights_in(torch.float64, draws)
             if isinstance(utility, Choice):
-                earned = self._earned(now, draws.points.flatten(0, 1)).view_as(draws.weights)
-                before = (weights_in(torch.float64, draws) * earned).sum(1)
-            gains.append(utility.choose(draws)[1] - before)
+                before = (weights * self._earned(now, points).view_as(weights)).sum(1)
+            gain = utility.choose(draws)[1] - before
+            if rare is not None:
+                regrets = self._best_possible(points) - self._earned(now, points)
+                gain = gain / _favour((weights * regrets.view_as(weights)).sum(1), rare)
+            gains.append(gain)
         return torch.cat(gains).double()
+
+
+def _is_concentrated(values: Tensor, weights: Tensor) -> Tensor:
+    """Whether a rare few of the draws hold most of `values (S, ...)`."""
+    return weights @ values.square() > CONCENTRATED * (weights @ values.abs()).square()
+
+
+def _favour(regrets: Tensor, rare: float | None) -> Tensor:
+    """How many times more often a truth, or a study, with these expected `regrets` is simulated than it occurs.
+
+    If regret is rare, with the mean `rare`, half of the truths are drawn in proportion to it.
+    """
+    return torch.ones_like(regrets) if rare is None else (1 + regrets.clamp_min(0) / rare) / 2
+
+
+def _particles(task: ModelTask) -> Particles:
+    """A particle posterior, which sees what is rare if the task's own does."""
+    own = task.predictor
+    return own.resized(PARTICLES, seed=0) if isinstance(own, Particles) else Particles(task.model, PARTICLES)
 
 
 def _decision_now(task: ModelTask, rounds: list[_Round]) -> Tensor:

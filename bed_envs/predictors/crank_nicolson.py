@@ -6,6 +6,7 @@ discrete, or on which no result bears, are drawn afresh from the prior. Shapes: 
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -60,6 +61,8 @@ class CrankNicolson:
             moved = moved.minimum(self._redraw(is_discrete, min(3 / int(is_discrete.sum()), 1.0), 2 * self.steps))
         if len(places := (~prior.discrete & ~is_idle).nonzero()[:, 0]):
             likelihood = Quadratic.fitted(some[:, places], gradients[:, places], self.reference.spreads[places])
+            if not self.reference.is_exact:
+                likelihood = likelihood.but(slope=likelihood.slope + self._prior_pull(places))
             renewed, reach = self._step(places, likelihood, reach)
             moved = moved.minimum(renewed)
         log_prior, (known, news, log_tilts) = prior.log_density(self.points[None]), self.terms[:, None]
@@ -138,18 +141,24 @@ class CrankNicolson:
         They are 0 where the user's function has none, which leaves a step that keeps the prior alone.
         """
         some = self.points[:: max(len(self.points) // max(GRADIENTS, 2 * self.points.shape[1]), 1)]
-        found = []
-        with torch.inference_mode(False), torch.enable_grad():
-            x, y, power = (each.clone() for each in (self.chains.x, self.chains.y, self.chains.power[0]))
-            for part in some.split(self._at_once):
-                part = part.clone().requires_grad_()
-                try:
-                    each = self.model.log_prob(self.model.outcomes(part[None], x), y[:, :, None])[0]
-                    total = each[: self.known].sum() + (power * each[self.known :]).sum()
-                    found.append(torch.autograd.grad(total, part)[0].nan_to_num(0.0, 0.0, 0.0))
-                except (BedError, RuntimeError):
-                    found.append(torch.zeros_like(part))
-        return some.to(_CPU, torch.float64), torch.cat(found).to(_CPU, torch.float64)
+        gradients = torch.cat([_gradient(self._tempered, part) for part in some.split(self._at_once)])
+        return some.to(_CPU, torch.float64), gradients
+
+    def _tempered(self, points: Tensor) -> Tensor:
+        x, y, power = (each.clone() for each in (self.chains.x, self.chains.y, self.chains.power[0]))
+        each = self.model.log_prob(self.model.outcomes(points[None], x), y[:, :, None])[0]
+        return each[: self.known].sum(0) + power * each[self.known :].sum(0)
+
+    def _prior_pull(self, places: Tensor) -> Tensor:
+        """How much more steeply the prior's log density rises than the reference's, on average over the particles."""
+
+        def departure(points: Tensor) -> Tensor:
+            reference = self._placed(self.reference.prior(places.clone()))
+            return self.model.prior.log_density(points) - reference.log_density(
+                points[:, places.to(points.device, copy=True)]
+            )
+
+        return _gradient(departure, self.points)[:, places].mean(0)
 
     def _tried(self, proposal: Tensor, correction: Tensor) -> Tensor:
         """Accept each `proposal (S, P)` by its rise in log likelihood and tilt, plus a `correction`. Returns which."""
@@ -183,6 +192,17 @@ class CrankNicolson:
 
     def _uniform(self, count: int) -> Tensor:
         return uniform(self.rng, count).to(self.points.device)
+
+
+def _gradient(function: Callable[[Tensor], Tensor], points: Tensor) -> Tensor:
+    """At each of `points (N, P)`, in float64 on the CPU. It is 0 where the `function` has none."""
+    with torch.inference_mode(False), torch.enable_grad():
+        points = points.clone().requires_grad_()
+        try:
+            found = torch.autograd.grad(function(points).sum(), points)[0]
+        except (BedError, RuntimeError):
+            found = torch.zeros_like(points)
+    return found.nan_to_num(0.0, 0.0, 0.0).to(_CPU, torch.float64)
 
 
 def _tuned(size: float, accepted: Tensor) -> float:

@@ -60,6 +60,12 @@ def widened(prior: Prior, width: float) -> Stretch:
     return Stretch(widths, prior.median * (1 - widths))
 
 
+def far_draws(prior: Prior, count: int, rng: torch.Generator) -> tuple[Tensor, Tensor]:
+    """Weighted draws that reach some ten deviations out, without any that the prior rules out."""
+    points, log_weights = Sampler(prior).with_stretches(widened(prior, 2.0), widened(prior, 4.0)).sample(count, rng)
+    return points[log_weights.isfinite()], log_weights[log_weights.isfinite()]
+
+
 def shifted(prior: Prior, points: Tensor, log_weights: Tensor) -> Stretch:
     """The prior, moved to the weighted mean of `points (N, P)` in each coordinate in which that differs clearly."""
     weights = log_weights.softmax(0)

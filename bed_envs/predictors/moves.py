@@ -16,10 +16,11 @@ from bed_envs.core.prior import FAR
 from bed_envs.predictors.chains import IMPOSSIBLE, Chains
 from bed_envs.predictors.crank_nicolson import CrankNicolson
 from bed_envs.predictors.mixture import Mixture, freedom_for
-from bed_envs.predictors.reference import Reference
+from bed_envs.predictors.reference import LazyReference
 from bed_envs.predictors.tilt import Tilt, log_tilt
 from bed_envs.support.seeding import integers, normal, sobol, stream, uniform
 
+MANY_COORDINATES = 10
 MOST_FITTED = 50  # coordinates, in which a mixture can be fitted to the particles
 MOST_STEPS = 30  # of Crank-Nicolson
 LEAPS = 4  # at most
@@ -37,7 +38,7 @@ class Moves:
 
     model: Model
     tilt: Tilt
-    reference: Reference | None  # if there are many coordinates
+    reference: LazyReference
     known: int
     count: int
     steps: int
@@ -47,21 +48,34 @@ class Moves:
     def __call__(self, chains: Chains) -> Tensor:
         """Move the `chains` in place, and return the share `(G,)` of the particles that went far.
 
-        With many coordinates they take Crank-Nicolson steps. The other moves follow only where those get nowhere, as
-        among several peaks, or may have left a rare region's particles behind.
+        With many coordinates, or far out in the prior's tail, they take Crank-Nicolson steps. The other moves follow
+        only where those get nowhere, as among several peaks, or may have left a rare region's particles behind.
         """
-        if self.reference is None:
+        prior = self.model.prior
+        is_guided = (chains.log_prior.mean(1) < prior.floor) | (prior.dim >= MANY_COORDINATES)
+        if not is_guided.any():
             return self._leap_and_walk(chains)
-        for row in torch.arange(len(chains), device=self.device).split(1):
-            rng, steps = stream(self.key[0], "crank-nicolson", *self.key[1:]), min(self.steps, MOST_STEPS)
-            chains.set(
-                row, CrankNicolson(self.model, self.tilt, self.reference, chains.of(row), self.known, steps, rng)()
-            )
+        for row in is_guided.nonzero():
+            chains.set(row, self._guided(chains.of(row)))
         far = chains.moved.mean(1)
         if len(rows := ((far < HOPELESS) | (chains.log_tilt > 0).any(1)).nonzero()[:, 0]):
-            self._leap_and_walk(some := chains.of(rows))
+            some = chains.of(rows)
+            far[rows] = self._leap_and_walk(some)
             chains.set(rows, some)
         return far
+
+    def _guided(self, chains: Chains) -> Chains:
+        """One episode's chains after Crank-Nicolson steps, which are fitted and taken again while the chains climb."""
+        rng, steps = stream(self.key[0], "crank-nicolson", *self.key[1:]), min(self.steps, MOST_STEPS)
+        for _ in range(WALKS):
+            before = chains.height()
+            chains = CrankNicolson(self.model, self.tilt, self.reference.value, chains, self.known, steps, rng)()
+            if not self._has_climbed(chains, before):
+                break
+        return chains
+
+    def _has_climbed(self, chains: Chains, before: Tensor) -> Tensor:
+        return chains.height() - before > CLIMB * math.sqrt(self.model.prior.dim / self.count)
 
     def _leap_and_walk(self, chains: Chains) -> Tensor:
         """Move the `chains` in place, and return the share `(G,)` of the particles that leapt.
@@ -77,7 +91,7 @@ class Moves:
         leapt = chains.moved.mean(1)
         walks = (leapt < chains.enough - NEARLY) | (chains.log_tilt > 0).any(1)  # leaps may all miss a rare region
         for number in range(WALKS):
-            walks |= chains.height() - before > CLIMB * math.sqrt(self.model.prior.dim / self.count)
+            walks |= self._has_climbed(chains, before)
             if not len(rows := walks.nonzero()[:, 0]):
                 break
             before, walks = chains.height(), torch.zeros_like(walks)

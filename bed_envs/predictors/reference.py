@@ -1,6 +1,7 @@
 """Gaussians that stand for a prior, and for its posterior, so that a move can keep them in any number of dimensions."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import torch
@@ -68,6 +69,19 @@ class Reference:
             log_shares = log_shares + log_volumes + (whitened.square().sum(1) - (pulls * means).sum(1)) / 2
         means = (after.roots @ whitened[..., None])[..., 0] + likelihood.centre
         return after.but(log_shares=log_shares.log_softmax(0), means=means)
+
+
+@dataclass
+class LazyReference:
+    """A prior's `Reference`, which is made when it is first needed."""
+
+    prior: Prior
+
+    @cached_property
+    def value(self) -> Reference:
+        """That reference."""
+        with torch.inference_mode(False):
+            return Reference.of(self.prior)
 
 
 @dataclass(frozen=True)

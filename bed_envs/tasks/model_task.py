@@ -213,7 +213,7 @@ class ModelTask(Task):
         task.n_cases = None
         return task
 
-    def stand_in(self) -> Task:
+    def stand_in(self) -> ModelTask:
         """The task to fingerprint: it has the table's rows in the place of the prior that was learned from them."""
         if self._reading.listed is None:
             return self

@@ -11,10 +11,12 @@ from bed_agents.tndp.compatibility import another_model
 from bed_agents.tndp.model.network import Network
 from bed_agents.tndp.tokens.paper import PaperReader
 from bed_envs.core.model import Draws
+from bed_envs.core.prior import Prior
 from bed_envs.core.state import Belief, State
 from bed_envs.core.task import Brief
 from bed_envs.support.errors import BedError
 from bed_envs.support.seeding import sobol
+from bed_envs.tasks.model_task import ModelTask
 from bed_envs.utilities.parameters import Information
 
 DRAWS_EACH = 32
@@ -30,6 +32,7 @@ class NeuralPredictor:
 
     label = "TNDP"
     _density = True  # at the draws; it is slow, and only information needs it
+    _priors: tuple[Prior, Prior] | None = None  # the listed rows that the head predicts, and the prior learned from them
 
     def __init__(self, network: Network, card: Mapping[str, Any] | None = None) -> None:
         self.network, self.card = network, card
@@ -48,6 +51,8 @@ class NeuralPredictor:
             self.network.reader.serve(task)
         adopted = copy(self)
         adopted._density = isinstance(task.utility, Information)
+        if isinstance(task, ModelTask) and task.learns_prior and self.network.prior is not None:
+            adopted._priors = self._other_reading(task, len(self.network.prior.centre))
         return adopted
 
     @torch.no_grad()
@@ -78,7 +83,25 @@ class NeuralPredictor:
         low, high = (network.prior.centre + reach * network.prior.spread for reach in (-7, 7))
         points = posterior.placed(self._noise.to(summary.device)).clamp(low, high).flatten(1, 2)
         weights = posterior.log_shares.exp().repeat_interleave(DRAWS_EACH, 1) / DRAWS_EACH
-        return Draws.of(points, weights, network.log_posterior(posterior, points) if self._density else weights.log())
+        log_posterior = network.log_posterior(posterior, points) if self._density else weights.log()
+        if self._priors is not None:
+            listed, learned = self._priors
+            log_posterior = log_posterior - listed.log_density(points).clamp_min(listed.floor)
+            scores = learned.nearest(listed.values(points.flatten(0, 1).cpu()))
+            points = scores.unflatten(0, weights.shape).to(summary.device)
+            log_posterior = log_posterior + learned.log_density(points)
+        return Draws.of(points, weights, log_posterior)
+
+    def _other_reading(self, task: ModelTask, dim: int) -> tuple[Prior, Prior] | None:
+        """The two priors, if the head of `dim` coordinates was trained with the task's table enumerated."""
+        if self.card is not None and "prior" not in self.card["identity"]:
+            return task.stand_in().model.prior, task.model.prior
+        if dim != task.model.prior.dim:
+            raise BedError(
+                "This TNDP's head predicts the rows of a table, and the task has a prior that is learned from it. "
+                "To train it further, give ModelTask enumerate_prior=True."
+            )
+        return None
 
     def _placed(self, state: State) -> State:
         return state.to(next(self.network.parameters()).device)

@@ -145,7 +145,7 @@ def test_a_result_that_no_particle_explains_is_impossible_only_if_a_crowd_cannot
 
 
 def test_a_posterior_that_rests_on_one_draw_warns():
-    task = window(1e-5)
+    task = window(1e-7)
     lucky = task.model.prior.constrain(task.predictor(empty(task)).points).max()
     with pytest.warns(CollapseWarning, match="reading"):
         task.predictor(history([0], [lucky]))
@@ -174,3 +174,20 @@ def test_an_episode_alone_has_the_very_particles_that_it_has_in_a_batch(env_id):
         alone = Particles(task.model, 300)(simulator.state[row : row + 1])
         assert torch.equal(alone.points[0], simulator.belief.points[row])
         assert torch.equal(task.utility.choose(alone)[0][0], simulator.decision[row])
+
+
+@pytest.mark.filterwarnings("error::bed_envs.CollapseWarning")
+@pytest.mark.parametrize(("dim", "noise", "y"), [(1, 1.0, [100.0]), (5, 0.1, [0.0, 0.0, 0.0, 30.0])])
+def test_a_result_far_from_the_forecast_has_its_posterior(dim, noise, y):
+    task = task_of(Normal(torch.zeros(dim), 1.0), lambda m, x: Normal(m[..., 0], noise), n_particles=500)
+    mean, sd = moments(task, history([0] * len(y), y))
+    exact_sd = (1 + len(y) / noise**2) ** -0.5
+    assert float(mean[0]) == pytest.approx(sum(y) * (exact_sd / noise) ** 2, abs=0.2 * exact_sd)
+    assert float(sd[0]) == pytest.approx(exact_sd, rel=0.15)
+
+
+@pytest.mark.filterwarnings("error::bed_envs.CollapseWarning")
+def test_a_result_that_only_the_far_tail_allows_is_possible():
+    mean, sd = moments(task_of(Normal(0.0, 1.0), lambda m, x: Uniform(m - 0.5, m + 0.5)), history([0], [6.5]))
+    exact = stats.truncnorm(6, 7)
+    assert (float(mean), float(sd)) == pytest.approx((exact.mean(), exact.std()), abs=0.02)
