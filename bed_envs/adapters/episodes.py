@@ -150,7 +150,7 @@ class Episodes:
     def _look(self) -> tuple[Observation, dict[str, np.ndarray]]:
         simulator = self.simulator
         self._trace.append(scores := simulator.scores())
-        ends_early = self.task.layout.costed or self.task.layout.restricted
+        ends_early = self.task.layout.ends_early
         self.ended = as_array(simulator.state.steps_left) <= 0 if ends_early else np.full(self.size, simulator.done)
         info = {name: self._copy(value) for name, value in scores.items()}
         info["decision"] = self._copy(self.task.report(simulator.decision))
