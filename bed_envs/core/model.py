@@ -25,6 +25,7 @@ from bed_envs.support.seeding import stream, uniform
 Likelihood = Callable[[Any, Tensor], Distribution]
 Run = Callable[[Any, Tensor, torch.Generator], Tensor]
 CPU_ELEMENTS = 1 << 18  # in one call of a likelihood: more would leave the cache
+_LOST_SHARE = 1e-5  # of a number, which is about 100 steps of float32
 _NEGLIGIBLE_NATS = 1e-3  # an error in the log likelihood of one result
 
 
@@ -113,6 +114,14 @@ class Model:
         if len(shape) > 1:
             raise self.fault(f"gives results of shape {tuple(shape)}. A result is one number, or one row of them.")
         return replace(model, result_shape=tuple(shape))
+
+    def needs_exact_results(self, x: Tensor) -> bool:
+        """Whether the results at `x (B, Q, D)` differ by so little of their size that float32 would lose that."""
+        if self.precision is not Precision.DOUBLE:
+            return False
+        rng = stream(0, "precision")
+        first, second = (self.sample(self.prior.sample(len(x), rng), x, rng).flatten(0, 1) for _ in range(2))
+        return bool(((first - second).abs().mean(0) < _LOST_SHARE * first.abs().mean(0)).any())
 
     def dtype(self, x: Tensor, precision: Precision | None = None) -> torch.dtype:
         """The type in which the likelihood, or a function of another `precision`, gets the designs `x`."""

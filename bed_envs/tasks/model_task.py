@@ -135,6 +135,7 @@ class ModelTask(Task):
             result_shape=self.model.result_shape,
             restricted=allowed is not None,
             has_harm=harm is not None,
+            exact_results=self.model.needs_exact_results(self._trial_designs),
         )
         self._runs = horizon if self.layout.repeats or box is not None else 1
         self._precisions = self._needed_precisions()

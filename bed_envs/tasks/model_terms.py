@@ -77,7 +77,7 @@ class Decisions:
     def of(cls, decisions: Any) -> "Decisions":
         """From numbers, rows of them, or names, which stand for 0 to K - 1."""
         is_listed = isinstance(decisions, Sized) and not isinstance(decisions, str | Mapping)
-        if is_listed and getattr(decisions, "ndim", 1):
+        if is_listed and getattr(decisions, "ndim", 1) != 0:
             check_int("the number of decisions", len(decisions), 2, MAX_DECISIONS)  # before anything is copied
             if not is_frame(decisions) and all(isinstance(each, str) for each in decisions):
                 return cls(torch.arange(len(decisions), device="cpu"), list(map(str, decisions)))
