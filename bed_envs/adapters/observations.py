@@ -1,5 +1,6 @@
 """Between `State` and Gymnasium: the spaces, the observation dictionaries and the checks on actions."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +15,8 @@ from bed_envs.core.state import State
 from bed_envs.support.errors import BedError
 
 Observation = dict[str, np.ndarray]
-_HISTORY = frozenset(["history_x", "history_y", "history_mask", "history_row"])
+_HISTORY = frozenset(["history_x", "history_y", "history_mask", "history_row", "exact_y"])
+_KINDS = {"int8": torch.int8, "float32": torch.float32, "float64": torch.float64}
 
 
 class ObservationSpace(spaces.Dict):
@@ -44,6 +46,9 @@ def observation_space(layout: Layout) -> ObservationSpace:
             parts["history_row"] = spaces.Box(-1, layout.n_candidates, (layout.capacity,), np.float32)
     if layout.costed:
         parts["budget_left"] = spaces.Box(0, MAX_MAGNITUDE, (1,), np.float32)
+    if layout.exact_results:
+        shape = layout.capacity, math.prod(layout.result_shape)
+        parts["exact_y"] = spaces.Box(-MAX_MAGNITUDE, MAX_MAGNITUDE, shape, np.float64)
     if layout.price_range:
         parts["price"] = spaces.Box(0, layout.price_range[1], (1,), np.float32)
     if layout.context_dim:
@@ -62,6 +67,7 @@ def action_space(layout: Layout) -> spaces.Space[Any]:
 
 def to_observation(state: State, space: ObservationSpace) -> Observation:
     """Fresh arrays with a leading batch axis. Results fill the history from its start, with zeros after them."""
+    state = state.keeping_digits() if space.layout.exact_results else state
     mask, capacity = as_array(state.history_mask), space.layout.capacity
     size, width = len(mask), min(mask.shape[1], capacity)
     filled: Any = np.s_[:, :width]
@@ -86,13 +92,13 @@ def to_observation(state: State, space: ObservationSpace) -> Observation:
 
 def to_tensors(state: State, space: ObservationSpace) -> dict[str, Tensor]:
     """What `to_observation` gives, as tensors that never leave the state's device."""
+    state = state.keeping_digits() if space.layout.exact_results else state
     masks = open_actions(state, space.layout.can_stop)
     tensors = vars(state.packed(space.layout.capacity)) | {
         "steps_left": state.steps_left[:, None],
         "action_mask": masks,
     }
-    kinds = {name: torch.int8 if part.dtype == np.int8 else torch.float32 for name, part in space.spaces.items()}
-    return {name: tensors[name].to(kind, copy=True) for name, kind in kinds.items()}
+    return {name: tensors[name].to(_KINDS[str(part.dtype)], copy=True) for name, part in space.spaces.items()}
 
 
 def as_array(tensor: Tensor) -> np.ndarray:
@@ -110,7 +116,8 @@ def is_batched(observation: Mapping[str, Any]) -> bool:
 def to_state(observation: Mapping[str, Any], device: torch.device | str = "cpu", action_masks: Any = None) -> State:
     """The state behind one observation or a batch. `action_masks` rules out further rows."""
     batched = is_batched(observation)
-    parts = {name: torch.as_tensor(value, device=device).float() for name, value in observation.items()}
+    parts = {name: torch.as_tensor(value, device=device) for name, value in observation.items()}
+    parts = {name: value.double() if name == "exact_y" else value.float() for name, value in parts.items()}
     if not batched:
         parts = {name: value[None] for name, value in parts.items()}
     x, mask = parts["history_x"], parts["history_mask"] > 0
@@ -131,6 +138,7 @@ def to_state(observation: Mapping[str, Any], device: torch.device | str = "cpu",
         costs=parts.get("costs", x[:, 0, :0]),
         budget_left=parts.get("budget_left", x[:, 0, :0]),
         price=parts.get("price", x[:, 0, :0]),
+        exact_y=parts["exact_y"][:, used] if "exact_y" in parts else x[:, 0, :0],
     )
 
 
