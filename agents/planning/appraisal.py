@@ -17,7 +17,7 @@ CLEAR = 3.0  # standard errors, beyond which an estimate is not noise
 _VERY_CLEAR = 5.0
 EXACT_ROUNDS, SAMPLED_ROUNDS = 8, 12  # at most, that value a plan whose posterior is the true one, or a sample
 _TRIALS = (1, 2)  # the rounds on which plans are compared
-_LEAST_ROUNDS = 3  # that value the best plan, unless only the sign of its worth is wanted
+_LEAST_ROUNDS = 4  # that value the best plan, unless only the sign of its worth is wanted
 _CLOSE = 0.5  # of one run's charge: the standard error at which a wrong call costs too little for more rounds
 _PRECISION = 0.02  # of the gain: the standard error at which no more rounds are needed
 

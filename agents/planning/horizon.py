@@ -1,8 +1,7 @@
 """Plans that reach the horizon. A path looks at its posterior after each early run, and then ever less often."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -13,6 +12,7 @@ from bed_agents.planning.paths import Paths, shortlist
 from bed_agents.planning.plans import FEWEST_WORLDS, Played, worlds_within
 from bed_agents.planning.rollout import Rule, base_picks, base_rule, strides_to
 from bed_agents.planning.sampled import SampledPlans
+from bed_agents.planning.search import Search
 from bed_envs.core.state import State
 
 _FEWEST_LOOKS, _MOST_LOOKS = 4, 32
@@ -22,56 +22,36 @@ _SAMPLED_WORK = 5 * WORK  # of a round on a model's draws, whose scores are nois
 
 @dataclass(frozen=True)
 class FarPlans:
-    """How the best plan of a short search goes on for all the `steps` that are left.
-
-    Attributes:
-        tried: the designs to choose among.
-        first: the search's first design, `(B, 1)`.
-        pays: `(B, 1)`, whether the search found that it nearly pays. If not, it may just be the cheapest way to
-            waste a step, so the base rule picks the first design too.
-        reserve: `(B, 1)`, of the search's base rule.
-        designs: how many the search chose among.
-        depth: how many steps it saw.
-    """
+    """How the best plan of a short `search` goes on for all the `steps` that are left."""
 
     foresight: Foresight
     state: State
-    tried: Offers
-    first: Offers
-    pays: Tensor
-    reserve: Tensor
+    search: Search
     steps: int
-    designs: int
-    depth: int
-
-    def __getitem__(self, rows: Tensor) -> Self:
-        """Some of the problems."""
-        batches = {name: vars(self)[name][rows] for name in ("state", "tried", "first", "pays", "reserve")}
-        return replace(self, **batches)
 
     def exact(self) -> Iterator[Played]:
         """The plans under a posterior that is the true one. If that is dear, the search's own short plan is one."""
-        paths = self._paths(self._menu(self.designs))
+        paths = self._paths(self._menu(self._designs))
         looks = worlds_within(WORK / FEWEST_WORLDS, paths, 1, _FEWEST_LOOKS, _MOST_LOOKS)  # the same sum, turned round
         strides = strides_to(self._runs(paths.offers), looks)
         if len(strides) < min(sum(strides), _MOST_LOOKS // 2):
-            yield self._played(self._paths(self._shortlist(self.designs)), [1] * self.depth)
+            yield self._played(self._paths(self._shortlist(self._designs)), [1] * self.search.depth)
         yield self._played(paths, strides)
 
     def sampled(self, maker: SampledPlans) -> Iterator[Played]:
         """The plans of one problem of a model, whose posterior is a sample."""
-        stops, offers = self.foresight.task.layout.can_stop, self._menu(self.designs)
+        stops, offers = self.foresight.task.layout.can_stop, self._menu(self._designs)
         strides = strides_to(self._runs(offers), _MOST_LOOKS)
         yield maker.reweighting(offers, self._rule(sum(strides)), strides, stops, _SAMPLED_WORK)
 
         offers = self._menu(most_designs(self.foresight.task.layout))
         looks = max(_MOST_LOOKS, _LOOKS_A_DESIGN * offers.rows.shape[1] * self._repeats)
         strides = strides_to(self._runs(offers), looks)
-        learning = base_rule(None, torch.zeros_like(self.reserve), sum(strides))
+        learning = base_rule(None, torch.zeros_like(self.search.reserve), sum(strides))
         yield from maker.linear(offers, learning, strides, stops, _SAMPLED_WORK)
 
     def _shortlist(self, count: int) -> Offers:
-        return shortlist(self.foresight.task.layout, self.tried, self.first, count)
+        return shortlist(self.foresight.task.layout, self.search.tried, self.search.first, count)
 
     def _menu(self, count: int) -> Offers:
         """So many designs, or one for each step if none can be run twice."""
@@ -79,6 +59,10 @@ class FarPlans:
 
     def _runs(self, offers: Offers) -> int:
         return self.steps if self._repeats else min(self.steps, offers.rows.shape[1])
+
+    @property
+    def _designs(self) -> int:
+        return self.search.menu.rows.shape[1]
 
     @property
     def _repeats(self) -> bool:
@@ -94,11 +78,16 @@ class FarPlans:
         return Played(paths, self._rule(sum(strides)), strides, worlds, paths.task.layout.can_stop)
 
     def _rule(self, runs: int) -> Rule:
-        """The search's first design is the first on every menu."""
-        reserve = self.reserve.where(self.pays, 1.0)
+        """The search's base rule, after its first design, which is the first on every menu.
+
+        But if that design is far from paying, it may be just the cheapest way to waste a step. The rule that learns
+        most then plays from the start.
+        """
+        nearly_pays = self.search.worth[:, None] > -self.search.first.charges / 2
+        reserve = self.search.reserve.where(nearly_pays, 1.0)
 
         def rule(paths: Paths, gains: Tensor, promise: Tensor) -> Tensor:
             picks = base_picks(paths, gains, promise, reserve, runs)
-            return picks if paths.taken else picks.masked_fill(self.pays, 0)
+            return picks if paths.taken else picks.masked_fill(nearly_pays, 0)
 
         return rule

@@ -32,7 +32,9 @@ class NeuralPredictor:
 
     label = "TNDP"
     _density = True  # at the draws; it is slow, and only information needs it
-    _priors: tuple[Prior, Prior] | None = None  # the listed rows that the head predicts, and the prior learned from them
+    _priors: tuple[Prior, Prior] | None = (
+        None  # the listed rows that the head predicts, and the prior learned from them
+    )
 
     def __init__(self, network: Network, card: Mapping[str, Any] | None = None) -> None:
         self.network, self.card = network, card

@@ -125,9 +125,9 @@ def test_counts_are_followed_past_the_depth_of_the_search():
 
 
 def test_a_depth_that_is_asked_for_still_binds():
-    task = cases.trial(0.3, 20.0, 1000, 1e-4).task
+    live = Live(cases.trial(0.3, 20.0, 1000, 1e-4).task, "lookahead:depth=30")
     exact = cases.trial(0.3, 20.0, 30, 1e-4).exact
-    assert Live(task, "lookahead:depth=30").worth() == pytest.approx(exact, rel=0.2)
+    assert live.worth() == pytest.approx(exact, abs=3.5 * live.worth_se()) and live.worth_se() < 0.1 * exact
 
 
 def test_an_exact_search_has_no_error():
