@@ -68,7 +68,7 @@ def appraised(layout: Layout, short: Plan, longer: Iterable[Played], wanted: Wan
                 return found
     if not trials:
         return found
-    best = torch.stack([_merit(plan, trial) for plan, trial in trials]).nan_to_num(-torch.inf).argmax(0)
+    best = torch.stack([_merit(trial) for _, trial in trials]).nan_to_num(-torch.inf).argmax(0)
     for place, (plan, trial) in enumerate(trials):
         due = ~settled & (best == place) & ((trial.net > -CLEAR * trial.error) | (wanted is Wanted.VALUE))
         if due.any():
@@ -84,9 +84,9 @@ def _trial(plan: Played) -> Score:
     return plan.hoped if plan.judges is None else Score.pooled([plan.score(number) for number in _TRIALS])
 
 
-def _merit(plan: Played, trial: Score) -> Tensor:
-    """A plan's own worlds flatter it, and the more so as they are noisy."""
-    return trial.net - trial.error if plan.judges is None else trial.net
+def _merit(trial: Score) -> Tensor:
+    """Among plans that seem to pay, a noisy one must lead by two standard errors. The others rank last."""
+    return (trial.net - 2 * trial.error).maximum(1e-3 * trial.net).where(trial.net > 0, trial.net)
 
 
 def _valued(layout: Layout, plan: Plan, wanted: Wanted, rounds: int, skipped: Tensor | bool = False) -> Appraisal:

@@ -90,9 +90,8 @@ def searched(
     """Plan `depth` steps ahead. The myopic design is the best by `merit`, and is kept where only it pays."""
     tried, finalists = foresight.survey(state, merit, depth)
     myopic = finalists.first
-    paths = narrowed(
-        foresight, state, tried, myopic, effort.designs, *_two_steps(foresight, state, tried, probe, effort)
-    )
+    merits = _two_steps(foresight, state, tried, probe, effort)
+    paths = narrowed(foresight, state, tried, myopic, effort.designs, *merits)
     is_tree = depth <= _reach(paths.futures, paths.runs.shape[2])
     place, reserve, worth, error = _by_tree(paths, depth) if is_tree else _by_rollouts(paths, effort)
     only_myopic_pays = (worth[:, None] <= 0) & (myopic.net > 0)
