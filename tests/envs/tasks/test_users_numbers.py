@@ -16,6 +16,7 @@ from bed_agents import TNDP, Live, make_agent
 from bed_agents.core import registry
 from bed_envs import BedError, Censored, ModelTask, Simulator
 from bed_envs.adapters.env import BEDEnv
+from bed_envs.adapters.observations import to_state
 from bed_envs.adapters.vector import BEDVectorEnv
 from bed_envs.support.numbers import written
 from bed_envs.support.seeding import stream
@@ -324,3 +325,15 @@ def test_bounds_on_information_use_the_digits_of_results():
         task = model(lambda theta, x, offset=offset: Normal(offset + theta, 1.0))
         found.append(compare(task, ["random"], 4, contrastive=50).values("random", "spce")[:, -1])
     np.testing.assert_allclose(*found, atol=1e-3)
+
+
+@pytest.mark.parametrize("tensors", [False, True])
+def test_an_agent_gets_from_an_observation_the_digits_that_the_env_has(tensors):
+    task = model(lambda theta, x: Normal(1e9 + theta, 1.0))
+    envs = BEDVectorEnv("Own-v0", 3, factory=lambda: task, tensors=tensors)
+    envs.reset(seed=0)
+    observation, _, _, _, info = envs.step(np.zeros(3, int))
+    assert {name: np.asarray(part) for name, part in observation.items()} in envs.observation_space
+    decision = task.utility.best(task.predictor(to_state(observation)))[0]
+    assert decision.tolist() == info["decision"].tolist() and decision.std() > 0.01
+    assert "exact_y" not in env_of(model()).observation_space.spaces
