@@ -110,7 +110,7 @@ class Request:
         weights = {table.find(name): weight for name, weight in self.weights.items()}
         if outcome in weights:
             raise BedError(f"The outcome {outcome!r} has the weight 1. Weigh the other columns against it.")
-        limits = parse_limits(self.require, partial(as_shown, table))
+        limits = parse_limits(self.require, partial(self._limit_value, table))
         limits = [replace(limit, column=table.find(limit.column)) for limit in limits]
         kept = [name for name in listed(self.keep) if "*" not in str(name)]
         stated = [cost, *map(table.find, self.space.names if self.space else kept)]
@@ -126,6 +126,13 @@ class Request:
             screens=[limit for limit in limits if limit.column in known],
         )
         return goal, notes
+
+    def _limit_value(self, table: Table, column: str, typed: str) -> float:
+        """A limit's number in its column's units. A mixture's part is in the space's, whatever its cells hold."""
+        whole, number = self.space and self.space.whole_of(column), float(typed.rstrip("% "))
+        if not whole:
+            return as_shown(table, column, typed)
+        return round(number * whole / 100, 12) if typed.endswith("%") or number > whole else number
 
     def _conditions(self, table: Table, outcome: str, names: list[str]) -> tuple[list[str], list[str]]:
         """Those of `names` that are set before a run: the rows to come have them, or they tell rows apart."""

@@ -11,6 +11,8 @@ import numpy as np
 _DIGITS = 4  # of a setting with no step: more than a bench can set
 _LEVEL_SLACK = 0.05  # of the least distance between numeric levels: so near, a setting is that level as it was made
 _TOTAL_SLACK = 0.005  # of a mixture's total, likewise
+_PERCENT = 100.0
+_EXACT_DIGITS = 12  # so that 0.07 in percent is 7
 
 
 def decimals(*numbers: float) -> int:
@@ -40,6 +42,10 @@ class Single:
     def share(self, values: np.ndarray) -> np.ndarray:
         """How far through the factor each setting lies."""
         raise NotImplementedError
+
+    def in_own_units(self, values: np.ndarray) -> np.ndarray:
+        """A table's settings `(n, 1)`, which show nothing of their units, and so stand as they are."""
+        return values
 
     def draw(self, shares: np.ndarray, fixed: Mapping[str, float]) -> np.ndarray:
         """Settings `(n, 1)`, which are uniform if `shares (n, 1)` is."""
@@ -89,6 +95,10 @@ class Range(Single):
         """Whether each of the settings `(n, 1)` lies in the range, on a step or not: `(n,)`."""
         slack = 1e-9 * (self.high - self.low)
         return ((self.low - slack <= values) & (values <= self.high + slack))[:, 0]
+
+    def faults(self, values: np.ndarray) -> dict[str, np.ndarray]:
+        """Each way to miss the factor, in words, and which of the settings `(n, 1)` do."""
+        return {f"{self.name} is not between {written(self.low)} and {written(self.high)}": ~self.holds(values)}
 
     def rounded(self, values: np.ndarray) -> np.ndarray:
         """The nearest settings that can be made."""
@@ -143,6 +153,10 @@ class Levels(Single):
         slack = _LEVEL_SLACK * np.diff(self._values).min() if self.count > 1 else 0.0
         return np.isclose(values, self._values, rtol=1e-9, atol=slack).any(1)
 
+    def faults(self, values: np.ndarray) -> dict[str, np.ndarray]:
+        """Each way to miss the factor, in words, and which of the settings `(n, 1)` do."""
+        return {f"{self.name} is not one of its levels": ~self.holds(values)}
+
     def text(self, value: float) -> str:
         """A setting for a table's cell."""
         return self.labels[int(value)] if self.labels else written(value)
@@ -161,6 +175,11 @@ class Mixture:
     total: float
     step: float
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether the parts are fractions or percentages."""
+        return math.isclose(self.total, 1) or math.isclose(self.total, _PERCENT)
+
     def draw(self, shares: np.ndarray, fixed: Mapping[str, float]) -> np.ndarray:
         """Blends `(n, W)`, which are uniform over the simplex if `shares (n, W)` is uniform."""
         low, _ = self._bounds(fixed)
@@ -175,7 +194,24 @@ class Mixture:
     def holds(self, values: np.ndarray) -> np.ndarray:
         """Whether each of the blends `(n, W)` has the total, and each part within its range: `(n,)`."""
         parts = [part.holds(values[:, [place]]) for place, part in enumerate(self.columns)]
-        return np.all([*parts, np.isclose(values.sum(1), self.total, rtol=_TOTAL_SLACK, atol=0)], 0)
+        return np.all([*parts, self._has_total(values)], 0)
+
+    def faults(self, values: np.ndarray) -> dict[str, np.ndarray]:
+        """Each way to miss the mixture, in words, and which of the blends `(n, W)` do."""
+        faults = {f"the parts of {self.name} don't sum to its total of {written(self.total)}": ~self._has_total(values)}
+        for place, part in enumerate(self.columns):
+            faults |= part.faults(values[:, [place]])
+        return faults
+
+    def in_own_units(self, values: np.ndarray) -> np.ndarray:
+        """A table's blends `(n, W)`, with fractions as percentages if the total is 100, and the reverse if it is 1."""
+        if not self.is_whole:
+            return values
+        converted = np.round(values / _PERCENT if math.isclose(self.total, 1) else values * _PERCENT, _EXACT_DIGITS)
+        return np.where(self._has_total(converted)[:, None], converted, values)
+
+    def _has_total(self, values: np.ndarray) -> np.ndarray:
+        return np.isclose(values.sum(1), self.total, rtol=_TOTAL_SLACK, atol=0)
 
     def _bounds(self, fixed: Mapping[str, float]) -> np.ndarray:
         parts = [

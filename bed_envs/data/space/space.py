@@ -11,7 +11,7 @@ import pandas as pd
 
 from bed_envs.core.layout import MAX_COLUMNS
 from bed_envs.data.encoding import Column, Encoding
-from bed_envs.data.space.factors import Levels, Range
+from bed_envs.data.space.factors import Levels, Mixture, Range
 from bed_envs.data.space.schema import MAX_FACTORS, Condition, Document, factor, label, place_of
 from bed_envs.data.tables import Table, plain
 from bed_envs.support.errors import BedError, check_choice, check_int, unknown
@@ -20,6 +20,7 @@ from bed_envs.support.seeding import sobol
 
 MAX_BYTES = 1_000_000
 _REPRESENTATIVES = 1024
+_LISTED = 10  # rows that a remark names
 _BLOCK, _BLOCKS = 4096, 16  # draws at a time, and how many times before the rules are taken to leave nothing
 Fixed = Mapping[str, float]  # columns that are held at one setting
 
@@ -138,18 +139,67 @@ class Space:
 
     def points(self, table: Table) -> np.ndarray:
         """The rows of a table `(n, W)`. They may lie outside the space, since that is what was run."""
+        return self._in_own_units(self._as_written(table))
+
+    def whole_of(self, name: str) -> float | None:
+        """What 100% is, if this column is a part of a mixture in fractions or in percent."""
+        for each in self.factors:
+            if isinstance(each, Mixture) and each.is_whole and plain(name) in [plain(c.name) for c in each.columns]:
+                return each.total
+        return None
+
+    def remarks(self, table: Table) -> list[str]:
+        """A sentence for each cause that puts rows of a table outside the space, and one for rows in other units."""
+        as_written = self._as_written(table)
+        points, notes = self._in_own_units(as_written), []
+        if (converted := (points != as_written).any(1)).any():
+            notes.append(f"Converted between fractions and percent, to sum to the mixture's total: {_rows(converted)}.")
+        for cause, rows in self._faults(points).items():
+            if rows.any():
+                where = f"Where {cause}, a row is outside the space"
+                notes.append(f"{where}, so it is learned from but never suggested or chosen: {_rows(rows)}.")
+        return notes
+
+    def _as_written(self, table: Table) -> np.ndarray:
         return np.column_stack([_values(table, column) for column in self.columns])
+
+    def _in_own_units(self, points: np.ndarray) -> np.ndarray:
+        parts = zip(self.factors, np.split(points, self._ends, 1), strict=True)
+        return np.hstack([each.in_own_units(values) for each, values in parts])
+
+    def _faults(self, points: np.ndarray) -> dict[str, np.ndarray]:
+        """Each way to lie outside the space, in words, and which of the `points` do."""
+        faults: dict[str, np.ndarray] = {}
+        for each, values in zip(self.factors, np.split(points, self._ends, 1), strict=True):
+            faults |= each.faults(values)
+        for number, rule in enumerate(self.rules, 1):
+            columns = " and ".join(self.names[condition.column] for condition in rule)
+            faults[f"[[exclude]] rule {number}, on {columns}, applies"] = _meets(points, rule)
+        return faults
 
     def _excluded(self, points: np.ndarray) -> np.ndarray:
         excluded = np.zeros(len(points), bool)
         for rule in self.rules:
-            excluded |= np.all([condition.holds(points) for condition in rule], 0)
+            excluded |= _meets(points, rule)
         return excluded
 
 
 def distinct(points: np.ndarray) -> np.ndarray:
     """The first of each set of equal rows, in their order."""
     return points[np.sort(np.unique(points, axis=0, return_index=True)[1])]
+
+
+def _meets(points: np.ndarray, rule: list[Condition]) -> np.ndarray:
+    return np.all([condition.holds(points) for condition in rule], 0)
+
+
+def _rows(marked: np.ndarray) -> str:
+    """The marked rows, in words."""
+    rows = np.flatnonzero(marked)
+    if len(rows) == len(marked) > 1:
+        return "every row"
+    more = f" and {len(rows) - _LISTED:,} more" if len(rows) > _LISTED else ""
+    return f"{'rows' if len(rows) > 1 else 'row'} {', '.join(map(str, rows[:_LISTED]))}{more}"
 
 
 def _labels(column: Range | Levels) -> tuple[str, ...]:

@@ -126,3 +126,38 @@ def test_new_runs_are_appended_in_the_file_s_own_style(tmp_path, monkeypatch):
     assert suggest(["t.csv", "--space", "space.toml", "--outcome", "y", "--n", "2", "--append"]) == 0
     assert (after := (tmp_path / "t.csv").read_bytes()).startswith(before + b"\r\n;") and b"." not in after
     assert len(Experiment("t.csv", "y", space="space.toml").table) == 4
+
+
+@pytest.mark.parametrize(("total", "written"), [(100, 0.01), (1, 100), (100, [1, 0.01, 1, 0.01, 0.01])])
+def test_fractions_and_percentages_are_the_same_blends(total, written):
+    shares = pd.DataFrame([[7, 23, 70], [50, 29, 21], [10, 10, 80], [30, 57, 13], [80, 6, 14]], columns=[*"abc"])
+    clean, y = shares * total / 100, [1.0, 4.0, 0.5, 3.0, 2.0]
+    space = {"blend": {"parts": list("abc"), "total": total}}
+    plain, other = (Experiment(each.assign(y=y), "y", space=space) for each in (clean, clean.mul(written, axis=0)))
+    assert other.decide().rows == [1] and other.predict().equals(plain.predict())
+    assert not plain.notes and "Converted between fractions and percent" in other.notes[0]
+    assert other.ask()[0].values == plain.ask()[0].values
+    for limit in ("a<=30%", f"a<={0.3 * total:g}"):
+        limited = Experiment(clean.mul(written, axis=0).assign(y=y), "y", space=space, require=limit)
+        assert limited.decide().rows == [3]
+
+
+def test_each_row_outside_the_space_is_told_its_cause():
+    factors = {name: FACTORS[name] for name in ("heat", "ligand", "base")}
+    factors["blend"] = {"parts": {"a": {"high": 60}, "b": {}}, "total": 100}
+    space = {"factors": factors, "exclude": [{"base": 10}, {"ligand": "PCy3", "heat": {"low": 90}}]}
+    inside = {"heat": 50, "ligand": "XPhos", "base": 2, "a": 40, "b": 60}
+    causes = {
+        "heat is not between 30 and 110": {"heat": 323},
+        "ligand is not one of its levels": {"ligand": "dppf"},
+        "base is not one of its levels": {"base": 3},
+        "the parts of blend don't sum to its total of 100": {"b": 50},
+        "a is not between 0 and 60": {"a": 70, "b": 30},
+        "[[exclude]] rule 2, on ligand and heat, applies": {"ligand": "PCy3", "heat": 95},
+    }
+    table = pd.DataFrame([inside | change for change in [*causes.values(), {}]]).assign(y=range(7, 0, -1))
+    experiment = Experiment(table, "y", space=space)
+    assert experiment.decide().rows == [6] and len(experiment.notes) == len(causes)
+    for row, cause in enumerate(causes):
+        assert any(cause in note and note.endswith(f": row {row}.") for note in experiment.notes)
+    assert Experiment(table.assign(heat=table.heat + 273), "y", space=space).notes[0].endswith("every row.")
