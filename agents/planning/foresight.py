@@ -37,7 +37,6 @@ class Offers(Batch):
     rows: Tensor
     open: Tensor  # it can be run now
     gains: Tensor
-    error: Tensor  # the gain's standard error, where the posterior is a sample and the agent may stop
     promise: Tensor
     costs: Tensor
     harm: Tensor
@@ -179,7 +178,6 @@ class Foresight:
             *menu,
             open=self._open(state, menu, costs),
             gains=gains,
-            error=0 * gains,
             promise=futures.promise()[:, 0].double(),
             costs=costs,
             harm=harm,

@@ -2,7 +2,7 @@
 
 A Gaussian's upper tail promises far more than real tables hold. So a run, or a whole table, can beat what is expected
 only by a headroom H with P(H > x) = 1 / (1 + x / h). Its median h is a multiple of the range of the best quarter of the
-n results, over n. The constants were fitted on the tuning tables; docs/campaigns.md has the method.
+results, over the n designs measured. docs/campaigns.md says how the constants were fitted on the tuning tables.
 
 Shapes: R designs, L limits, W paths. Values are standardised, and larger is better.
 """
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from bed_agents.experiment.beliefs.doubt import doubt_nodes, even_levels
 from bed_envs.core.futures import Futures, Menu
 from bed_envs.core.protocols import Results
 from bed_envs.core.state import Belief
@@ -22,15 +23,12 @@ from bed_envs.core.utility import Utility
 from bed_envs.predictors.gp.futures import Found, Targeted
 from bed_envs.predictors.gp.improvement import expected_improvement
 from bed_envs.predictors.table.model import TablePosterior
-from bed_envs.support.seeding import normal, stream
 from bed_envs.utilities.best_arm import normal_cdf
 from bed_envs.utilities.ranking import TopPredicted
 
-_TABLE_HEADROOM, _TABLE_SPREAD = 7.0, 1.27  # the multiple in h, and the factor on the model's deviations
-_RUN_HEADROOM, _RUN_SPREAD = 3.0, (0.6, 12.0)  # the same for one run, whose factor is a + b / n
-_BLIND_SHARE, _BLIND_HEADROOM = 0.1, 30.0  # of tables whose best row the model can't foresee; and their multiple
+_RUN_HEADROOM = 3.0  # the multiple in h, for one run
 _FEWEST = 5  # results. The constants were not fitted below this.
-_WORLDS, _NODES = 1024, 6
+_HEADROOMS, _DOUBTS = 6, 4  # the nodes over which a gain is averaged
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,38 +46,18 @@ class Contenders:
     noise: float  # the variance that a run adds to the score, beyond `cov`
     ends: Tensor  # (2, L, R), between which each limited outcome must lie
     lift: Tensor  # (R,)
+    measured: int  # the designs of the whole pool that have a result. A replicate explores nothing.
 
     def worth(self, tempered: Tensor) -> Tensor:
         """Of designs `(..., R)` with these scores that meet the limits."""
         return (self.posterior.warp.inverse(tempered).clamp(*self.bounds) + self.lift).clamp_min(0)
 
-    def headrooms(self, multiple: float, nodes: int, further: int = 0) -> Tensor:
-        """Evenly spaced quantiles `(nodes,)` of H, after so many `further` results."""
+    def headroom(self, multiple: float, levels: Tensor, further: int = 0) -> Tensor:
+        """The quantiles of H at these `levels`, after so many `further` results."""
         fitted = self.posterior.fitted
         y = fitted.history_y[fitted.history_mask]
         quarter = (y.max() - y.quantile(0.75) + 0.05) * self.posterior.scale[0, 0]
-        levels = (torch.arange(nodes).to(y) + 0.5) / nodes
-        return multiple * quarter / self.count(further) * levels / (1 - levels)
-
-    def count(self, further: int) -> int:
-        """The n of the formulas, after so many `further` results."""
-        return max(int(self.posterior.fitted.history_mask.sum()) + further, _FEWEST)
-
-    def shortfalls(self, untried: Tensor, unexplored: float) -> Tensor:
-        """How far the first k designs fall short of the best k, in each of many worlds.
-
-        Where the model is blind, the best row is any row. So with the chance `unexplored`, the share of the pool that
-        was never run, it is one of the designs at the places `untried`.
-        """
-        moves, top = deviations(self.cov), self.mean[0].max()
-        ceiling = top + self.headrooms(_TABLE_HEADROOM, _WORLDS)[:, None]
-        scores = (self.mean[0] + _TABLE_SPREAD * moves[0]).minimum(ceiling)
-        if len(untried) and (blind := round(_BLIND_SHARE * unexplored * _WORLDS)):
-            turn = torch.arange(blind, device=untried.device)
-            scores[turn * _WORLDS // blind, untried[turn % len(untried)]] = top + self.headrooms(_BLIND_HEADROOM, blind)
-        limited, (low, high) = self.mean[1:, None] + moves[1:], self.ends[:, :, None]
-        worth = self.worth(scores) * ((low <= limited) & (limited <= high)).all(0)
-        return best_value(self.utility, worth) - worth[:, : self.utility.k].sum(1)
+        return multiple * quarter / max(self.measured + further, _FEWEST) * levels / (1 - levels)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,7 +116,7 @@ class Ranked(Futures):
         return best_value(self.contenders.utility, self.standing[0])[None]
 
     def gains(self) -> Tensor:
-        """Each design's expected improvement on the decision, within a run's headroom."""
+        """Each design's expected improvement on the decision, under the doubt and within a run's headroom."""
         return self._gains
 
     def results(self, picks: Tensor) -> Results:
@@ -168,16 +146,16 @@ class Ranked(Futures):
     def _gains(self) -> Tensor:
         """What a design is expected to beat the bar by, plus the chance of a result on the bar's other side."""
         contenders, belief, to_beat = self.contenders, self.belief, self.bar - self.contenders.lift
-        spread = _RUN_SPREAD[0] + _RUN_SPREAD[1] / contenders.count(self.taken)
-        move = spread * belief.var / (belief.var + belief.noise).sqrt()
-        distance = (belief.mean - contenders.posterior.warp(to_beat)).abs()
+        factors, weights = doubt_nodes(_DOUBTS)
+        moves = (belief.var / (belief.var + belief.noise).sqrt())[..., None] * factors
+        distance = (belief.mean - contenders.posterior.warp(to_beat)).abs()[..., None]
         room = (contenders.bounds[1] - to_beat).clamp_min(0)[..., None]
-        headroom = contenders.headrooms(_RUN_HEADROOM, _NODES, self.taken).minimum(room)
-        beyond = expected_improvement(-distance[..., None] - headroom, move[..., None]).mean(3)
+        headroom = contenders.headroom(_RUN_HEADROOM, even_levels(_HEADROOMS), self.taken).minimum(room)
+        beyond = expected_improvement((-distance - headroom)[..., None], moves[..., None, :]).mean(3) @ weights
 
         lead = (contenders.worth(belief.mean) - self.bar).clamp_min(0)
         counted = (self.standing[..., : lead.shape[2]] - self.bar).clamp_min(0)  # the decision has this already
-        surprise = expected_improvement(-distance, move) - beyond * (counted == 0)  # and may lose all of it
+        surprise = expected_improvement(-distance, moves) @ weights - beyond * (counted == 0)  # and may lose it all
         return self.works * (self.chances * (lead + surprise) - counted).clamp_min(0)
 
 
@@ -190,15 +168,6 @@ class BestMean(Targeted):
         first, second = mean.topk(2).values.split(1, 2)
         distance = (first - mean).where(mean < first, first - second)
         return expected_improvement(-distance.gather(2, arm), move)
-
-
-def deviations(cov: Tensor) -> Tensor:
-    """Fixed normal draws `(B, S, R)` with the covariances `cov (B, R, R)`, in mirrored pairs."""
-    var = cov.diagonal(dim1=1, dim2=2)
-    root = torch.linalg.cholesky_ex(cov + (1e-6 * var + 1e-12 * var.amax(1, keepdim=True) + 1e-30).diag_embed()).L
-    z = normal(stream(0, "worlds"), len(cov), _WORLDS // 2, var.shape[1]).to(cov)
-    moves = z @ root.mT * (var > 0)[:, None]
-    return torch.stack([moves, -moves], 2).flatten(1, 2)
 
 
 def best_value(utility: Utility, values: Tensor) -> Tensor:

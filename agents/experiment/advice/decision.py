@@ -20,6 +20,7 @@ def choices(knowledge: Knowledge) -> list[Choice]:
         return []
     scores = fit.settled(designs) if knowledge.informed else None
     outcomes, found = {name: each.settled(designs) for name, each in knowledge.parts.items()}, []
+    chances = knowledge.stated_chances(designs)
     for place, design in enumerate(designs):
         rows = np.flatnonzero((pool.design_of == design) & pool.rows.allowed)
         row, offset = int(min(rows, key=lambda each: np.isnan(fit.y[each]))), float(pool.runs.offsets[design])
@@ -32,7 +33,7 @@ def choices(knowledge: Knowledge) -> list[Choice]:
             results=int(fit.counts[design]),
             measured=measured,
             outcomes={name: estimates[place] for name, estimates in outcomes.items()},
-            probability_feasible=float(knowledge.chances[design]) if knowledge.limits else None,
+            probability_feasible=float(chances[place]) if knowledge.limits else None,
             label=ledger.label(row),
         )
         found.append(_with_lacking_terms(knowledge, design, choice))
@@ -51,11 +52,11 @@ def _with_lacking_terms(knowledge: Knowledge, design: int, choice: Choice) -> Ch
 def _treatments(knowledge: Knowledge, utility: BestArm) -> list[Choice]:
     fit, treatment = knowledge.score, knowledge.setup.encoding.treatment
     assert treatment is not None
-    belief = fit.posterior.marginals(utility.targets(fit.state))
-    chances, counts = utility.chances(belief)[0], fit.state.history_x[0, :, -utility.n_arms :].sum(0)
+    belief = knowledge.treatments
+    chances, counts = belief.chances(), fit.state.history_x[0, :, -utility.n_arms :].sum(0)
     return [
         Choice(
-            *fit.units.estimate(belief.mean[0, arm], belief.var[0, arm]),
+            *fit.units.estimate(belief.mean[arm], belief.var[arm]),
             results=int(counts[arm]),
             treatment=treatment.levels[arm],
             probability_best=float(chances[arm]),

@@ -41,7 +41,7 @@ def suggestions(knowledge: Knowledge, rows: Sequence[int]) -> list[Suggestion]:
     runs, gains = knowledge.pool.rows.only(list(rows)), expected_gains(knowledge, list(rows))
     x = torch.tensor(runs.x)
     parts = {name: each.estimates(each.forecast(x)) for name, each in knowledge.parts.items()}
-    chances = np.exp(knowledge.log_chances(x)).tolist() if knowledge.limits else [None] * len(rows)
+    chances = knowledge.stated_chances_of_runs(runs).tolist() if knowledge.limits else [None] * len(rows)
     for place, estimate in enumerate(fit.estimates(fit.forecast(x), runs.offsets)):
         own = {name: estimates[place] for name, estimates in parts.items()}
         estimated = replace(found[place], **vars(estimate))
@@ -57,7 +57,7 @@ def predictions(knowledge: Knowledge, runs: Runs) -> pd.DataFrame:
     for name, each in knowledge.parts.items():
         frame = frame.join(pd.DataFrame(map(vars, each.estimates(each.forecast(x)))).add_prefix(f"{name} "))
     if knowledge.limits or knowledge.goal.screens:
-        frame["probability_feasible"] = np.exp(knowledge.log_chances(x)) * runs.allowed
+        frame["probability_feasible"] = knowledge.stated_chances_of_runs(runs)
     return frame
 
 
@@ -83,9 +83,8 @@ def remarks(knowledge: Knowledge) -> list[str]:
     notes = [
         f"Row {old} was saved as row {new}, since another copy had taken its number." for old, new in moves.items()
     ]
-    if space and (outside := np.flatnonzero(~space.contains(pool.rows.points)).tolist()):
-        listed = ", ".join(map(str, outside[:10])) + " and more" * (len(outside) > 10)
-        notes.append(f"Rows outside the space are learned from, and never suggested or chosen: {listed}.")
+    if space:
+        notes += space.remarks(knowledge.ledger.table)
     for name, fit in knowledge.fits.items():
         outliers = fit.rows[gross_outliers(fit.state)[0].numpy()] if fit.varies else []
         notes += [
@@ -99,7 +98,7 @@ def remarks(knowledge: Knowledge) -> list[str]:
         notes.append(f"No row meets the limits: {'; '.join(map(str, knowledge.goal.screens))}. Loosen them.")
     elif (
         any(len(fit.rows) for fit in knowledge.limits)
-        and (best := knowledge.chances[~knowledge.failed].max(initial=0)) < 0.5
+        and (best := knowledge.stated_chances(np.flatnonzero(~knowledge.failed)).max(initial=0)) < 0.5
     ):
         limits = "; ".join(map(str, knowledge.goal.limits))
         notes.append(f"No row is likely to meet the limits ({limits}): the best chance is {best:.0%}.")

@@ -11,7 +11,8 @@ from torch import Tensor
 from bed_agents.baselines.table import TableEI
 from bed_agents.experiment.advice.assays import AssayStudy
 from bed_agents.experiment.advice.batch import Batch, covered, near_the_best
-from bed_agents.experiment.advice.contenders import BestMean, Contenders, Ranked, best_value, deviations
+from bed_agents.experiment.advice.contenders import BestMean, Contenders, Ranked
+from bed_agents.experiment.advice.shortfall import shortfalls
 from bed_agents.experiment.answers import Prospect
 from bed_agents.experiment.beliefs.knowledge import Knowledge
 from bed_agents.experiment.records.setup import Runs
@@ -34,11 +35,11 @@ Outlook = tuple[Tensor, list[float], list[float]]  # shortfalls in many worlds; 
 def prospect(knowledge: Knowledge, budget: float | None, price: float | None, tolerance: float | None) -> Prospect:
     """The pending runs are imagined first, and then the default rule's, until the `budget` ends."""
     fit, scale = knowledge.score, float(abs(knowledge.score.units.scale))
-    shortfalls, gains, costs = (_of_rows if knowledge.setup.target is None else _of_treatments)(knowledge, budget)
+    short, gains, costs = (_of_rows if knowledge.setup.target is None else _of_treatments)(knowledge, budget)
     if tolerance is None:
         trusted = knowledge.results[fit.posterior.fitted.history_mask[0].numpy()]
         tolerance = float(f"{_TOLERANCE * scale * np.ptp(trusted):.2g}")
-    right = float((shortfalls <= tolerance / scale + 1e-5).double().mean())
+    right = float((short <= tolerance / scale + 1e-5).double().mean())
     return Prospect(right, tolerance, [gain * scale for gain in gains], costs, price)
 
 
@@ -50,14 +51,15 @@ def expected_gains(knowledge: Knowledge, rows: list[int]) -> list[float]:
         futures = gaussian_futures(fit.posterior, pool.utility, fit.state, menu)
         assert futures is not None
         return futures.gains()[0, 0].clamp_min(0).tolist()
-    ranked, places = _ranked(knowledge, designs, pool.runs.only([]))
+    ranked, places = _ranked(knowledge, designs, pool.runs.only([]), exact=not fit.noisy)
     return (abs(fit.units.scale) * ranked.gains()[0, 0, places]).tolist()
 
 
 def _of_rows(knowledge: Knowledge, budget: float | None) -> Outlook:
     pool, agent = knowledge.pool, TableEI(knowledge.pool)
     first, new, starts_new = _first_runs(knowledge, agent, budget)
-    ranked, places = _ranked(knowledge, np.concatenate([first, _hopeful(knowledge)]), new)
+    fit, wanted = knowledge.score, np.concatenate([first, _hopeful(knowledge)])
+    ranked, places = _ranked(knowledge, wanted, new, exact=not fit.noisy)
     designs = ranked.menu.rows[0, : ranked.menu.rows.shape[1] - len(new.x)].numpy()
     starts = [len(designs)] if starts_new else list(dict.fromkeys(places[: len(first)].tolist()))
     can_run = pool.marks(knowledge.blank) | (pool.runs.allowed & ~pool.marks(np.arange(len(pool.design_of))))
@@ -69,12 +71,18 @@ def _of_rows(knowledge: Knowledge, budget: float | None) -> Outlook:
 
     order = (np.log(costs.clip(1e-30)) - merit(ranked)[0, 0].numpy()).argsort(kind="stable")
     menu = list(dict.fromkeys([*starts, *order[(is_open & covered(costs, budget))[order]].tolist()]))[:_MENU]
-    unexplored = (knowledge.score.counts == 0)[pool.runs.allowed & ~knowledge.failed].sum() / pool.runs.allowed.sum()
-    shortfalls = ranked.contenders.shortfalls((~ranked.named[0, 0]).nonzero()[:, 0], unexplored)
+    unexplored = (fit.counts == 0)[pool.runs.allowed & ~knowledge.failed].sum() / pool.runs.allowed.sum()
+    untried = torch.tensor(np.append(fit.counts[designs] == 0, np.ones(len(new.x), bool)))
+    readings = {not fit.noisy: ranked}
+    for exact in set(fit.readings) - set(readings):
+        readings[exact] = _ranked(knowledge, wanted, new, exact)[0]
+    links = torch.tensor([each.link_with(fit) for each in knowledge.limits], dtype=torch.float64)
+    worlds = {exact: shortfalls(each.contenders, untried, unexplored, links) for exact, each in readings.items()}
+    short = torch.cat([worlds[exact] for exact in fit.readings])
     if not menu:
-        return shortfalls, [], []
-    futures, most = ranked.narrowed(menu), float(shortfalls.mean())
-    return shortfalls, *_played(knowledge, futures, merit, costs[menu], len(starts), budget, most)
+        return short, [], []
+    futures, most = ranked.narrowed(menu), float(worlds[not fit.noisy].mean())
+    return short, *_played(knowledge, futures, merit, costs[menu], len(starts), budget, most)
 
 
 def _first_runs(knowledge: Knowledge, agent: TableEI, budget: float | None) -> tuple[np.ndarray, Runs, bool]:
@@ -96,13 +104,11 @@ def _first_runs(knowledge: Knowledge, agent: TableEI, budget: float | None) -> t
 def _of_treatments(knowledge: Knowledge, budget: float | None) -> Outlook:
     fit, pool, posterior = knowledge.score, knowledge.pool, knowledge.score.posterior
     targets = pool.utility.targets(fit.state).double()
-    belief = posterior.marginals(targets)
-    worlds = belief.mean + deviations(belief.var.diag_embed())[0]
-    shortfalls = best_value(TopPredicted(1), worlds) - worlds[:, int(pool.utility.best(belief)[0])]
+    belief, short = posterior.marginals(targets), knowledge.treatments.shortfalls()
 
     rows = np.flatnonzero(knowledge.blank & covered(pool.rows.costs, budget))
     if not len(rows):
-        return shortfalls, [], []
+        return short, [], []
     telling = in_turn(explained_shares(posterior, targets, pool.x[None])[..., pool.design_of[rows]].unbind(1), _MENU)
     pending = knowledge.ledger.pending[:MOST_RUNS]
     chosen = list(dict.fromkeys([*pending, *rows[telling[0].numpy()].tolist()]))
@@ -110,7 +116,7 @@ def _of_treatments(knowledge: Knowledge, budget: float | None) -> Outlook:
     own, cov = posterior.marginals(menu.designs.double()), posterior.covariance(menu.designs, menu.designs)
     futures = BestMean.of(menu, own.mean, cov, own.noise, belief, posterior.covariance(menu.designs, targets))
     costs = pool.rows.costs[chosen]
-    return shortfalls, *_played(knowledge, futures, lambda each: each.gains().log(), costs, len(pending), budget)
+    return short, *_played(knowledge, futures, lambda each: each.gains().log(), costs, len(pending), budget)
 
 
 def _played(
@@ -132,9 +138,7 @@ def _played(
     price = torch.tensor(costs / unit)[None]
     state = task.start.but(steps_left=torch.tensor([steps]), budget_left=price.new_tensor([[limit]]))
     is_open, zero = torch.tensor(covered(costs, budget))[None], 0 * price
-    offers = Offers(
-        *futures.menu, open=is_open, gains=alone, error=zero, promise=alone, costs=price, harm=zero, charges=price
-    )
+    offers = Offers(*futures.menu, open=is_open, gains=alone, promise=alone, costs=price, harm=zero, charges=price)
 
     def rule(paths: Paths, gains: Tensor, promise: Tensor) -> Tensor:
         scores = (merit(paths.futures) - price.clamp_min(1e-30).log()).clamp_min(-1e300)
@@ -163,8 +167,11 @@ def _hopeful(knowledge: Knowledge) -> np.ndarray:
     return untried[np.argsort(-hope[untried], kind="stable")[:_UNTRIED]]
 
 
-def _ranked(knowledge: Knowledge, wanted: np.ndarray, new: Runs) -> tuple[Ranked, np.ndarray]:
-    """Futures of the decision, the best measured designs, the `wanted` and `new` runs; and the wanted's places."""
+def _ranked(knowledge: Knowledge, wanted: np.ndarray, new: Runs, exact: bool) -> tuple[Ranked, np.ndarray]:
+    """Futures of the decision, the best measured designs, the `wanted` and `new` runs; and the wanted's places.
+
+    If results are `exact`, a measured design's score is the mean of its results.
+    """
     fit, pool, decided = knowledge.score, knowledge.pool, knowledge.decided
     measured = np.setdiff1d(np.flatnonzero((fit.counts > 0) & pool.runs.allowed), decided)
     named = [*decided, *measured[np.argsort(-knowledge.utilities[measured], kind="stable")[:_MEASURED]]]
@@ -172,12 +179,12 @@ def _ranked(knowledge: Knowledge, wanted: np.ndarray, new: Runs) -> tuple[Ranked
     designs = np.array(list(place), int)
     runs = pool.runs.only(designs).joined(new)
     x = torch.tensor(runs.x)
-    mean, cov, noise = fit.joint(x, designs, exact=not fit.noisy)
+    mean, cov, noise = fit.joint(x, designs, exact)
     if knowledge.setup.cheap:  # the correlations are the table model's, and the rest is the two assays'
         dear = AssayStudy(knowledge, fit).tempered()
         factor = (dear.var[0, designs] / cov.diagonal().clamp_min(1e-30)).sqrt()
         mean, cov, noise = dear.mean[0, designs], cov * torch.outer(factor, factor), 0.0
-    limits = [each.joint(x, designs, exact=True) for each in knowledge.limits]
+    limits = [each.measurements(x, designs) for each in knowledge.limits]
     ends = np.array([each.ends_at(designs, len(x)) for each in knowledge.limits]).reshape(-1, 2, len(x))
     contenders = Contenders(
         utility=TopPredicted(max(len(decided), 1)),
@@ -188,6 +195,7 @@ def _ranked(knowledge: Knowledge, wanted: np.ndarray, new: Runs) -> tuple[Ranked
         noise=noise,
         ends=torch.tensor(ends).transpose(0, 1),
         lift=torch.tensor(knowledge.offsets(runs) - knowledge.floor),
+        measured=int(np.count_nonzero(fit.counts)),
     )
     menu = Menu(x[None], torch.tensor([[*designs, *[-1] * len(new.x)]]))
     works = torch.tensor(knowledge.chance_to_work(x) * runs.allowed)

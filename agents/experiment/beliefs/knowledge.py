@@ -9,9 +9,10 @@ from torch import Tensor
 from bed_agents.experiment.answers import Units
 from bed_agents.experiment.beliefs.designs import Designs
 from bed_agents.experiment.beliefs.outcome import Fit, LimitFit
+from bed_agents.experiment.beliefs.treatments import Treatments
 from bed_agents.experiment.records.goal import PERCENT_NAME
-from bed_agents.experiment.records.ledger import Ledger
 from bed_agents.experiment.records.setup import Runs, Setup
+from bed_agents.experiment.records.table_ledger import TableLedger
 from bed_envs.core.state import Belief
 from bed_envs.core.utility import EXCLUDED
 from bed_envs.predictors.table import TablePosterior
@@ -24,7 +25,7 @@ class Knowledge:
     A design's utility is its score above `floor` if it meets the limits, and 0 if it doesn't.
     """
 
-    def __init__(self, setup: Setup, ledger: Ledger, pool: Designs) -> None:
+    def __init__(self, setup: Setup, ledger: TableLedger, pool: Designs) -> None:
         self.setup, self.ledger, self.pool, self.goal = setup, ledger, pool, setup.goal
         self.limits = [
             LimitFit(pool, ledger.results[limit.column], limit, self._whole(limit.column)) for limit in self.goal.limits
@@ -85,8 +86,26 @@ class Knowledge:
 
     @cached_property
     def chances(self) -> np.ndarray:
-        """Each design's chance `(N,)` of meeting all the limits, which are taken to be independent."""
+        """Each design's Gaussian probability `(N,)` of meeting all the limits, taken as independent. It ranks them."""
         return np.prod([1.0 * self.pool.runs.allowed, *(fit.chances for fit in self.limits)], 0)
+
+    def stated_chances(self, designs: np.ndarray) -> np.ndarray:
+        """The chance `(P,)` that these `designs` meet all the limits, as it is told to the user."""
+        chances = 1.0 * self.pool.runs.allowed[designs]
+        for fit in self.limits:
+            modelled = fit.stated_chance(self.pool.x[designs])
+            chances *= np.where(fit.settled_by_results[designs], fit.chances[designs], modelled)
+        return chances
+
+    def stated_chances_of_runs(self, runs: Runs) -> np.ndarray:
+        """The same for a new run `(P,)`, whatever was measured there before."""
+        x = torch.tensor(runs.x)
+        return np.prod([1.0 * runs.allowed, *(fit.stated_chance(x) for fit in self.limits)], 0)
+
+    @cached_property
+    def treatments(self) -> Treatments:
+        """The belief about the target's outcome under each treatment."""
+        return Treatments.of(self.score)
 
     def cost_of(self, row: int) -> float:
         """What a pending row costs, under the assay that was asked for."""

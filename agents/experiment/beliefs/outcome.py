@@ -10,12 +10,14 @@ from torch import Tensor
 
 from bed_agents.experiment.answers import Estimate, Units
 from bed_agents.experiment.beliefs.designs import Designs
+from bed_agents.experiment.beliefs.doubt import doubt_nodes
 from bed_agents.experiment.records.goal import Limit
 from bed_envs.core.state import Belief
 from bed_envs.predictors.table import Forecast, TablePosterior
 
 _ENOUGH = 10  # with fewer results, noise can't be told from signal
 _NOISY, _NOISY_REPLICATES = 0.6, 0.02  # the share of the results' variance above which noise is taken out of them
+_DOUBTS = 8  # the nodes over which a chance is averaged
 
 
 class Fit:
@@ -56,12 +58,31 @@ class Fit:
         """Whether the results show so much noise that the model knows a measured design better than they do."""
         if len(self.rows) < _ENOUGH or not self.varies:
             return False
-        y, repeats = self.y[self.rows], len(self.rows) - np.count_nonzero(self.counts)
         share = float(self.posterior.marginals(self.pool.x[None, :1].double()).noise / self.posterior.scale**2)
-        if repeats >= _ENOUGH // 2:
-            scatter = np.square(y - self.means[self.pool.design_of[self.rows]]).sum() / repeats
-            return bool(scatter > _NOISY_REPLICATES * y.var() and share > _NOISY_REPLICATES)
+        if self._repeats >= _ENOUGH // 2:
+            return self.replicates_differ and share > _NOISY_REPLICATES
         return share > _NOISY
+
+    @cached_property
+    def replicates_differ(self) -> bool:
+        """Whether runs of the same design differ by more than a trifle. Only they prove that there is noise."""
+        y = self.y[self.rows]
+        scatter = np.square(y - self.means[self.pool.design_of[self.rows]]).sum() / max(self._repeats, 1)
+        return bool(scatter > _NOISY_REPLICATES * y.var())
+
+    @property
+    def readings(self) -> tuple[bool, ...]:
+        """Whether a chance should take results as exact. Scatter that no replicate confirms is read both ways.
+
+        It may be noise, or it may be each design's own effect, which a rerun would show again.
+        """
+        if self.replicates_differ:
+            return (False,)
+        return (False, True) if self.noisy else (True,)
+
+    @property
+    def _repeats(self) -> int:
+        return len(self.rows) - int(np.count_nonzero(self.counts))
 
     @cached_property
     def exact(self) -> np.ndarray:
@@ -103,6 +124,23 @@ class Fit:
             estimates[place] = replace(model, mean=mean, sd=sd, low=min(model.low, mean), high=max(model.high, mean))
         return estimates
 
+    def link_with(self, other: "Fit") -> float:
+        """The correlation of the model's errors with those of another outcome. With few results it leans to 0."""
+        products = self.surprises * other.surprises
+        both = ~np.isnan(products)
+        own, others = (np.square(each.surprises[both]).sum() + 1 for each in (self, other))
+        return float(products[both].sum() / math.sqrt(own * others))
+
+    @cached_property
+    def surprises(self) -> np.ndarray:
+        """Each row's result `(n,)` less its forecast from the others, in that forecast's deviations; or else NaN."""
+        surprises = np.full(len(self.y), np.nan)
+        if self.varies:
+            forecast = self.posterior.left_out()
+            errors = (self.tempered(self.y[self.rows]) - forecast.centre[0]) / forecast.deviation[0]
+            surprises[self.rows] = errors.numpy()
+        return surprises
+
     def tempered(self, values: np.ndarray) -> Tensor:
         """Values `(P,)` in the user's units, as the posterior has them."""
         return self.posterior.warp(torch.tensor(self.units.standardised(values))[None])[0]
@@ -135,15 +173,33 @@ class LimitFit(Fit):
         """The limit's lower and upper end `(2,)`, in tempered units."""
         return self.tempered(np.array([self.limit.low, self.limit.high])).sort().values
 
+    @cached_property
+    def settled_by_results(self) -> np.ndarray:
+        """The designs `(N,)` that are known to be within the limit or outside it. Noise excuses no result outside."""
+        return self.exact | ((self.counts > 0) & ~self.limit.holds(self.means))
+
     def ends_at(self, designs: np.ndarray, size: int) -> np.ndarray:
-        """The ends `(2, size)` for these `designs` and then new runs. A measured design is within them or it is not."""
-        ends, measured = np.tile(self.ends.numpy()[:, None], size), np.flatnonzero(self.counts[designs])
-        ends[0, measured] = np.where(self.limit.holds(self.means[designs[measured]]), -np.inf, np.inf)
-        ends[1, measured] = np.inf
+        """The ends `(2, size)` for these `designs` and then new runs. A settled design is within them or it is not."""
+        ends, known = np.tile(self.ends.numpy()[:, None], size), np.flatnonzero(self.settled_by_results[designs])
+        ends[0, known] = np.where(self.limit.holds(self.means[designs[known]]), -np.inf, np.inf)
+        ends[1, known] = np.inf
         return ends
 
+    def measurements(self, x: Tensor, designs: np.ndarray) -> tuple[Tensor, Tensor]:
+        """The tempered mean `(R,)` and covariance of a measurement at `x (R, D)`, which start with these `designs`."""
+        mean, cov, noise = self.joint(x, designs, exact=not self.noisy)
+        lean = self.posterior.lean(mean[None])[0]
+        return mean, (cov + noise * torch.eye(len(x))) * torch.outer(lean, lean)
+
+    def stated_chance(self, x: Tensor) -> np.ndarray:
+        """The chance `(P,)` that a measurement at `x (P, D)` is within the limit, allowing for the model's errors."""
+        forecast, (factors, weights) = self.forecast(x), doubt_nodes(_DOUBTS)
+        deviations = factors[:, None] * forecast.deviation
+        low, high = torch.special.ndtr((self.ends[:, None, None] - forecast.centre) / deviations)
+        return (weights @ (high - low)).clamp(0, 1).numpy()
+
     def log_chance(self, belief: Belief) -> np.ndarray:
-        """The log probability `(P,)` that a measurement is within the limit, from a belief `(1, P)`."""
+        """The Gaussian log probability `(P,)` of meeting the limit under a belief `(1, P)`, which ranks runs."""
         sd = (belief.var + belief.noise)[0].sqrt()
         low, high = (self.ends[:, None] - belief.mean) / sd
         near, far = torch.special.log_ndtr(torch.stack([high.minimum(-low), low.minimum(-high)]))
@@ -151,6 +207,5 @@ class LimitFit(Fit):
 
     @cached_property
     def chances(self) -> np.ndarray:
-        """Each design's chance `(N,)`. One that was measured outside the limit has none."""
-        modelled, within = np.exp(self.log_chance(self.on_pool)), self.limit.holds(self.means)
-        return np.where(self.exact | ((self.counts > 0) & ~within), within, modelled)
+        """Each design's Gaussian probability `(N,)` of meeting the limit, unless its results have settled that."""
+        return np.where(self.settled_by_results, self.limit.holds(self.means), np.exp(self.log_chance(self.on_pool)))

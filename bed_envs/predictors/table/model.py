@@ -17,7 +17,6 @@ from bed_envs.predictors.table.outcomes import UNBOUNDED, Forecast, Tempering, t
 from bed_envs.support.errors import BedError, check_int
 from bed_envs.support.seeding import sobol
 
-_TEMPERING = 0.7
 _DOUBT = (1.05, 4.0)  # variances are widened by a + b / results, since hyperparameters and scale were fitted
 _LEAN = 0.28  # the log of a deviation's factor, for each standard deviation of the prediction
 _PROBES = 256  # pool rows on which the inputs' weights are measured
@@ -105,6 +104,7 @@ class TableGP(Surrogate):
     n_arms: int = 0
     widths: tuple[int, ...] = ()
     label = "table GP"
+    tempering = 0.7  # how strongly a long bad tail is compressed
 
     def __post_init__(self) -> None:
         check_int("n_arms", self.n_arms, 0)
@@ -113,7 +113,7 @@ class TableGP(Surrogate):
     def fit(self, state: State) -> TablePosterior:
         """The posterior given the state's history."""
         mask = trusted(state)
-        warp = Tempering.of(state.history_y.double(), mask, 0.0 if self.n_arms else _TEMPERING)
+        warp = Tempering.of(state.history_y.double(), mask, 0.0 if self.n_arms else self.tempering)
         tempered = warp(state.history_y)
         shift, scale = (part.double() for part in mean_and_deviation(tempered, mask))
         y = (tempered - shift) / scale * mask

@@ -63,11 +63,15 @@ def test_one_blank_row_has_the_documented_gain_and_chance():
     assert gap < 0 and choice.mean == 8
     spacing = (8 - table.y.quantile(0.75) + 0.05 * table.y.std()) / 12
 
-    def beats_by(x, spread, multiple):
-        return stats.norm.sf(x, gap, spread * sd) / (1 + x / (multiple * spacing))
+    factors = stats.lognorm(0.5, scale=1.15).ppf((np.arange(500) + 0.5) / 500)
 
-    assert run.expected_gain == pytest.approx(integrate.quad(beats_by, 0, 50, (0.6 + 12 / 12, 3))[0], rel=0.04)
-    assert experiment.decide().prospect.probability_right == pytest.approx(1 - beats_by(0.02, 1.27, 7), abs=0.03)
+    def beats_by(x, multiple):
+        return stats.norm.sf(x, gap, factors * sd).mean() / (1 + x / (multiple * spacing))
+
+    assert run.expected_gain == pytest.approx(integrate.quad(beats_by, 0, 50, (3,))[0], rel=0.04)
+    blind = 0.1 / 13
+    wrong = (1 - blind) * beats_by(0.02, 24) + blind
+    assert experiment.decide().prospect.probability_right == pytest.approx(1 - wrong, abs=0.02)
 
 
 def test_a_treatment_s_closed_form_is_the_general_gain():
