@@ -158,7 +158,9 @@ def _widened(values: Tensor) -> Tensor:
 
 
 def _cast(values: Tensor, dtype: torch.dtype) -> Tensor:
-    return values if values.dtype == dtype else compact(values).to(dtype).expand(values.shape)
+    if values.dtype == dtype or 0 not in values.stride():
+        return values.to(dtype)
+    return compact(values).to(dtype).expand(values.shape)
 
 
 def _mapped(change: Callable[[Tensor], Tensor], given: Any) -> Any:

@@ -266,7 +266,7 @@ def part_of(name: str, distribution: Distribution) -> Part:
         return Shares(name, distribution) if type(distribution) is td.Dirichlet else Continuous(name, distribution)
     if inner.event_shape:
         raise BedError(f"The prior's {type(inner).__name__} ties several counts together. Give a table of its draws.")
-    return MovedCount(name, inner) if is_moved_count(inner) else Discrete(name, inner)  # type: ignore[arg-type]
+    return MovedCount(name, inner) if is_moved_count(inner) else Discrete(name, inner)
 
 
 def _is_beyond_float32(distribution: Distribution) -> bool:

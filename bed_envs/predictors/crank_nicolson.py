@@ -25,6 +25,7 @@ ACCEPTANCE = 0.3  # the rate at which the length of the steps aims
 RENEWED = 0.8  # the share of the particles' variance that should be new, after which they stop
 GRADIENTS = 256  # particles at which the gradient is taken, or twice the coordinates if that is more
 PROBES = 8  # for each coordinate, of whether a result bears on it
+NO_CHANGE = 1e-3  # nats
 FURTHEST = 3.0  # deviations of the prior, beyond all the particles: the likelihood never sees absurd parameters
 _NUMBERS = 1 << 24  # particles x results x coordinates, in one call of the likelihood
 _CPU = torch.device("cpu")
@@ -53,10 +54,11 @@ class CrankNicolson:
         self.points = chains.coordinates[0].T.contiguous()
         self.terms = torch.cat([chains.log_joint - chains.log_prior, chains.news, chains.log_tilt])
         some, gradients = self._gradients()
-        is_idle = self._idle(self.reference.is_alone & ~gradients.any(0))
+        is_flat = (gradients * self.reference.spreads).abs().amax(0) < NO_CHANGE
+        is_idle = self._idle(self.reference.is_alone & is_flat)
         moved, reach = torch.ones_like(chains.moved[0]), float(chains.reach)
         if is_idle.any():
-            moved = self._redraw(is_idle, 1.0, 1)
+            moved = self._redraw(is_idle, 1.0, self.steps)
         if (is_discrete := prior.discrete & ~is_idle).any():
             moved = moved.minimum(self._redraw(is_discrete, min(3 / int(is_discrete.sum()), 1.0), 2 * self.steps))
         if len(places := (~prior.discrete & ~is_idle).nonzero()[:, 0]):
@@ -75,7 +77,7 @@ class CrankNicolson:
         With a chance of `reach` squared a particle also changes its component, and keeps its place within it.
         """
         device, count = self.points.device, len(self.points)
-        mixture, quadratic = (self._placed(each) for each in (self.reference.posterior(places, likelihood), likelihood))
+        mixture, quadratic = self._placed(self.reference.posterior(places, likelihood)), self._placed(likelihood)
         prior = None if self.reference.is_exact else self._placed(self.reference.prior(places))
         spreads, places = self.reference.spreads[places].to(device, torch.float32), places.to(device)
         own = self.points[:, places]
@@ -125,14 +127,18 @@ class CrankNicolson:
             return is_suspect
         fresh, device = self._fresh(), self.points.device
         before = self._log_likelihoods(self.points)
-        if torch.equal(before, self._log_likelihoods(fresh.where(is_suspect.to(device), self.points))):
+        if (self._log_likelihoods(fresh.where(is_suspect.to(device), self.points)) - before).abs().amax() < NO_CHANGE:
             return is_suspect
         suspects, is_idle, count = is_suspect.nonzero()[:, 0], is_suspect.clone(), len(self.points)
+        is_discrete = self.model.prior.discrete.to(device)
         for start in range(0, PROBES * len(suspects), count):
-            probed = suspects[torch.arange(start, start + count, device=_CPU) % len(suspects)]
+            turns = torch.arange(start, start + count, device=_CPU)
+            probed, sides = suspects[turns % len(suspects)], 1 - 2 * (turns // len(suspects) % 2)
             index = probed.to(device)[:, None]
-            after = self._log_likelihoods(self.points.scatter(1, index, fresh.roll(start + 1, 0).gather(1, index)))
-            is_idle[probed[(after != before).any(0).cpu()]] = False
+            old, new = self.points.gather(1, index), self._fresh().gather(1, index)
+            is_same = is_discrete[index] & (new.round() == old.round())  # a neighbour is then tried
+            after = self._log_likelihoods(self.points.scatter(1, index, new + is_same * sides.to(device)[:, None]))
+            is_idle[probed[((after - before).abs() > NO_CHANGE).any(0).cpu()]] = False
         return is_idle
 
     def _gradients(self) -> tuple[Tensor, Tensor]:

@@ -143,6 +143,7 @@ def _losses(look: _Look, picks: bool) -> list[_Loss]:
         spreads = spreads.clamp_min(stake)
     elif labels:
         stake = float(spreads[labels].square().mean())
+        spreads = spreads.clamp_min(stake**0.5)  # the errors of all quantities add up
     for column in labels:
         centre, spread = float(centres[column]), float(spreads[column])
         losses += [_Loss(column, 0, centre, spread, UNCOMMON), _Loss(0, column, -centre, spread, UNCOMMON)]

@@ -49,7 +49,7 @@ class Moves:
         """Move the `chains` in place, and return the share `(G,)` of the particles that went far.
 
         With many coordinates, or far out in the prior's tail, they take Crank-Nicolson steps. The other moves follow
-        only where those get nowhere, as among several peaks, or may have left a rare region's particles behind.
+        only where those get nowhere, as among several peaks, or leave a rare region's particles behind.
         """
         prior = self.model.prior
         is_guided = (chains.log_prior.mean(1) < prior.floor) | (prior.dim >= MANY_COORDINATES)
@@ -58,7 +58,11 @@ class Moves:
         for row in is_guided.nonzero():
             chains.set(row, self._guided(chains.of(row)))
         far = chains.moved.mean(1)
-        if len(rows := ((far < HOPELESS) | (chains.log_tilt > 0).any(1)).nonzero()[:, 0]):
+        is_rare = chains.log_tilt > 0
+        are_left = (chains.moved * is_rare).sum(1) < is_rare.sum(1) / 2
+        for part in self._parts(chains, (are_left & (far >= HOPELESS)).nonzero()[:, 0]):
+            chains.set(part, self._walk(chains.of(part)))
+        if len(rows := (far < HOPELESS).nonzero()[:, 0]):
             some = chains.of(rows)
             far[rows] = self._leap_and_walk(some)
             chains.set(rows, some)

@@ -130,7 +130,7 @@ def _own_gaussians(part: Part) -> Gaussians | None:
         return None
     inner, shares = part.distribution, torch.ones(1)
     if isinstance(inner, td.MixtureSameFamily):
-        inner, shares = inner.component_distribution, inner.mixture_distribution.probs
+        shares, inner = inner.mixture_distribution.probs, inner.component_distribution
     size = part.shape[0]
     if isinstance(inner, td.MultivariateNormal):
         covariances = inner.scale_tril.double() @ inner.scale_tril.double().mT

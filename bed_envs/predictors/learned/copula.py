@@ -8,6 +8,7 @@ import hashlib
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import product
 from typing import Any, NamedTuple
 
 import safetensors.torch
@@ -22,11 +23,12 @@ from bed_envs.support.errors import BedError
 from bed_envs.support.files import cache_folder, write_atomically
 from bed_envs.support.seeding import categorical, stream
 
-VERSION = 1  # of the fit, so that the cache holds no other's
+VERSION = 3  # of the fit, so that the cache holds no other's
 SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 CLEARLY = 1.0  # standard errors
 PATIENCE = 2  # sizes in a row that are no better, after which no larger one is tried
-TOWARDS_DIAGONAL = (0.0, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 0.6, 0.9, 1.0)
+TOWARDS_DIAGONAL = (0.0, 0.001, 0.003, 0.01, 0.03, 0.1)
+THRESHOLDS = (0.0, 2.0, 3.5)  # standard errors, under which a correlation is taken for 0
 TOWARDS_POOLED = (0.1, 0.5, 2.0, 8.0)  # rows of the common covariance that a component gets, for each column
 MAX_ROWS = 10_000  # more are thinned
 SWEEPS = 20  # over the bounded scores
@@ -43,28 +45,44 @@ class Scores:
     originals: Tensor  # (N,), the first row that equals each
     is_held: Tensor  # (N,), held out while the size is chosen
 
+    @property
+    def rows(self) -> Tensor:
+        """The rows that are fitted, each as often as its weight asks."""
+        return systematic(self.weights[None], min(len(self.weights), MAX_ROWS), 0.5)[0]
+
 
 class _Shrinkage(NamedTuple):
     """How far the covariances are drawn towards plainer ones."""
 
     overall: float  # the share by which the whole mixture's correlations shrink
-    diagonal: float = 0.0  # and each component's
+    threshold: float = 0.0  # one of `THRESHOLDS`, for those correlations
+    diagonal: float = 0.0  # the share by which each component's shrink
     pooled: float = 0.0  # one of `TOWARDS_POOLED`
 
 
-def fit_copula(scores: Scores) -> Gaussians:
-    """The mixture, in float64. It is kept in the user's cache, if that can be written."""
+class Copula(NamedTuple):
+    """A mixture in float64, and the mean log density of the held-out scores before it had seen them."""
+
+    mixture: Gaussians
+    held_out: Tensor
+
+
+def fit_copula(scores: Scores) -> Copula:
+    """The fit. It is kept in the user's cache, if that can be written."""
     digest = hashlib.sha256(b"".join(each.contiguous().numpy().tobytes() for each in vars(scores).values()))
     path = cache_folder() / "priors" / f"{VERSION}-{digest.hexdigest()[:32]}.safetensors"
-    with suppress(OSError, SafetensorError, TypeError):
-        return Gaussians(**safetensors.torch.load(path.read_bytes()))
+    with suppress(OSError, SafetensorError, KeyError, TypeError):
+        stored = safetensors.torch.load(path.read_bytes())
+        held_out = stored.pop("held_out")
+        return Copula(Gaussians(**stored), held_out)
     from threadpoolctl import threadpool_limits
 
     with threadpool_limits(1), warnings.catch_warnings(action="ignore"):  # threads would round in their own ways
-        mixture = _fitted(scores).map(torch.Tensor.contiguous)
+        mixture, held_out = _fitted(scores)
+    mixture = mixture.map(torch.Tensor.contiguous)
     with suppress(BedError):
-        write_atomically(path, safetensors.torch.save(vars(mixture)))
-    return mixture
+        write_atomically(path, safetensors.torch.save(vars(mixture) | {"held_out": held_out}))
+    return Copula(mixture, held_out)
 
 
 def drawn_between(lower: Tensor, upper: Tensor, rng: torch.Generator) -> Tensor:
@@ -74,25 +92,25 @@ def drawn_between(lower: Tensor, upper: Tensor, rng: torch.Generator) -> Tensor:
     return (sign * ndtri(levels)).clamp(lower, upper)
 
 
-def _fitted(scores: Scores) -> Gaussians:
-    rng, count = stream(0, "copula"), len(scores.weights)
-    rows = systematic(scores.weights[None], min(count, MAX_ROWS), 0.5)[0]
+def _fitted(scores: Scores) -> Copula:
+    rng = stream(0, "copula")
+    rows = scores.rows
     lower, upper = scores.lower[rows], scores.upper[rows]
     is_held = scores.is_held[rows]
     points, is_bounded = drawn_between(lower, upper, rng), bool((upper - lower > WIDE).double().mean(0).amax() > 0.01)
     for _ in range(SWEEPS * is_bounded):
         points = _swept(_shrunk(_fit(points, 1), len(points), _Shrinkage(0.001)), points, lower, upper, rng)
     distinct = len(scores.originals[rows][~is_held].unique())
-    fit, shrinkage = _chosen(points[~is_held], points[is_held], distinct // (2 * points.shape[1] + 10))
+    held_out, fit, shrinkage = _chosen(points[~is_held], points[is_held], distinct // (2 * points.shape[1] + 10))
     for _ in range(SWEEPS * (is_bounded and fit.n_components > 1)):
         points = _swept(_shrunk(fit, len(points), shrinkage), points, lower, upper, rng)
         fit.set_params(max_iter=1).fit(points.numpy())
-    return _shrunk(fit.set_params(max_iter=10).fit(points.numpy()), len(points), shrinkage)
+    return Copula(_shrunk(fit.set_params(max_iter=10).fit(points.numpy()), len(points), shrinkage), held_out.mean())
 
 
-def _chosen(points: Tensor, held_out: Tensor, most: int) -> tuple[Any, _Shrinkage]:
-    """The fit and the shrinkage under which the `held_out` rows are likeliest. A larger fit must be clearly better."""
-    options, best, misses = [_Shrinkage(share) for share in TOWARDS_DIAGONAL], None, 0
+def _chosen(points: Tensor, held_out: Tensor, most: int) -> tuple[Tensor, Any, _Shrinkage]:
+    """The `held_out` rows' log densities under the best fit and shrinkage, and those. A larger fit must earn it."""
+    options, best, misses = [_Shrinkage(*pair) for pair in product(TOWARDS_DIAGONAL, THRESHOLDS)], None, 0
     for size in [size for size in SIZES if size <= max(most, 1)]:
         fit = _fit(points, size)
         each = torch.stack([_shrunk(fit, len(points), option).log_density(held_out) for option in options])
@@ -103,10 +121,11 @@ def _chosen(points: Tensor, held_out: Tensor, most: int) -> tuple[Any, _Shrinkag
         elif (misses := misses + 1) == PATIENCE:
             break
         if size == 1:
-            overall = options[place].overall
-            options = [_Shrinkage(overall, share, rows) for share in sorted({overall, 0.0}) for rows in TOWARDS_POOLED]
+            overall, threshold = options[place][:2]
+            pairs = product(sorted({overall, 0.0}), TOWARDS_POOLED)
+            options = [_Shrinkage(overall, threshold, *pair) for pair in pairs]
     assert best is not None
-    return best[1:]
+    return best
 
 
 def _fit(points: Tensor, size: int) -> Any:
@@ -135,7 +154,7 @@ def _shrunk(fit: Any, rows: int, shrinkage: _Shrinkage) -> Gaussians:
     lean = (added / (added + rows * shares))[:, None, None]
     covariances = covariances.lerp(sizes.clamp_min(0.1)[:, None, None] * pooled, lean)
     covariances = _towards_diagonal(covariances, shrinkage.diagonal)
-    wanted = _towards_diagonal(pooled + between, shrinkage.overall)
+    wanted = _thresholded(_towards_diagonal(pooled + between, shrinkage.overall), shrinkage.threshold / rows**0.5)
     if len(shares) == 1:
         return Gaussians.of(shares, means, wanted[None])
     stretch = _power(wanted, 0.5) @ _power((shares[:, None, None] * covariances).sum(0) + between, -0.5)
@@ -144,6 +163,14 @@ def _shrunk(fit: Any, rows: int, shrinkage: _Shrinkage) -> Gaussians:
 
 def _towards_diagonal(covariances: Tensor, share: float) -> Tensor:
     return covariances.lerp(covariances.diagonal(dim1=-2, dim2=-1).diag_embed(), share)
+
+
+def _thresholded(covariance: Tensor, least: float) -> Tensor:
+    """Without correlations under `least`, and with larger ones nearly whole (a garrote), if that is a covariance."""
+    variances = covariance.diagonal()
+    squares = covariance.square() / variances.outer(variances)
+    sparse = covariance * (1 - least**2 * (1 - squares) / squares.clamp_min(1e-30)).clamp_min(0)
+    return covariance if torch.linalg.cholesky_ex(sparse - 1e-7 * variances.diag()).info else sparse
 
 
 def _power(covariance: Tensor, exponent: float) -> Tensor:

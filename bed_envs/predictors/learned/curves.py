@@ -11,6 +11,7 @@ STRAIGHT, BEND = 3.5, 1.0  # standard errors of a score: off a straight line, an
 FAR = 8.0  # deviations from a bound, at which a normal column needn't heed it
 HARD_EDGE = 0.4  # of `_crowding`, which is 0.2 at a uniform's end and 0.7 in a normal tail
 REACH = 100.0  # ranges of the column: how far beyond the table a heavy tail may go
+_ROWS_FOR_AN_EDGE = 200
 _INSIDE = 1e-7  # of a bound's size: the least distance from it that float32 keeps
 
 
@@ -38,10 +39,13 @@ class Support:
         return self.low + (self.high - self.low) * chance_below(line)
 
 
-def quantiles(values: Tensor, weights: Tensor, rows: float, ends: Support, scores: Tensor) -> Tensor:
+def quantiles(
+    values: Tensor, weights: Tensor, rows: float, ends: Support, scores: Tensor, bends: bool = True
+) -> Tensor:
     """The column's quantiles at normal `scores`, from its distinct sorted `values` and their `weights`.
 
-    They are worth so many `rows`, and are known to lie inside `ends`.
+    They are worth so many `rows`, and are known to lie inside `ends`. Unless it `bends`, the curve is a normal's, or
+    within bounds a transformed normal's, whether that fits or not; but it always bends to a hard edge.
     """
     if len(values) == 1:
         return values.expand_as(scores)
@@ -51,6 +55,7 @@ def quantiles(values: Tensor, weights: Tensor, rows: float, ends: Support, score
     errors = (levels * (1 - levels) / rows).sqrt() * math.sqrt(2 * math.pi) * (own.square() / 2).exp()
     natural = natural_support(values)
     known = Support(max(ends.low, natural.low), min(ends.high, natural.high))
+    bends = bends or has_edge(values, known.low) or has_edge(-values.flip(0), -known.high)
     mean, sd = _moments(values, weights)
     is_far = known.low < mean - FAR * sd and mean + FAR * sd < known.high
     for is_plain, seeks_edges in [(True, False)] * is_far + [(False, False), (False, True)]:
@@ -59,7 +64,7 @@ def quantiles(values: Tensor, weights: Tensor, rows: float, ends: Support, score
         support = Support() if is_plain else Support(low, high)
         line = support.to_line(values)
         mean, sd = _moments(line, weights)
-        if (((line - mean) / sd - own).abs() < STRAIGHT * errors).all():
+        if not bends or (((line - mean) / sd - own).abs() < STRAIGHT * errors).all():
             return support.from_line(mean + sd * scores).clamp(least, most)
     knots = _knots(own, line, BEND * errors)
     reach = REACH * (values[-1] - values[0])
@@ -83,10 +88,16 @@ def _lower_end(values: Tensor, bound: float, seeks_edge: bool) -> tuple[float, f
     That end is the known `bound`, unless they stop short of it at a hard edge.
     """
     least, spacing = float(values[0]), float(values[:20].diff().mean())
-    has_edge = seeks_edge and len(values) >= 200 and _crowding(values) < HARD_EDGE and least - bound > 60 * spacing
-    if has_edge or least <= bound:
+    if (seeks_edge and has_edge(values, bound)) or least <= bound:
         return least - max(spacing, 1e-15 * abs(least)), least
     return bound, bound if math.isinf(bound) else min(least, bound + max(_INSIDE * abs(bound), 1e-30))
+
+
+def has_edge(values: Tensor, bound: float) -> bool:
+    """Whether the distinct sorted `values` begin at a hard edge, clearly above a known `bound`."""
+    if len(values) < _ROWS_FOR_AN_EDGE:
+        return False
+    return _crowding(values) < HARD_EDGE and float(values[0]) - bound > 3 * float(values[19] - values[0])
 
 
 def _crowding(values: Tensor) -> float:

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -170,8 +170,15 @@ def _whole_numbers(cells: Any) -> Tensor | None:
 
 
 def _counts_rows(cells: Any) -> bool:
+    """Whether the cells are many different whole numbers or labels."""
     numbers = _whole_numbers(cells)
-    return numbers is not None and len(numbers.unique()) >= _LEAST_COUNTED
+    if numbers is None:
+        return (
+            isinstance(cells, Iterable)
+            and all(isinstance(cell, str) for cell in cells)
+            and len(set(cells)) >= _LEAST_COUNTED
+        )
+    return len(numbers.unique()) >= _LEAST_COUNTED
 
 
 def _is_sorted_whole(cells: Any) -> bool:

@@ -77,7 +77,8 @@ def _terms(columns: Columns, varying: list[int]) -> list[Term]:
 
 def _chosen(values: Tensor, usable: Tensor, target: Tensor) -> list[int]:
     """The terms that forward selection takes from unit `values (N, M)`, if they leave little of the `target`."""
-    rest, chosen = torch.nn.functional.normalize(target - target.mean(), dim=0), []
+    chosen: list[int] = []
+    rest = torch.nn.functional.normalize(target - target.mean(), dim=0)
     directions, lengths = values[:, :0], usable.double()
     while len(chosen) < MAX_TERMS:
         explained, best = ((rest @ values).square() / lengths).where(lengths > 1e-12, 0.0).max(0)

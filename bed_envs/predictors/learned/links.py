@@ -175,10 +175,12 @@ class Gap:
         return {self.place: ((columns[self.place] - nearest) / unit).nan_to_num(0.0, 0.0, 0.0) + 0.0}
 
     def restored(self, columns: Columns) -> Changes:
-        """The column."""
-        nearest, unit = self._nearest_and_unit(columns)
+        """The column, and its anchors within its limit."""
+        ends = (None, self.limit) if self.sign > 0 else (self.limit, None)
+        anchors = {} if self.limit is None else {each: columns[each].clamp(*ends) for each in self.anchors}
+        nearest, unit = self._nearest_and_unit(changed(columns, anchors))
         value = nearest + unit * columns[self.place]
-        return {self.place: value.round() if self.whole else value}
+        return anchors | {self.place: value.round() if self.whole else value}
 
     def log_jacobian(self, columns: Columns) -> Tensor | float:
         """Of the room."""

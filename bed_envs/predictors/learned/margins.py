@@ -40,9 +40,12 @@ class Margins:
     has_whole: bool
 
     @classmethod
-    def fitted(cls, table: Tensor, weights: Tensor, originals: Tensor, rows: float) -> Self:
-        """Of a `table (N, P)` that is worth so many `rows`. Copies of a row share their number in `originals`."""
-        each = [_margin(column.contiguous(), weights, originals, rows) for column in table.T]
+    def fitted(cls, table: Tensor, weights: Tensor, originals: Tensor, rows: float, bends: bool) -> Self:
+        """Of a `table (N, P)` that is worth so many `rows`. Copies of a row share their number in `originals`.
+
+        Unless it `bends`, the margin of a column with no ties only scales it, and leaves its shape to the mixture.
+        """
+        each = [_margin(column.contiguous(), weights, originals, rows, bends) for column in table.T]
         starts, rises, whole = zip(*each, strict=True)
         return cls(torch.stack(starts), torch.stack(rises).float(), torch.tensor(whole), any(whole))
 
@@ -83,7 +86,9 @@ class Margins:
         return ((cell + along - CELLS / 2) * WIDTH).T
 
 
-def _margin(column: Tensor, weights: Tensor, originals: Tensor, rows: float) -> tuple[Tensor, Tensor, bool]:
+def _margin(
+    column: Tensor, weights: Tensor, originals: Tensor, rows: float, bends: bool
+) -> tuple[Tensor, Tensor, bool]:
     """One column's `starts`, `rises` and `whole`."""
     edges = torch.linspace(-EDGE, EDGE, CELLS + 1, dtype=torch.float64)
     if has_levels(column):
@@ -95,7 +100,10 @@ def _margin(column: Tensor, weights: Tensor, originals: Tensor, rows: float) -> 
     else:
         values, masses, places = _tallied(column, weights)
         holders = places[originals == torch.arange(len(column))].bincount(minlength=len(values))
-        table = _with_point_masses(values, masses, _point_masses(values, masses, holders, rows), rows, edges)
+        if (is_mass := _point_masses(values, masses, holders, rows)).any():
+            table = _with_point_masses(values, masses, is_mass, rows, edges)
+        else:
+            table = quantiles(values, masses, rows, Support(), edges, bends)
     table = table.cummax(0).values
     rises = table.diff()
     for end, inner in ((0, 1), (-1, -2)):  # a table that flattens towards a bound must not be followed beyond its end
@@ -127,8 +135,6 @@ def _point_masses(values: Tensor, masses: Tensor, holders: Tensor, rows: float) 
 
 def _with_point_masses(values: Tensor, masses: Tensor, is_mass: Tensor, rows: float, scores: Tensor) -> Tensor:
     """The quantiles at `scores` of a column with these point masses, and a smooth distribution beside them."""
-    if not is_mass.any():
-        return quantiles(values, masses, rows, Support(), scores)
     ends = Support(float(values[0]) if is_mass[0] else -torch.inf, float(values[-1]) if is_mass[-1] else torch.inf)
     rest, levels = masses[~is_mass].sum(), chance_below(scores)[:, None]
     sizes, firsts = masses[is_mass], (masses.cumsum(0) - masses)[is_mass]

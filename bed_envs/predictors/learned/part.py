@@ -18,6 +18,7 @@ from bed_envs.predictors.learned.relations import find_relations
 from bed_envs.support.seeding import stream
 
 HELD_OUT = 0.2  # of the rows, on which the mixture's size is chosen
+_FURTHEST_SCORE = 6.0  # of a row, under plain margins
 _TIE_DRAWS = 32  # over which the density of a row with levels or point masses is averaged
 _OFF_RELATION = 0.01  # of a column's deviation: a row that the prior can't come nearer to is impossible
 
@@ -49,13 +50,7 @@ class Learned(Part):
         """From a table whose rows all have weight."""
         links, free = find_relations(table.flat)
         places = (free.amin(0) < free.amax(0)).nonzero()[:, 0]
-        columns = free[:, places]
-        margins = Margins.fitted(columns, table.weights, table.originals, table.effective_rows)
-        halves = torch.tensor([_resolution(column) / 2 for column in columns.T], dtype=torch.float64)
-        lower, upper = margins.scores(columns - halves)[0], margins.scores(columns + halves)[1]
-        ranges = lower.clamp(-EDGE, EDGE), upper.clamp(-EDGE, EDGE)
-        scores = Scores(*ranges, table.weights, table.originals, table.held_out(HELD_OUT))
-        mixture = fit_copula(scores).map(torch.Tensor.float)
+        margins, mixture = _margins_and_mixture(free[:, places], table)
         forms = {name: column[0].clone() for name, column in table.columns.items()}
         if not links and all(form.dtype == torch.float32 for form in forms.values()):
             margins = margins.in_float32()
@@ -73,7 +68,10 @@ class Learned(Part):
 
     def values(self, free: Tensor) -> Values:
         """The table's columns, in their own shapes and types."""
-        pieces = self._flat(free).split([form.numel() for form in self.forms.values()], -1)
+        flat = self._flat(free)
+        if all(not form.shape and form.dtype == flat.dtype for form in self.forms.values()):  # a plain DataFrame
+            return dict(zip(self.forms, flat.unbind(-1), strict=True))
+        pieces = flat.split([form.numel() for form in self.forms.values()], -1)
         named = zip(self.forms.items(), pieces, strict=True)
         return {name: _in_form(piece, form) for (name, form), piece in named}
 
@@ -116,9 +114,9 @@ class Learned(Part):
             columns = changed(columns, link.restored(columns))
         return torch.stack(columns).movedim(0, -1)
 
-    def _freed(self, flat: Tensor) -> tuple[Tensor, Tensor | float]:
+    def _freed(self, flat: Tensor) -> tuple[Tensor, Tensor]:
         """The columns `(N, P)` that have scores, and the log Jacobian of restoring `flat (N, V)` from them."""
-        columns, log_jacobian = list(flat.T), 0.0
+        columns, log_jacobian = list(flat.T), torch.zeros_like(flat[:, 0])
         for link in self.links:
             log_jacobian = log_jacobian + link.log_jacobian(columns)
             columns = changed(columns, link.freed(columns))
@@ -126,6 +124,32 @@ class Learned(Part):
 
     def _side_by_side(self, values: Values) -> Tensor:
         return torch.cat([values[name].reshape(len(values[name]), -1).double() for name in self.forms], 1)
+
+
+def _margins_and_mixture(columns: Tensor, table: DrawTable) -> tuple[Margins, Gaussians]:
+    """Margins that make each column normal suit most tables. Plain ones suit clusters, if held-out rows say so."""
+    margins = Margins.fitted(columns, table.weights, table.originals, table.effective_rows, bends=True)
+    scores = _scores(margins, columns, table)
+    copula = fit_copula(scores)
+    if len(copula.mixture) > 1:
+        plain = Margins.fitted(columns, table.weights, table.originals, table.effective_rows, bends=False)
+        differs, others = (plain.starts != margins.starts).any(1), _scores(plain, columns, table)
+        if differs.any() and others.lower[:, differs].abs().amax() < _FURTHEST_SCORE:
+            held = scores.rows[scores.is_held[scores.rows]]
+            slopes = [
+                each.log_slopes((at.lower + at.upper)[held] / 2) for each, at in ((margins, scores), (plain, others))
+            ]
+            gain = (slopes[0] - slopes[1])[:, differs].nan_to_num(0.0, 0.0, 0.0).sum(1).mean()
+            if (rival := fit_copula(others)).held_out + gain > copula.held_out:
+                margins, copula = plain, rival
+    return margins, copula.mixture.map(torch.Tensor.float)
+
+
+def _scores(margins: Margins, columns: Tensor, table: DrawTable) -> Scores:
+    halves = torch.tensor([_resolution(column) / 2 for column in columns.T], dtype=torch.float64)
+    lower, upper = margins.scores(columns - halves)[0], margins.scores(columns + halves)[1]
+    ranges = lower.clamp(-EDGE, EDGE), upper.clamp(-EDGE, EDGE)
+    return Scores(*ranges, table.weights, table.originals, table.held_out(HELD_OUT))
 
 
 def _in_form(piece: Tensor, form: Tensor) -> Tensor:

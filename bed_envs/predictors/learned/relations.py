@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from bed_envs.predictors.learned.curves import natural_support
+from bed_envs.predictors.learned.curves import has_edge, natural_support
 from bed_envs.predictors.learned.formulas import find_formulas, find_steps
 from bed_envs.predictors.learned.links import Gap, Linear, Link, Shares
 from bed_envs.predictors.learned.margins import has_levels, is_whole
@@ -47,7 +47,9 @@ def _find_linear(search: Search, is_first: bool) -> bool:
     constants = shortened(constants).where((shortened(constants) - constants).abs() < residuals.std(0), constants)
     constants = constants.where(constants.abs() > residuals.std(0), 0.0)
     bounds, keeps_bounds = _bounds(targets, residuals)
-    taken, groups = exact | (keeps_bounds & ~is_tied[~basis] & (not is_first)), []
+    is_near = _usual_spread(residuals) < MOST_MISSED * _usual_spread(targets)  # and not by one outlying row alone
+    taken = exact | (is_near & keeps_bounds & ~is_tied[~basis] & (not is_first))
+    groups: list[Shares] = []
     for at in exact.nonzero()[:, 0].tolist() if is_first else ():
         members = [*varying[basis][coefficients[:, at] != 0].tolist(), int(places[at])]
         factors = [*(-coefficients[:, at][coefficients[:, at] != 0]).tolist(), 1.0]
@@ -64,6 +66,11 @@ def _find_linear(search: Search, is_first: bool) -> bool:
     for shares in groups:
         search.add(shares)
     return bool(taken.any())
+
+
+def _usual_spread(table: Tensor) -> Tensor:
+    """Each column's median distance from its median."""
+    return (table - table.median(0).values).abs().median(0).values
 
 
 def _has_ties(column: Tensor) -> bool:
@@ -174,6 +181,11 @@ def _can_follow(column: Tensor, anchor: Tensor) -> bool:
 def _gap(search: Search, place: int, anchors: list[int], sign: int) -> Gap:
     column = search.columns[place]
     support, end = natural_support(column), float((sign * column).amax() * sign)
-    limit = end if (column == end).double().mean() > 0.01 else support.high if sign > 0 else support.low
+    limit = support.high if sign > 0 else support.low
+    if (column == end).double().mean() > 0.01 or has_edge((-sign * column).unique(), -sign * limit):
+        limit = end
+    for link in search.links:  # the limit of a column that follows this one holds for this one too
+        if isinstance(link, Gap) and link.sign == sign and link.limit is not None and place in link.anchors:
+            limit = sign * min(sign * limit, sign * link.limit)
     whole = all(is_whole(search.columns[each]) for each in (place, *anchors))
     return Gap(place, anchors, sign, limit if math.isfinite(limit) else None, whole)

@@ -48,3 +48,21 @@ def test_systematic_resampling_keeps_the_row_under_each_level_and_never_one_with
     assert systematic(weights, 5, 0.4).tolist() == [[1, 1, 1, 3, 4]]
     for offset in (0.0, 1 - 1e-7):
         assert weights[0, systematic(weights, 1000, offset)].all()
+
+
+@pytest.mark.parametrize(
+    ("distribution", "sd"),
+    [(td.Normal(1e9, 1.0), 1.0), (td.Uniform(*torch.tensor([1e9, 1e9 + 1], dtype=torch.float64)), 12**-0.5)],
+)
+def test_a_prior_too_narrow_for_float32_keeps_its_spread(distribution, sd):
+    prior = Prior(distribution)
+    values = prior.constrain(prior.sample(2000, stream(0, "test")))
+    assert float(values.std()) == pytest.approx(sd, rel=0.05) and len(values.unique()) > 1900
+    assert float(values.mean()) == pytest.approx(float(distribution.mean), abs=0.1)
+
+
+def test_a_shifted_and_scaled_count_has_its_own_values_and_chances():
+    prior = Prior(td.TransformedDistribution(td.Binomial(2, 0.25), td.AffineTransform(1.0, 0.5)))
+    assert prior.constrain(prior.atoms).tolist() == [1, 1.5, 2]
+    assert prior.log_density(prior.atoms).exp().tolist() == pytest.approx([9 / 16, 6 / 16, 1 / 16])
+    assert prior.nearest({"theta": torch.tensor([1.5])}).item() == 1
