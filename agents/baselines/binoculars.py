@@ -1,6 +1,5 @@
 """BINOCULARS (Jiang, Chai, Gonzalez and Garnett, 2020): plan the best fixed batch, run one member, and plan again."""
 
-from collections.abc import Iterable
 from itertools import chain
 from typing import Any
 
@@ -8,14 +7,14 @@ import torch
 from torch import Tensor
 
 from bed_agents.baselines.edug import EDUG
-from bed_agents.planning.appraisal import EXACT_ROUNDS, Appraisal, Wanted, appraised
+from bed_agents.planning.appraisal import Appraisal, Wanted, appraised
 from bed_agents.planning.batches import best_batch
 from bed_agents.planning.boxes import maximise
 from bed_agents.planning.foresight import PLANNING, WORK, Offers, names_best_point
 from bed_agents.planning.noise import Checked
 from bed_agents.planning.paths import Paths, narrowed, results_listed
 from bed_agents.planning.planner import in_parts
-from bed_agents.planning.plans import Known, Plan, Played, worlds_within
+from bed_agents.planning.plans import Known, Played, worlds_within
 from bed_agents.planning.sampled import SampledPlans, is_sampled
 from bed_envs.core.futures import Futures
 from bed_envs.core.state import State, take
@@ -81,7 +80,7 @@ class Binoculars(EDUG):
         place = offers.ranked(merit)[:, :1] if self.pick == "best" else self._sampled((merit * offers.open).log())
         member = offers.only(place)
         if is_sampled(self.task):
-            member = Checked(self.foresight, state, member).instead(tried, self.merit)[1]
+            member = Checked(self.foresight, state, member).reranked(tried, self.merit).best
         found = Appraisal.of(self.layout, member, worth.maximum(myopic.net[:, 0]))
         if wanted is Wanted.NOTHING or not (samples or is_sampled(self.task)):
             return found
@@ -102,11 +101,11 @@ class Binoculars(EDUG):
             places = torch.repeat_interleave(runs[row][0])
             return offers[row].only(places[None]), [1] * len(places)
 
-        def plans(maker: SampledPlans, row: Tensor) -> tuple[Plan, Iterable[Played]]:
+        def appraise(maker: SampledPlans, row: Tensor, wanted: Wanted) -> Appraisal:
             batch, strides = members(row)
             reweighting = maker.reweighting(batch, _in_order, strides, False, WORK)
             linear = maker.linear(batch, _in_order, strides, False, WORK)
-            return maker.tree(myopic[row], 1), chain([reweighting], linear)
+            return appraised(self.layout, maker.tree(myopic[row], 1), chain(reweighting, linear), wanted)
 
         due = found.worth.isfinite()
         if wanted is Wanted.SIGN:
@@ -115,14 +114,14 @@ class Binoculars(EDUG):
                 pays = Checked(self.foresight, state, myopic).surely_pays()
             due = (found.worth > 0) & ~pays
         if is_sampled(self.task):
-            return self.on_fresh_draws(state, found, due, wanted, plans)
+            return self.on_fresh_draws(state, found, due, wanted, appraise)
         for row in due.nonzero():
             batch, strides = members(row)
             futures = self.foresight.futures(state[row], batch.menu).reduced(PLANNING.draws)
             paths = Paths.of(self.task, state[row], batch, futures)
             plan = Played(paths, _in_order, strides, worlds_within(WORK, paths, len(strides)), False)
             short = Known(myopic[row], myopic.net[row, 0])
-            found = found.put(row, appraised(self.layout, short, [plan], wanted, EXACT_ROUNDS))
+            found = found.put(row, appraised(self.layout, short, [plan], wanted))
         return found
 
     def criterion(self, state: State) -> Any:

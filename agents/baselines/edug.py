@@ -1,6 +1,6 @@
 """The myopic rules: the best single step, as if it were the last."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from copy import copy
 from functools import cached_property
 from typing import Any
@@ -9,19 +9,18 @@ import torch
 from torch import Tensor
 
 from bed_agents.core.needs import COSTS, IMAGINES, MODEL, Need
-from bed_agents.planning.appraisal import SAMPLED_ROUNDS, Appraisal, Wanted, appraised
+from bed_agents.planning.appraisal import Appraisal, Wanted, appraised
 from bed_agents.planning.foresight import FULL, WORK, Offers
 from bed_agents.planning.linear import most_designs
 from bed_agents.planning.noise import Checked
 from bed_agents.planning.paths import shortlist
 from bed_agents.planning.planner import Planner
-from bed_agents.planning.plans import Plan, Played
 from bed_agents.planning.rollout import myopic_picks
 from bed_agents.planning.sampled import SampledPlans, Sources, is_sampled
 from bed_envs.core.state import State
 from bed_envs.utilities.parameters import Information
 
-PlansOf = Callable[[SampledPlans, Tensor], tuple[Plan, Iterable[Played]]]  # for one row `(1,)` of a batch
+Appraise = Callable[[SampledPlans, Tensor, Wanted], Appraisal]  # for one row `(1,)` of a batch
 
 
 class EDUG(Planner):
@@ -38,24 +37,28 @@ class EDUG(Planner):
         if not is_sampled(self.task):
             return Appraisal.of(self.layout, best, best.net[:, 0])
         checked = Checked(self.foresight, state, best)
-        misled, best = checked.instead(tried, self.merit)
+        misled, best = checked.reranked(tried, self.merit)
         found = Appraisal.of(self.layout, best, best.net[:, 0])
 
-        def plans(maker: SampledPlans, row: Tensor) -> tuple[Plan, Iterable[Played]]:
+        def appraise(maker: SampledPlans, row: Tensor, wanted: Wanted) -> Appraisal:
             offers = shortlist(self.layout, tried[row], best[row], most_designs(self.layout))
-            return maker.tree(best[row], 1), maker.linear(offers, myopic_picks, [1], False, WORK)
+            linear = maker.linear(offers, myopic_picks, [1], False, WORK)
+            return appraised(self.layout, maker.tree(best[row], 1), linear, wanted)
 
         due = torch.full_like(misled, wanted is Wanted.VALUE)
         if wanted is Wanted.SIGN:
             understated = bool(self.layout.result_shape)  # a short list of results is too coarse for several numbers
-            due = ((found.worth > 0) | understated) & (misled | ~checked.surely_pays())
-        return self.on_fresh_draws(state, found, due, wanted, plans)
+            low, high = checked.bounds()
+            surely_pays = (found.worth > 0) & (low > 0) & ~misled
+            due = ((found.worth > 0) | (high > 0) | understated) & ~surely_pays
+        return self.on_fresh_draws(state, found, due, wanted, appraise)
 
-    def on_fresh_draws(self, state: State, found: Appraisal, due: Tensor, wanted: Wanted, plans: PlansOf) -> Appraisal:
-        """What was `found` on a model's particles, or where that is `due (B,)` the best of its `plans` on others."""
+    def on_fresh_draws(
+        self, state: State, found: Appraisal, due: Tensor, wanted: Wanted, appraise: Appraise
+    ) -> Appraisal:
+        """What was `found` on a model's particles, or where that is `due (B,)` what `appraise` finds on others."""
         for row in (due & found.worth.isfinite()).nonzero():
-            short, longer = plans(SampledPlans(self.foresight, self._sources, state[row]), row)
-            found = found.put(row, appraised(self.layout, short, longer, wanted, SAMPLED_ROUNDS))
+            found = found.put(row, appraise(SampledPlans(self.foresight, self._sources, state[row]), row, wanted))
         return found
 
     @torch.no_grad()

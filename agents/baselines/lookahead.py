@@ -1,28 +1,24 @@
 """`lookahead`: try a few first designs in imagined futures, and run the one whose future is best."""
 
 import math
-from collections.abc import Iterable
 
 from torch import Tensor
 
 from bed_agents.baselines.edug import EDUG
-from bed_agents.planning.appraisal import CLEAR, EXACT_ROUNDS, Appraisal, Wanted, appraised
+from bed_agents.planning.appraisal import CLEAR, Appraisal, Wanted, appraised, valued
 from bed_agents.planning.foresight import Offers
 from bed_agents.planning.horizon import FarPlans
 from bed_agents.planning.noise import Checked
 from bed_agents.planning.paths import shortlist
-from bed_agents.planning.plans import Known, Plan, Played
+from bed_agents.planning.plans import Known
 from bed_agents.planning.sampled import SampledPlans, is_sampled
 from bed_agents.planning.search import Search, effort_for, searched
-from bed_agents.planning.simulation import simulated_worth
 from bed_envs.core.futures import Futures
 from bed_envs.core.state import State
 from bed_envs.core.task import Brief
 from bed_envs.support.errors import check_int
-from bed_envs.utilities.parameters import Information
 
 _TIE = 1e-6  # of the largest net gain
-_SATURATED = 1.5  # nats, from which on a plan's draws may be too few to hold what it learns
 _LEAVES = 512  # of a tree that is scored on fresh draws
 
 
@@ -80,7 +76,7 @@ class Lookahead(EDUG):
         search = searched(self.foresight, state, self.merit, self._probe, effort, depth)
         found = Appraisal.of(self.layout, search.first, search.worth.maximum(search.myopic.net[:, 0]))
         if is_sampled(self.task):
-            return self._with_all_information(state, self._on_a_sample(state, search, found, horizon, wanted), wanted)
+            return self._on_a_sample(state, search, found, horizon, wanted)
         if wanted is Wanted.NOTHING or (search.branches and depth == horizon):
             return found
         return self._on_the_true_posterior(state, search, found, horizon, wanted)
@@ -98,7 +94,7 @@ class Lookahead(EDUG):
         if not len(rows := due.nonzero()[:, 0]):
             return found
         longer = FarPlans(self.foresight, state[rows], search[rows], horizon).exact()
-        return found.put(rows, appraised(self.layout, short[rows], longer, wanted, EXACT_ROUNDS))
+        return found.put(rows, appraised(self.layout, short[rows], longer, wanted))
 
     def _on_a_sample(self, state: State, search: Search, found: Appraisal, horizon: int, wanted: Wanted) -> Appraisal:
         """The same on a model's particles. Where their noise has misled the search, plans are compared in full."""
@@ -106,28 +102,21 @@ class Lookahead(EDUG):
         menu = shortlist(self.layout, search.menu, search.first, search.menu.rows.shape[1])
         menu = menu if depth > 1 else search.myopic
 
-        def plans(maker: SampledPlans, row: Tensor) -> tuple[Plan, Iterable[Played]]:
+        def appraise(maker: SampledPlans, row: Tensor, wanted: Wanted) -> Appraisal:
             longer = FarPlans(self.foresight, state[row], search[row], horizon).sampled(maker)
-            return maker.tree(menu[row], depth), longer
+            best = appraised(self.layout, maker.tree(menu[row], depth), longer, wanted)
+            if (wanted is Wanted.SIGN and best.worth > 0) or (studies := maker.simulated(horizon, best.worth)) is None:
+                return best
+            slow = valued(self.layout, studies, wanted)
+            return slow if slow.worth - 2 * slow.error * (best.worth > 0) > best.worth.clamp_min(0) else best
 
-        misled, _ = Checked(self.foresight, state, search.first).instead(search.tried, self.merit)
+        misled = Checked(self.foresight, state, search.first).reranked(search.tried, self.merit).misled
         in_full = misled | (wanted is Wanted.VALUE)
-        found = self.on_fresh_draws(state, found, in_full, Wanted.VALUE, plans)
+        found = self.on_fresh_draws(state, found, in_full, Wanted.VALUE, appraise)
         if wanted is not Wanted.SIGN:
             return found
         surely_pays = Checked(self.foresight, state, search.myopic).surely_pays() & (found.worth > 0)
-        return self.on_fresh_draws(state, found, ~(in_full | surely_pays), wanted, plans)
-
-    def _with_all_information(self, state: State, found: Appraisal, wanted: Wanted) -> Appraisal:
-        """Reweighting S draws can't learn more than ln S nats. Near that, whole myopic studies are simulated."""
-        if wanted is not Wanted.VALUE or not isinstance(self.task.utility, Information):
-            return found
-        for row in (found.worth > _SATURATED).nonzero():
-            steps = int(self._steps(state[row]))
-            worth, error = simulated_worth(EDUG(self.task), state[row], steps)
-            if worth > found.worth[row]:
-                found = found.put(row, found[row].but(worth=worth, error=error))
-        return found
+        return self.on_fresh_draws(state, found, ~(in_full | surely_pays), wanted, appraise)
 
     def _steps(self, state: State) -> Tensor:
         """The most steps `(B,)` that each problem can still take, within the `depth` if one was asked for."""

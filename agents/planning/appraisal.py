@@ -14,8 +14,7 @@ from bed_envs.core.layout import Layout
 from bed_envs.core.state import Batch
 
 CLEAR = 3.0  # standard errors, beyond which an estimate is not noise
-_VERY_CLEAR = 5.0
-EXACT_ROUNDS, SAMPLED_ROUNDS = 8, 12  # at most, that value a plan whose posterior is the true one, or a sample
+_VERY_CLEAR = 5.0  # the same, while a part of the error can't yet be seen
 _TRIALS = (1, 2)  # the rounds on which plans are compared
 _LEAST_ROUNDS = 4  # that value the best plan, unless only the sign of its worth is wanted
 _CLOSE = 0.5  # of one run's charge: the standard error at which a wrong call costs too little for more rounds
@@ -51,31 +50,42 @@ class Appraisal(Batch):
         return self.put(rows, other[rows])
 
 
-def appraised(layout: Layout, short: Plan, longer: Iterable[Played], wanted: Wanted, rounds: int) -> Appraisal:
+def appraised(layout: Layout, short: Plan, longer: Iterable[Played], wanted: Wanted) -> Appraisal:
     """The better of a `short` plan, which can be valued with little noise, and the best of some `longer` ones.
 
-    Those are made only as they are needed. Each problem's answer is the same in any batch.
+    Those are made one by one, and for the sign alone only until one clearly pays. Each problem's answer is the same
+    in any batch.
     """
-    found = _valued(layout, short, wanted, rounds)
+    found = valued(layout, short, wanted)
     settled = (found.worth > CLEAR * found.error) & (wanted is Wanted.SIGN)
+    if settled.all():
+        return found
     trials: list[tuple[Played, Score]] = []
-    for plan in () if settled.all() else longer:
-        trials.append((plan, trial := _trial(plan)))
+    for plan in longer:
+        trial = _trial(plan)
+        trials.append((plan, trial))
         if wanted is Wanted.SIGN:
             pays = ~settled & (trial.net > _clear(plan, len(_TRIALS)) * trial.error)
-            found = Appraisal.of(layout, plan.first, trial.net, trial.error).where(pays, found)
-            if (settled := settled | pays).all():
+            found, settled = Appraisal.of(layout, plan.first, trial.net, trial.error).where(pays, found), settled | pays
+            if settled.all():
                 return found
-    if not trials:
-        return found
+    return _with_the_best_of(trials, layout, found, ~settled, wanted) if trials else found
+
+
+def _with_the_best_of(
+    trials: list[tuple[Played, Score]], layout: Layout, found: Appraisal, due: Tensor, wanted: Wanted
+) -> Appraisal:
+    """Where it is `due (B,)`, value the plan that won the `trials`, and take it if it beats what was `found`."""
     best = torch.stack([_merit(trial) for _, trial in trials]).nan_to_num(-torch.inf).argmax(0)
     for place, (plan, trial) in enumerate(trials):
-        due = ~settled & (best == place) & ((trial.net > -CLEAR * trial.error) | (wanted is Wanted.VALUE))
-        if due.any():
-            valued = _valued(layout, plan, wanted, rounds, ~due)
-            is_rival = due & (valued.worth + CLEAR * valued.error > found.worth)
-            found = found.but(error=found.error.maximum(valued.error.where(is_rival, 0.0)))
-            found = valued.where(due & (valued.worth > found.worth), found)
+        may_pay = (trial.net > -CLEAR * trial.error) | (wanted is Wanted.VALUE)
+        if (won := due & (best == place) & may_pay).any():
+            longer = valued(layout, plan, wanted, ~won)
+            may_be_better = won & (
+                longer.worth + CLEAR * longer.error > found.worth
+            )  # so its doubt is the answer's too
+            found = found.but(error=found.error.maximum(longer.error.where(may_be_better, 0.0)))
+            found = longer.where(won & (longer.worth > found.worth), found)
     return found
 
 
@@ -89,21 +99,21 @@ def _merit(trial: Score) -> Tensor:
     return (trial.net - 2 * trial.error).maximum(1e-3 * trial.net).where(trial.net > 0, trial.net)
 
 
-def _valued(layout: Layout, plan: Plan, wanted: Wanted, rounds: int, skipped: Tensor | bool = False) -> Appraisal:
-    """Score the plan on fresh rounds, until as much is known as is `wanted`, or all the `rounds` are used.
+def valued(layout: Layout, plan: Plan, wanted: Wanted, skipped: Tensor | bool = False) -> Appraisal:
+    """Score the plan on fresh rounds, until as much is known as is `wanted`, or all its rounds are used.
 
     A gain that can't be told from noise counts as none, or else a worthless study would go on half of the time.
     """
     scores = [plan.score(_TRIALS[-1] + 1)]
     score = scores[0]
     known = _is_known(plan, score, wanted, 1) | skipped
-    while len(scores) < rounds and not known.all():
+    while len(scores) < plan.rounds and not known.all():
         scores.append(plan.score(_TRIALS[-1] + 1 + len(scores)))
         rows = (~known).nonzero()[:, 0]
         score = score.put(rows, Score.pooled(scores)[rows])
         known = known | _is_known(plan, score, wanted, len(scores))
     is_real = score.gain > CLEAR * score.error
-    worth = score.net.where(is_real, (score.net - score.gain).clamp_max(-plan.first.charges[:, 0]))
+    worth = score.net.where(is_real, score.net - score.gain)
     return Appraisal.of(layout, plan.first, worth, score.error)
 
 

@@ -32,10 +32,11 @@ def maximise(rule: Callable[[Tensor], Tensor], state: State) -> Tensor:
 
 
 def around(parents: Tensor, count: int, rng: torch.Generator) -> Tensor:
-    """`count` points near each of `parents (B, R, D)`, at any scale from 0.001 to 0.3, as `(B, R count, D)`."""
+    """`count` points near each of `parents (B, R, D)`, at any scale from 0.001 to 0.3, and its corner of the box."""
     _, rows, dim = parents.shape
     steps = 10 ** uniform(rng, rows, count, 1, low=-3, high=-0.5) * normal(rng, rows, count, dim)
-    return (parents[:, :, None] + steps.to(parents.device)).flatten(1, 2).clamp(-1, 1)
+    nearby = (parents[:, :, None] + steps.to(parents.device)).flatten(1, 2).clamp(-1, 1)
+    return torch.cat([nearby, parents.sign()], 1)
 
 
 def allowed_points(task: Brief, state: State) -> tuple[Tensor, Tensor]:
@@ -55,12 +56,12 @@ def allowed_points(task: Brief, state: State) -> tuple[Tensor, Tensor]:
 
 
 def made_allowed(task: Brief, state: State, points: Tensor) -> Tensor:
-    """`points (B, P, D)`, with allowed points of the box in place of those that the task's rule forbids."""
+    """`points (B, P, D)`, and an allowed point for each that the task's rule forbids now but may allow later."""
     if not task.layout.restricted or (fine := task.allowed(state, points)).all():
         return points
-    others, allowed = allowed_points(task, state)
+    others, _ = allowed_points(task, state)
     places = ((~fine).cumsum(1) - 1).clamp(0, others.shape[1] - 1)
-    return points.where((fine | ~allowed.gather(1, places))[..., None], take(others, places).to(points))
+    return torch.cat([points, take(others, places).to(points)], 1)
 
 
 def nearest_allowed(task: Brief, state: State, points: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from bed_agents.planning.foresight import PLANNING, WORK, Foresight, Offers
 from bed_agents.planning.linear import most_designs
 from bed_agents.planning.paths import Paths, shortlist
-from bed_agents.planning.plans import FEWEST_WORLDS, Played, worlds_within
+from bed_agents.planning.plans import FEWEST_WORLDS, Played, work_of_a_look, worlds_within
 from bed_agents.planning.rollout import Rule, base_picks, base_rule, strides_to
 from bed_agents.planning.sampled import SampledPlans
 from bed_agents.planning.search import Search
@@ -32,7 +32,7 @@ class FarPlans:
     def exact(self) -> Iterator[Played]:
         """The plans under a posterior that is the true one. If that is dear, the search's own short plan is one."""
         paths = self._paths(self._menu(self._designs))
-        looks = worlds_within(WORK / FEWEST_WORLDS, paths, 1, _FEWEST_LOOKS, _MOST_LOOKS)  # the same sum, turned round
+        looks = int(min(max(WORK // (FEWEST_WORLDS * work_of_a_look(paths)), _FEWEST_LOOKS), _MOST_LOOKS))
         strides = strides_to(self._runs(paths.offers), looks)
         if len(strides) < min(sum(strides), _MOST_LOOKS // 2):
             yield self._played(self._paths(self._shortlist(self._designs)), [1] * self.search.depth)
@@ -42,7 +42,7 @@ class FarPlans:
         """The plans of one problem of a model, whose posterior is a sample."""
         stops, offers = self.foresight.task.layout.can_stop, self._menu(self._designs)
         strides = strides_to(self._runs(offers), _MOST_LOOKS)
-        yield maker.reweighting(offers, self._rule(sum(strides)), strides, stops, _SAMPLED_WORK)
+        yield from maker.reweighting(offers, self._rule(sum(strides)), strides, stops, _SAMPLED_WORK)
 
         offers = self._menu(most_designs(self.foresight.task.layout))
         looks = max(_MOST_LOOKS, _LOOKS_A_DESIGN * offers.rows.shape[1] * self._repeats)

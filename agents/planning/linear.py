@@ -22,12 +22,13 @@ from bed_envs.core.state import take
 from bed_envs.core.weighted import Choosing, Estimating
 from bed_envs.predictors.gp.improvement import expected_improvement
 from bed_envs.support.distributions import sample_at
-from bed_envs.support.seeding import sobol
+from bed_envs.support.seeding import sobol, uniform
 from bed_envs.utilities.reweighting import Sample
 
 _MOST_NUMBERS = 128  # in the results of all the designs together
 _MOST_DECISIONS = 64  # that are weighed; the others are the least often best
 _REPLICATES = 16  # results of each draw, where a distribution has no mean or variance of its own
+_RIDGE = 1e-6
 _TINY = 1e-200
 
 
@@ -85,6 +86,17 @@ class Linear(Futures):
         """A design's part of one update. A covariance for each path is too large for the cache, and so is slow."""
         numbers, designs = self.mean.shape[2], self.noise.shape[1]
         return (4 * numbers**2 if self.adapts else numbers) / designs
+
+    def explained(self) -> float:
+        """The share of the variance of one problem's stakes that is linear in the designs' mean results."""
+        cov, count = self.cov[0, 0], self._count
+        stakes = torch.eye(len(cov) - count, dtype=cov.dtype, device=cov.device)
+        if self.options is not None:
+            stakes = stakes - stakes[:1]  # each payoff less the leader's
+        signals = cov[:count, :count] + (_RIDGE * cov.diagonal()[:count] + _TINY).diag()
+        cross = cov[:count, count:] @ stakes.T
+        linear = (cross * torch.linalg.solve(signals, cross)).sum()
+        return float(linear / (stakes @ cov[count:, count:] @ stakes.T).trace().clamp_min(_TINY))
 
     def decision(self) -> Tensor:
         """The estimate `(B, W, K)`, or the number `(B, W)` of the decision with the largest mean."""
@@ -200,7 +212,9 @@ class Simulated:
     def draw_runs(self, picks: Tensor, levels: Tensor) -> Tensor:
         """Results `(1, W, n, ...)` with noise of the model's own."""
         designs = take(self.menu.designs, picks)[0, :, None].expand(-1, levels.shape[2], -1)
-        return self.sample.utility.model.sample(self.sample.points[0], designs, self.rng)[None]
+        model = self.sample.utility.model
+        noise = uniform(self.rng, *designs.shape[:2], 1, *model.result_shape).to(designs.device)
+        return sample_at(model.outcomes(self.sample.points[0, :, None], designs), noise)[None, :, :, 0]
 
     def told_runs(self, picks: Tensor, outcomes: Tensor) -> Self:
         """A world has nothing to learn."""

@@ -27,15 +27,17 @@ class Paths:
     spent: Tensor  # (B, W)
     history: State | None  # (B W,), kept only for a task's `allowed`
     taken: int = 0
+    barred: Tensor | None = None  # (B, 1, P), closed though `allowed` permits it, as a skipped row is
 
     @classmethod
     def of(cls, task: Brief, state: State, offers: Offers, futures: Futures) -> Self:
         """The one path of no further results."""
-        history = None
+        history = barred = None
         if task.layout.restricted:  # a large pool is not copied for each path
             history = state if state.candidates[0].numel() <= 256 else state.but(candidates=state.candidates[:, :0])
+            barred = (task.allowed(state, offers.designs) & ~offers.open)[:, None]
         runs = torch.zeros_like(offers.rows[:, None])
-        return cls(task, state, offers, futures, runs, torch.zeros_like(offers.costs[:, :1]), history)
+        return cls(task, state, offers, futures, runs, torch.zeros_like(offers.costs[:, :1]), history, barred=barred)
 
     @property
     def steps_left(self) -> Tensor:
@@ -80,9 +82,9 @@ class Paths:
         layout, is_open = self.task.layout, self.offers.open[:, None].expand_as(self.runs)
         if not self.taken:
             return is_open
-        if self.history is not None:
+        if self.history is not None and self.barred is not None:
             designs = self.offers.designs.repeat_interleave(self.runs.shape[1], 0)
-            is_open = self.task.allowed(self.history, designs).view_as(self.runs)
+            is_open = self.task.allowed(self.history, designs).view_as(self.runs) & ~self.barred
             if not (layout.repeats or layout.continuous):
                 is_open = is_open & (self.state.runs().gather(1, self.offers.rows) == 0)[:, None]
         if not (layout.repeats or layout.continuous):

@@ -9,16 +9,18 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from bed_agents.planning.foresight import Offers
+from bed_agents.planning.foresight import WORK, Offers
 from bed_agents.planning.paths import Paths
 from bed_agents.planning.rollout import Judge, Rule, follow, fresh_luck, optimal_worths
 from bed_agents.planning.stopping import StoppingRule, Totals, totals_of
 from bed_envs.core.state import Batch, take
 from bed_envs.core.weighted import Weighted
 
+_VALUING_WORK = 60 * WORK  # of all the rounds of one plan
 _GOLDEN = 0.6180339887
 FEWEST_WORLDS = 32  # in a round
-_FITTING = 0  # the round whose worlds a plan is fitted to; the later ones are fresh
+_MOST_ROUNDS, _FEWEST_ROUNDS = 12, 4
+FITTING = 0  # the round whose worlds a plan is fitted to; the later ones are fresh
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,11 @@ class Plan(ABC):
     @abstractmethod
     def first(self) -> Offers:
         """That design, `(B, 1)`."""
+
+    @property
+    def rounds(self) -> int:
+        """The most rounds that may value it."""
+        return _MOST_ROUNDS
 
     @abstractmethod
     def score(self, number: int) -> Score:
@@ -146,6 +153,12 @@ class Played(Plan):
         return self.paths.offers.only(self.rule(self.paths, futures.gains(), futures.promise()))
 
     @property
+    def rounds(self) -> int:
+        """Fewer if each is dear."""
+        work = self.worlds * len(self.strides) * work_of_a_look(self.paths)
+        return int(min(max(_VALUING_WORK // work, _FEWEST_ROUNDS), _MOST_ROUNDS))
+
+    @property
     def hoped(self) -> Score:
         """What it earns by its own posterior, in the worlds that it was fitted to."""
         return self._fitted[1]
@@ -159,30 +172,34 @@ class Played(Plan):
             paths = self.paths.copies(shares.shape[1])
         luck = fresh_luck(shares.shape[1], sum(self.strides), number, shares.device)
         stopping = self._fitted[0] if self.stops else None
-        return _mean_of(totals_of(follow(paths, self.rule, self.strides, luck, judge), stopping), shares)
+        return mean_of(totals_of(follow(paths, self.rule, self.strides, luck, judge), stopping), shares)
 
     @cached_property
     def _fitted(self) -> tuple[StoppingRule | None, Score]:
-        paths, shares = self.paths.fresh_worlds(self.worlds, offset_of(_FITTING))
-        luck = fresh_luck(self.worlds, sum(self.strides), _FITTING, shares.device)
+        paths, shares = self.paths.fresh_worlds(self.worlds, offset_of(FITTING))
+        luck = fresh_luck(self.worlds, sum(self.strides), FITTING, shares.device)
         steps = list(follow(paths, self.rule, self.strides, luck))
         stopping = StoppingRule.fitted(steps, shares)[0] if self.stops else None
-        return stopping, _mean_of(totals_of(steps, stopping), shares)
+        return stopping, mean_of(totals_of(steps, stopping), shares)
 
 
 def worlds_within(work: float, paths: Paths, looks: int, least: int = FEWEST_WORLDS, most: int = 256) -> int:
     """How many worlds can be played out for so many `looks` with this much `work`."""
-    each = looks * paths.runs.shape[2] * paths.futures.fresh_worlds(1, 0.5)[0].work
-    return int(min(max(work // each, least), most))
+    return int(min(max(work // (looks * work_of_a_look(paths)), least), most))
 
 
-def _mean_of(totals: Totals, shares: Tensor) -> Score:
-    """The mean of the `totals` under `shares (B, W)`, with their noise as a control variate."""
+def work_of_a_look(paths: Paths) -> float:
+    """About how many numbers are touched to value the menu once on one path."""
+    return paths.runs.shape[2] * paths.futures.fresh_worlds(1, 0.5)[0].work
+
+
+def mean_of(totals: Totals, shares: Tensor) -> Score:
+    """The mean of the `totals` under `shares (B, W)`, less what their control variate explains."""
 
     def mean(values: Tensor) -> Tensor:
         return (shares * values).sum(1, keepdim=True)
 
-    noise, earned = (shares * (part - mean(part)) for part in (totals.noise, totals.earned))
-    slope = (noise * earned).sum(1, keepdim=True) / noise.square().sum(1, keepdim=True).clamp_min(1e-300)
-    net = (mean(totals.earned) - slope * mean(totals.noise))[:, 0]
-    return Score(net, net + mean(totals.charge)[:, 0], (earned - slope * noise).norm(dim=1))
+    control, earned = (shares * (part - mean(part)) for part in (totals.control, totals.earned))
+    slope = (control * earned).sum(1, keepdim=True) / control.square().sum(1, keepdim=True).clamp_min(1e-300)
+    net = (mean(totals.earned) - slope * mean(totals.control))[:, 0]
+    return Score(net, net + mean(totals.charge)[:, 0], (earned - slope * control).norm(dim=1))

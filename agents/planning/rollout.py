@@ -21,7 +21,7 @@ class Step(NamedTuple):
 
     alive: Tensor  # the path could take it
     earned: Tensor  # the gain less the charges
-    noise: Tensor | None  # a part of `earned` whose mean is 0, if one is known
+    control: Tensor | None  # a control variate: a part of `earned` whose mean is 0, if one is known
     expected: Tensor  # the first run's expected gain less all the charges, as it was known before the results
     charge: Tensor
     promise: Tensor  # of the first design that was run
@@ -69,40 +69,65 @@ def follow(paths: Paths, rule: Rule, strides: Iterable[int], luck: Luck, judge: 
     """
     alive = paths.open.any(2)
     for runs in strides:
-        before, judge_before = paths, judge
         gains, promise = paths.futures.gains(), paths.futures.promise()
-        first = picks = rule(paths, gains, promise)
-        believed_charge = charge = torch.zeros_like(paths.spent)
-        for block, times in enumerate([runs] if runs > 1 and paths.repeats_at_once else [1] * runs):
-            if block:
-                picks = rule(paths, gains, promise)
-            if runs > 1:
-                alive = alive & paths.can_run(picks, times)
-            due = times * paths.of_picks(paths.charges, picks)
-            believed_charge, charge = believed_charge + due, charge + due
-            if judge is None:
-                outcomes = _drawn(paths, picks, luck(paths, picks, times))
-            else:
-                if (harm := judge.harm()) is not None:
-                    charge = charge + times * (at(harm, picks) - at(paths.harm, picks))
-                outcomes = judge.draw_runs(picks, luck(paths, picks, times))
-                judge = judge.told_runs(picks, outcomes)
-            paths = paths.after_runs(picks, outcomes)
-
-        one_run = at(gains, first)
-        regret = -before.futures.value() if before.futures.steady else None
-        if judge is None or judge_before is None:
-            gain = one_run if runs == 1 else paths.futures.gain_since(before.futures)
-            noise = None if regret is None else paths.futures.value() + regret - gain
+        stride = _run(paths, judge, rule, gains, promise, runs, luck)
+        one_run, alive = at(gains, stride.first), alive & stride.completed
+        regret = -paths.futures.value() if paths.futures.steady else None
+        if judge is None or stride.judge is None:
+            gain = one_run if runs == 1 else stride.paths.futures.gain_since(paths.futures)
+            control = None if regret is None else stride.paths.futures.value() + regret - gain
         else:
-            old, new = judge_before.adopted(before.futures), judge.adopted(paths.futures)
-            gain = judge.value_of(new) - (kept := judge.value_of(old))
-            noise = kept - judge_before.value_of(old)
-        earned = gain - charge if noise is None else gain + noise - charge
-        yield Step(alive, earned, noise, one_run - believed_charge, charge, at(promise, first), regret)
+            gain, control = _judged_gain(paths, judge, stride.paths, stride.judge)
+        earned = gain - stride.charge if control is None else gain + control - stride.charge
+        expected = one_run - stride.expected_charge
+        yield Step(alive, earned, control, expected, stride.charge, at(promise, stride.first), regret)
+        paths, judge = stride.paths, stride.judge
         alive = alive & paths.open.any(2)
         if not alive.any():
             return
+
+
+class _Stride(NamedTuple):
+    """Where some runs have led, and what they cost, `(B, W)` each."""
+
+    paths: Paths
+    judge: Judge | None
+    first: Tensor  # the first picks
+    completed: Tensor | bool  # every run was open
+    charge: Tensor
+    expected_charge: Tensor  # by the paths' own posterior of the harm
+
+
+def _run(
+    paths: Paths, judge: Judge | None, rule: Rule, gains: Tensor, promise: Tensor, runs: int, luck: Luck
+) -> _Stride:
+    """So many `runs`: of one design at once where that is possible, and else one by one."""
+    completed: Tensor | bool = True
+    charge = expected_charge = torch.zeros_like(paths.spent)
+    picked = []
+    for times in [runs] if runs > 1 and paths.repeats_at_once else [1] * runs:
+        picked.append(picks := rule(paths, gains, promise))
+        if runs > 1:
+            completed = paths.can_run(picks, times) & completed
+        due = times * paths.of_picks(paths.charges, picks)
+        charge, expected_charge = charge + due, expected_charge + due
+        levels = luck(paths, picks, times)
+        if judge is None:
+            outcomes = _drawn(paths, picks, levels)
+        else:
+            if (harm := judge.harm()) is not None:
+                charge = charge + times * (at(harm, picks) - at(paths.harm, picks))
+            outcomes = judge.draw_runs(picks, levels)
+            judge = judge.told_runs(picks, outcomes)
+        paths = paths.after_runs(picks, outcomes)
+    return _Stride(paths, judge, picked[0], completed, charge, expected_charge)
+
+
+def _judged_gain(paths: Paths, judge: Judge, later_paths: Paths, later_judge: Judge) -> tuple[Tensor, Tensor]:
+    """How much better the new decision is than the old; and the change in the old one's value, whose mean is 0."""
+    old, new = judge.adopted(paths.futures), later_judge.adopted(later_paths.futures)
+    old_value = later_judge.value_of(old)
+    return later_judge.value_of(new) - old_value, old_value - judge.value_of(old)
 
 
 def fresh_luck(worlds: int, steps: int, seed: int, device: torch.device) -> Luck:

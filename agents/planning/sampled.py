@@ -9,16 +9,18 @@ from typing import Any
 
 from torch import Tensor
 
+from bed_agents.planning.appraisal import CLEAR
 from bed_agents.planning.foresight import FULL, PLANNING, Foresight, Offers
 from bed_agents.planning.linear import Linear, Simulated, rests_on_means
 from bed_agents.planning.paths import Paths
 from bed_agents.planning.plans import Played, Tree, offset_of, worlds_within
 from bed_agents.planning.rollout import Judge, Rule
+from bed_agents.planning.simulation import MOST_STEPS, SimulatedStudies
 from bed_envs.core.model import Mechanistic
 from bed_envs.core.protocols import Predictor
 from bed_envs.core.state import State
 from bed_envs.core.task import Brief
-from bed_envs.core.weighted import KEPT_DRAWS, Weighted
+from bed_envs.core.weighted import KEPT_DRAWS, Estimating, Learning, Weighted
 from bed_envs.predictors.particles import Particles
 from bed_envs.support.seeding import stream
 from bed_envs.utilities.reweighting import Sample
@@ -26,6 +28,12 @@ from bed_envs.utilities.reweighting import Sample
 _PLANNING_DRAWS, _JUDGING_DRAWS = 8192, 2048
 _TREE_DRAWS = 1024  # on which a tree of several steps is searched
 _TREE_RESULTS, _RESULTS = 64, 16  # of a design: in a tree, and in a plan that is played out
+_FEW_DESIGNS = 4  # for which a plan that is played out can afford twice the results
+_QUANTITIES = 128  # to estimate, beyond which reweighting is too slow
+_SATURATED = 1.5  # nats, from which on a plan's draws may be too few to hold what it learns
+_FLATTERY = 1.5  # times its true worth: what a plan that has run out of draws hopes for
+_ABOVE_NOISE = 1.5  # times the promise of unrelated results
+_LINEAR = 0.6  # the share of the stakes' variance from which on linear Bayes serves
 
 
 def is_sampled(task: Brief) -> bool:
@@ -60,8 +68,10 @@ class SampledPlans:
 
     def __init__(self, foresight: Foresight, sources: Sources, state: State) -> None:
         self.task: Any = foresight.task
-        self.harms, self.sources, self.state = foresight.harms, sources, state
+        self.foresight, self.harms, self.sources, self.state = foresight, foresight.harms, sources, state
         self._judging: Callable[[int], Sample] = cache(self._fresh)
+        self._reweighting: Played | None = None
+        self._linear: Linear | None = None
 
     def tree(self, offers: Offers, depth: int) -> Tree:
         """The first of the `offers`, and then optimal play among them all."""
@@ -74,10 +84,12 @@ class SampledPlans:
 
         return Tree(self._paths(offers, own.futures(offers.menu, results)), depth, judge)
 
-    def reweighting(self, offers: Offers, rule: Rule, strides: list[int], stops: bool, work: float) -> Played:
+    def reweighting(self, offers: Offers, rule: Rule, strides: list[int], stops: bool, work: float) -> Iterator[Played]:
         """A plan that takes its results in by reweighting. It suits any model, while enough of its draws fit them."""
+        if isinstance(self._planning.posterior, Estimating) and self._planning.posterior.stakes.shape[2] > _QUANTITIES:
+            return
         own = self._planning.harmed(self.harms, offers.menu).thinned(KEPT_DRAWS)
-        results = own.results_of(offers.menu, _RESULTS)
+        results = own.results_of(offers.menu, _RESULTS * (2 if offers.rows.shape[1] <= _FEW_DESIGNS else 1))
         paths = self._paths(offers, own.futures(offers.menu, results).reduced(KEPT_DRAWS))
         worlds = worlds_within(work, paths, len(strides), 128, KEPT_DRAWS)
 
@@ -85,7 +97,8 @@ class SampledPlans:
             futures = self._of_round(number, offers, KEPT_DRAWS).futures(offers.menu, results)
             return futures.fresh_worlds(worlds, offset_of(number))
 
-        return Played(paths, rule, strides, worlds, stops, judge)
+        self._reweighting = Played(paths, rule, strides, worlds, stops, judge)
+        yield self._reweighting
 
     def linear(self, offers: Offers, rule: Rule, strides: list[int], stops: bool, work: float) -> Iterator[Played]:
         """A plan that takes its results in by linear Bayes, if the decision rests on means.
@@ -94,7 +107,8 @@ class SampledPlans:
         """
         if not rests_on_means(self._planning):
             return
-        paths = self._paths(offers, Linear.of(self._planning.thinned(FULL.draws), offers.menu))
+        self._linear = Linear.of(self._planning.thinned(FULL.draws), offers.menu)
+        paths = self._paths(offers, self._linear)
         worlds = worlds_within(work, paths, len(strides), 256, _JUDGING_DRAWS)
 
         def judge(number: int) -> tuple[Judge, Tensor]:
@@ -104,6 +118,25 @@ class SampledPlans:
             return Simulated(sample, offers.menu, rng), sample.posterior.weights[:, 0].double()
 
         yield Played(paths, rule, strides, worlds, stops, judge)
+
+    def simulated(self, steps: int, worth: Tensor) -> SimulatedStudies | None:
+        """Whole studies, if the plans that were made, whose best has this `worth (1,)`, may have missed much.
+
+        That is so if reweighting ran out of draws, on results that do tell something, and linear Bayes can't stand in.
+        """
+        if self._reweighting is None:
+            return None
+        futures: Any = self._reweighting.paths.futures
+        if isinstance(futures, Learning):
+            ran_out = worth > _SATURATED
+        else:
+            hoped = self._reweighting.hoped
+            ran_out = hoped.net - CLEAR * hoped.error > _FLATTERY * worth.clamp_min(0)
+        tells = futures.promise().amax() > _ABOVE_NOISE * futures.unrelated().promise().amax()
+        is_linear = self._linear is not None and self._linear.explained() > _LINEAR
+        if not ran_out or is_linear or not (tells or isinstance(futures, Learning)):
+            return None
+        return SimulatedStudies(self.foresight, self.state, min(steps, MOST_STEPS), self._judging)
 
     @cached_property
     def _planning(self) -> Sample:

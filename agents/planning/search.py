@@ -54,7 +54,7 @@ class Search:
         first: the plan's first design, `(B, 1)`.
         reserve: `(B, 1)`, the steps that its base rule keeps for myopic designs.
         worth: `(B,)`, on the worlds that chose it, which flatter it.
-        error: `(B,)`, the standard error of that.
+        error: `(B,)`, the standard error of that; infinite if the paths had only some of a model's states.
         depth: how many steps it saw.
         branches: the results of a design, if it tried every plan of that depth; and else 0.
     """

@@ -28,7 +28,7 @@ class Totals(NamedTuple):
     """What the steps of W paths add up to, `(B, W)` each."""
 
     earned: Tensor
-    noise: Tensor  # a part of it whose mean is 0
+    control: Tensor  # a part of it whose mean is 0
     charge: Tensor
 
 
@@ -55,10 +55,10 @@ class StoppingRule:
         scales = roots.mean(3, keepdim=True).clamp_min(1e-150)
         features = _features(roots / scales, alive)
         count = features.shape[2]
-        if steps[0].noise is not None:  # a regressor whose mean is 0 takes noise out of the fit, and of the totals
-            noise = torch.stack([step.noise for step in steps if step.noise is not None]) * alive
-            noise = noise / noise.square().mean(2, keepdim=True).sqrt().clamp_min(1e-150)
-            features = torch.cat([features, noise[:, :, None]], 2)
+        if steps[0].control is not None:  # a regressor whose mean is 0 takes noise out of the fit, and of the totals
+            control = torch.stack([step.control for step in steps if step.control is not None]) * alive
+            control = control / control.square().mean(2, keepdim=True).sqrt().clamp_min(1e-150)
+            features = torch.cat([features, control[:, :, None]], 2)
         weighted = features if shares is None else features * (shares * shares.shape[1])[:, None]
         ridge = _RIDGE * torch.eye(features.shape[2], dtype=features.dtype, device=features.device)
         inverses = torch.linalg.inv_ex(weighted @ features.mT + ridge).inverse
@@ -68,7 +68,7 @@ class StoppingRule:
             going_on = (step.earned + later).where(step.alive, 0.0)
             fit = (going_on - step.expected * step.alive)[:, None] @ weighted[place].mT @ inverses[place]
             slopes.append(fit[..., :count])
-            if step.noise is not None:
+            if step.control is not None:
                 going_on = going_on - fit[..., count] * features[place, :, count]
             later = going_on.where(_goes_on(step, slopes[-1], features[place, :, :count]), 0.0)
         return cls(list(scales), slopes[::-1]), going_on
@@ -91,8 +91,8 @@ def totals_of(steps: Iterable[Step], stopping: StoppingRule | None) -> Totals:
             going = going & (step.alive if stopping is None else stopping.goes_on(place, step))
             if not going.any():
                 break
-        noise = zero if step.noise is None else step.noise
-        parts = zip(totals, (step.earned, noise, step.charge), strict=True)
+        control = zero if step.control is None else step.control
+        parts = zip(totals, (step.earned, control, step.charge), strict=True)
         totals = Totals(*(total + part.where(going, 0.0) for total, part in parts))
     assert totals is not None
     return totals

@@ -100,6 +100,10 @@ class Weighted(Futures, ABC):
         weights = self.weights[:, 0].gather(1, rows) / chances.gather(1, rows).clamp_min(_TINY)
         return rows, weights / weights.sum(1, keepdim=True)
 
+    def unrelated(self) -> Self:
+        """The same with each draw given another's results. What these still seem to tell is the draws' noise."""
+        return replace(self, table=self.table.roll(self.table.shape[1] // 2, 1), products={})
+
     def only(self, rows: Tensor, weights: Tensor) -> Self:
         """The one path on the draws `rows (B, R)`, with these `weights (B, R)`, in float32."""
         kept: dict[str, Any] = {name: getattr(self, name) for name in ("table", "stakes", "harms")}

@@ -18,6 +18,7 @@ from bed_envs.utilities.parameters import Information, ParameterUtility
 
 Harms = Callable[[Tensor, Tensor], Tensor]  # points (B, S, P) and designs (B, P, D) to losses (B, P, S)
 _MOST_LISTED = 64  # results of a design
+_LEAST_SHARE = 1e-7
 _SIMULATED = 8  # results, for each one that is kept
 _TAILS = 1.5  # the noise of simulated results is widened by this, and they are weighted to make up for it
 _STRIDES = (0.6180339887, 0.4142135624)  # irrational steps, which spread levels evenly
@@ -166,7 +167,10 @@ class Sample:
         log_table = _log_chances(model, distribution, outcomes)
         top = log_table.amax(3, keepdim=True)
         density = ((log_table - top).clamp_min(-60).exp() * importance[:, None]).sum(3, keepdim=True)
-        log_widths = (shares[:, None, None, None] / density.clamp_min(1e-20)).log() - top
+        shares = shares[:, None, None, None]
+        if not model.result_shape:
+            shares = _with_atoms(outcomes, shares, density.double() * top.double().exp())
+        log_widths = (shares / density.clamp_min(1e-20)).log() - top
         return ResultList(outcomes, log_widths, False), log_table
 
 
@@ -197,6 +201,23 @@ def _log_table(model: Model, points: Tensor, menu: Menu, outcomes: Tensor) -> Te
 def _log_chances(model: Model, distribution: Distribution, outcomes: Tensor) -> Tensor:
     """The log density `(Z, B, P, S)` of `outcomes (B, P, Z, ...)` under a `distribution (B, P, S)`."""
     return model.log_prob(distribution, outcomes.movedim(2, 0)[:, :, :, None].contiguous()).clamp_min(-1e30)
+
+
+def _with_atoms(outcomes: Tensor, shares: Tensor, chances: Tensor) -> Tensor:
+    """The `shares (Z, 1, 1, 1)` of `outcomes (B, P, Z)`, where one that fills several strata has its own chance.
+
+    Such is a censored result. If it is nearly certain, whole strata would misstate the chance of any other by much.
+    Its density `chances (Z, B, P, 1)` is then that chance. The others share what is left.
+    """
+    equal = (outcomes[..., None] == outcomes[..., None, :]).to(shares)
+    shares, chances = shares.flatten(), chances[..., 0].permute(1, 2, 0)
+    together = equal @ shares
+    is_atom = (equal.sum(3) > 1) & (chances < 2 * together) & (chances > together / 2) & (chances <= 1)
+    own = (shares * chances / together).where(is_atom, 0.0)
+    others = shares.where(~is_atom, 0.0)
+    left = (1 - own.sum(2, keepdim=True)).clamp_min(_LEAST_SHARE)
+    mended = own + others * left / others.sum(2, keepdim=True).clamp_min(_LEAST_SHARE)
+    return mended.to(shares).permute(2, 0, 1)[..., None]
 
 
 def _typical(model: Model, points: Tensor, weights: Tensor, x: Tensor, count: int) -> tuple[Tensor, Tensor]:
