@@ -81,9 +81,7 @@ def _with_the_best_of(
         may_pay = (trial.net > -CLEAR * trial.error) | (wanted is Wanted.VALUE)
         if (won := due & (best == place) & may_pay).any():
             longer = valued(layout, plan, wanted, ~won)
-            may_be_better = won & (
-                longer.worth + CLEAR * longer.error > found.worth
-            )  # so its doubt is the answer's too
+            may_be_better = won & (longer.worth + CLEAR * longer.error > found.worth)  # so its doubt carries over
             found = found.but(error=found.error.maximum(longer.error.where(may_be_better, 0.0)))
             found = longer.where(won & (longer.worth > found.worth), found)
     return found
