@@ -65,7 +65,7 @@ def appraised(layout: Layout, short: Plan, longer: Iterable[Played], wanted: Wan
         trial = _trial(plan)
         trials.append((plan, trial))
         if wanted is Wanted.SIGN:
-            pays = ~settled & (trial.net > _clear(plan, len(_TRIALS)) * trial.error)
+            pays = ~settled & _clearly_pays(plan, trial)
             found, settled = Appraisal.of(layout, plan.first, trial.net, trial.error).where(pays, found), settled | pays
             if settled.all():
                 return found
@@ -80,7 +80,7 @@ def _with_the_best_of(
     for place, (plan, trial) in enumerate(trials):
         may_pay = (trial.net > -CLEAR * trial.error) | (wanted is Wanted.VALUE)
         if (won := due & (best == place) & may_pay).any():
-            longer = valued(layout, plan, wanted, ~won)
+            longer = valued(layout, plan, wanted, ~won, _clearly_pays(plan, trial))
             may_be_better = won & (longer.worth + CLEAR * longer.error > found.worth)  # so its doubt carries over
             found = found.but(error=found.error.maximum(longer.error.where(may_be_better, 0.0)))
             found = longer.where(won & (longer.worth > found.worth), found)
@@ -92,15 +92,22 @@ def _trial(plan: Played) -> Score:
     return plan.hoped if plan.judges is None else Score.pooled([plan.score(number) for number in _TRIALS])
 
 
+def _clearly_pays(plan: Played, trial: Score) -> Tensor:
+    return trial.net > _clear(plan, len(_TRIALS)) * trial.error
+
+
 def _merit(trial: Score) -> Tensor:
     """Among plans that seem to pay, a noisy one must lead by two standard errors. The others rank last."""
     return (trial.net - 2 * trial.error).maximum(1e-3 * trial.net).where(trial.net > 0, trial.net)
 
 
-def valued(layout: Layout, plan: Plan, wanted: Wanted, skipped: Tensor | bool = False) -> Appraisal:
+def valued(
+    layout: Layout, plan: Plan, wanted: Wanted, skipped: Tensor | bool = False, is_real: Tensor | bool = False
+) -> Appraisal:
     """Score the plan on fresh rounds, until as much is known as is `wanted`, or all its rounds are used.
 
-    A gain that can't be told from noise counts as none, or else a worthless study would go on half of the time.
+    Unless it is known that the gain `is_real`, one that can't be told from noise counts as none. Otherwise a worthless
+    study would go on half of the time.
     """
     scores = [plan.score(_TRIALS[-1] + 1)]
     score = scores[0]
@@ -110,7 +117,7 @@ def valued(layout: Layout, plan: Plan, wanted: Wanted, skipped: Tensor | bool = 
         rows = (~known).nonzero()[:, 0]
         score = score.put(rows, Score.pooled(scores)[rows])
         known = known | _is_known(plan, score, wanted, len(scores))
-    is_real = score.gain > CLEAR * score.error
+    is_real = (score.gain > CLEAR * score.error) | is_real
     worth = score.net.where(is_real, score.net - score.gain)
     return Appraisal.of(layout, plan.first, worth, score.error)
 

@@ -16,6 +16,7 @@ from bed_agents.planning.paths import Paths
 from bed_agents.planning.plans import Played, Tree, offset_of, worlds_within
 from bed_agents.planning.rollout import Judge, Rule
 from bed_agents.planning.simulation import MOST_STEPS, SimulatedStudies
+from bed_envs.core.futures import Menu
 from bed_envs.core.model import Mechanistic
 from bed_envs.core.protocols import Predictor
 from bed_envs.core.state import State
@@ -32,7 +33,7 @@ _FEW_DESIGNS = 4  # for which a plan that is played out can afford twice the res
 _QUANTITIES = 128  # to estimate, beyond which reweighting is too slow
 _SATURATED = 1.5  # nats, from which on a plan's draws may be too few to hold what it learns
 _FLATTERY = 1.5  # times its true worth: what a plan that has run out of draws hopes for
-_ABOVE_NOISE = 1.5  # times the promise of unrelated results
+_ABOVE_NOISE = 2.0  # times the promise of unrelated results
 _LINEAR = 0.6  # the share of the stakes' variance from which on linear Bayes serves
 
 
@@ -126,17 +127,20 @@ class SampledPlans:
         """
         if self._reweighting is None:
             return None
-        futures: Any = self._reweighting.paths.futures
-        if isinstance(futures, Learning):
-            ran_out = worth > _SATURATED
+        if isinstance(self._planning.posterior, Learning):
+            is_needed = bool(worth > _SATURATED)
         else:
             hoped = self._reweighting.hoped
-            ran_out = hoped.net - CLEAR * hoped.error > _FLATTERY * worth.clamp_min(0)
-        tells = futures.promise().amax() > _ABOVE_NOISE * futures.unrelated().promise().amax()
-        is_linear = self._linear is not None and self._linear.explained() > _LINEAR
-        if not ran_out or is_linear or not (tells or isinstance(futures, Learning)):
-            return None
-        return SimulatedStudies(self.foresight, self.state, min(steps, MOST_STEPS), self._judging)
+            ran_out = bool(hoped.net - CLEAR * hoped.error > _FLATTERY * worth.clamp_min(0))
+            is_linear = self._linear is not None and self._linear.explained() > _LINEAR
+            is_needed = ran_out and not is_linear and self._tells(self._reweighting.paths.offers.menu)
+        steps = min(steps, MOST_STEPS)
+        return SimulatedStudies(self.foresight, self.state, steps, self._judging) if is_needed else None
+
+    def _tells(self, menu: Menu) -> bool:
+        """Whether any result bears on the decision, beyond the draws' noise."""
+        futures = self._planning.thinned(PLANNING.draws, stratified=False).futures(menu, _RESULTS)
+        return bool(futures.promise().amax() > _ABOVE_NOISE * futures.unrelated().promise().amax())
 
     @cached_property
     def _planning(self) -> Sample:

@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 import torch
 from scipy.stats import binom, norm
-from torch.distributions import Bernoulli, Normal
+from torch.distributions import Bernoulli, Exponential, Gamma, Normal
+from torch.nn.functional import pad
 
 from bed_agents import Live, make_agent
 from bed_agents.planning.rollout import strides_to
-from bed_envs import ModelTask, make_task
+from bed_envs import Censored, ModelTask, make_task
 from bed_envs.core.costs import with_terms
 from results import worth as cases
 from results.worth import GO_OR_NOT, Case
@@ -49,7 +50,28 @@ def in_tiny_units_on_a_large_base():
     return Case(task, 1e-3 * cases.trial(0.3, 3.0, 12, 3e-3).exact)
 
 
+def rare_failures():
+    """A unit is tested for a time of 1, and 99% survive. A failure's time tells next to nothing more than its coming."""
+    model = Gamma(2.0, 200.0), lambda rate, design: Censored(Exponential(rate + 0 * design[..., 0]), 0.0, 1.0)
+    exact = cases.best_number(np.diff(2 / 200**2 * np.arange(51) / (200 + np.arange(51))), 1, 50, 1e-8)
+    return cases.priced(1e-8, exact, *model, candidates=[0], repeats=True, horizon=50, estimate=lambda rate: rate)
+
+
+def escalating():
+    """A dose may be at most 1 above the highest so far, and only high ones tell much."""
+
+    def one_up(history, designs):
+        return designs[..., 0] <= pad(history.designs[..., 0] * history.mask, (0, 1)).amax(1, keepdim=True) + 1.001
+
+    precisions = np.cumsum(np.minimum(np.arange(1, 9), 3) ** 2) / 36
+    exact = (precisions / (1 + precisions) - 0.03 * np.arange(1, 9)).max()
+    model = Normal(0.0, 1.0), lambda slope, dose: Normal(slope * dose[..., 0], 6.0)
+    return cases.priced(0.03, exact, *model, bounds=[(0, 3)], horizon=8, estimate=lambda slope: slope, allowed=one_up)
+
+
 WORTHY = {
+    "rare failures": rare_failures,
+    "escalating": escalating,
     "short trial": partial(cases.trial, -0.4, 1.5, 3, 0.005),
     "long trial": partial(cases.trial, -0.6, 25.0, 1000, 5e-5),
     "response rate": partial(cases.response_rate, 300, 5e-5),
@@ -104,6 +126,39 @@ def test_a_cheap_useless_design_is_not_run_while_only_a_long_plan_pays():
     terms = {"candidates": [0, 1], "repeats": True, "horizon": 1000, "decisions": GO_OR_NOT}
     terms |= {"cost": lambda design: 0.1 + 0.9 * design[..., 0], "utility": lambda goes, effect: goes * effect}
     assert Live(cases.priced(5e-5, 0.0, *model, **terms).task).ask() == 1
+
+
+def test_a_payoff_that_is_even_in_many_unknowns_is_valued_by_whole_studies():
+    """Six parts must all be in spec. Testing until one fails earns 1 if none does."""
+    fine = 2 * norm.cdf(1.5) - 1
+    exact = fine**6 - 0.02 * sum(fine**count for count in range(6))
+
+    def accept(goes, parts):
+        return goes * torch.where(parts.abs().amax(-1) < 1.5, 1.0, -1.0)
+
+    terms = {"candidates": list(range(6)), "horizon": 6, "decisions": GO_OR_NOT, "utility": accept}
+    live = Live(cases.priced(0.02, exact, *cases.one_of_many(6, 0.02), **terms).task)
+    assert live.worth() == pytest.approx(exact, abs=3 * live.worth_se()) and live.worth_se() < 0.15 * exact
+
+
+@pytest.mark.parametrize("agent", ["binoculars", "lookahead"])
+def test_a_skipped_design_stays_closed_in_a_plan_under_a_rule(agent):
+    model = Normal(0.0, 1.0), lambda mean, design: Normal(mean, torch.where(design[..., 0] == 0, 0.1, 5.0))
+    terms = {"candidates": [0, 1], "repeats": True, "horizon": 4, "allowed": lambda _, designs: designs[..., 0] > -1}
+    live = Live(cases.priced(0.1, 0.0, *model, estimate=lambda mean: mean, **terms).task, agent)
+    live.skip(0)
+    assert live.ask() is None and live.worth() == pytest.approx(1 / 26 - 0.1, abs=0.01)
+
+
+def test_a_benefit_of_each_run_counts_though_nothing_is_learned():
+    task = cases.trial(6.0, 1.0, 12, 0.01, harm=lambda effect, design: -0.1 + 0 * effect * design[..., 0]).task
+    assert Live(task).worth() == pytest.approx(12 * 0.09, rel=1e-3)
+
+
+def test_the_corner_of_a_box_is_found():
+    model = Normal(0.0, 1.0), lambda slope, design: Normal(slope * design.prod(-1), 3.0)
+    task = ModelTask(*model, bounds=[(0, 1)] * 4, estimate=lambda slope: slope, horizon=1)
+    assert Live(task, "edug").ask() == [1.0] * 4
 
 
 def test_the_worth_follows_the_results():
