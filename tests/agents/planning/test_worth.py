@@ -51,7 +51,7 @@ def in_tiny_units_on_a_large_base():
 
 
 def rare_failures():
-    """A unit is tested for a time of 1, and 99% survive. A failure's time tells next to nothing more than its coming."""
+    """A unit is tested for a time of 1, and 99% survive. So the results are nearly Poisson counts."""
     model = Gamma(2.0, 200.0), lambda rate, design: Censored(Exponential(rate + 0 * design[..., 0]), 0.0, 1.0)
     exact = cases.best_number(np.diff(2 / 200**2 * np.arange(51) / (200 + np.arange(51))), 1, 50, 1e-8)
     return cases.priced(1e-8, exact, *model, candidates=[0], repeats=True, horizon=50, estimate=lambda rate: rate)
