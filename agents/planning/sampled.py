@@ -127,7 +127,7 @@ class SampledPlans:
         """
         if self._reweighting is None:
             return None
-        if isinstance(self._planning.posterior, Learning):
+        if informs := isinstance(self._planning.posterior, Learning):
             is_needed = bool(worth > _SATURATED)
         else:
             hoped = self._reweighting.hoped
@@ -135,7 +135,7 @@ class SampledPlans:
             is_linear = self._linear is not None and self._linear.explained() > _LINEAR
             is_needed = ran_out and not is_linear and self._tells(self._reweighting.paths.offers.menu)
         steps = min(steps, MOST_STEPS)
-        return SimulatedStudies(self.foresight, self.state, steps, self._judging) if is_needed else None
+        return SimulatedStudies(self.foresight, self.state, steps, self._judging, not informs) if is_needed else None
 
     def _tells(self, menu: Menu) -> bool:
         """Whether any result bears on the decision, beyond the draws' noise."""

@@ -30,12 +30,14 @@ class SimulatedStudies(Plan):
 
     Attributes:
         truths: gives a round's own sample of the one problem's posterior.
+        vary: the studies' gains vary much, as a decision's do. Information needs only a few studies.
     """
 
     foresight: Foresight
     state: State
     steps: int
     truths: Callable[[int], Sample]
+    vary: bool = True
 
     @cached_property
     def first(self) -> Offers:
@@ -45,7 +47,7 @@ class SimulatedStudies(Plan):
     @property
     def rounds(self) -> int:
         """Few, since they are slow."""
-        return 3 if self.steps * _FEWEST_STUDIES <= _STEPS_A_ROUND else 1
+        return 3 if self.vary and self.steps * _FEWEST_STUDIES <= _STEPS_A_ROUND else 1
 
     def score(self, number: int) -> Score:
         """What the studies' decisions really earn."""
@@ -72,7 +74,7 @@ class SimulatedStudies(Plan):
         """True points `(W, P)`, and their shares `(1, W)`."""
         sample = self.truths(number)
         count = min(max(_STEPS_A_ROUND // self.steps, _FEWEST_STUDIES), _MOST_STUDIES)
-        rows, shares = sample.posterior.sample(count, offset_of(number))
+        rows, shares = sample.posterior.sample(count if self.vary else _FEWEST_STUDIES, offset_of(number))
         return sample.points[0, rows[0]], shares.double()
 
     def _most_telling(self, state: State) -> Offers:
