@@ -26,6 +26,7 @@ nav:
       - environments.md
       - costs.md
       - mechanistic.md
+      - priors.md
       - scenarios.md
       - live.md
       - escalation.md

@@ -75,7 +75,7 @@ def test_an_example_runs(name, monkeypatch, capsys):
 
 def test_the_other_examples_stand_in_the_guide():
     others = {path for path in (ROOT / "examples").glob("*.py") if path.stem not in EXAMPLES}
-    guides = (ROOT / "docs/extending.md").read_text() + (ROOT / "docs/mechanistic.md").read_text()
+    guides = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("extending", "mechanistic", "priors"))
     assert others and [path.name for path in others if path.read_text() not in guides] == []
 
 
