@@ -13,7 +13,7 @@ from bed_envs.core.state import State
 from bed_envs.predictors.chains import Chains
 from bed_envs.predictors.hazards import Stakes
 from bed_envs.predictors.importance import far_draws
-from bed_envs.predictors.moves import Moves
+from bed_envs.predictors.moves import MOST_FITTED, MOST_STEPS, Moves
 from bed_envs.predictors.recall import Recall
 from bed_envs.predictors.reference import LazyReference
 from bed_envs.predictors.swarm import Swarm, largest_rise, log_sum, mean_log_joint, resampling, weights_of
@@ -27,7 +27,6 @@ MANY_STAGES, MAX_STAGES = 50, 400  # a result that takes many lies far from all 
 RUGGED = 0.45  # the share of the particles that leapt, under which the posterior may have peaks that the particles miss
 SURPRISE, SLACK = 4.0, 0.5  # nats: the most `strain`, with one more for each coordinate; what each result takes off it
 FEW_COORDINATES = 3
-MOST_MOVED = 5000  # the local moves by default, times the coordinates, at most
 CROWDS = (4, False), (16, False)  # the tries: how many times the particles, and whether all results come at once
 CROWDS_FOR_FEW = (32, True), (32, False)
 CROWDS_FOR_FAR = (4, True), (8, True)
@@ -47,7 +46,7 @@ class Particles:
     The draws are a function of the history and `seed` alone, so a result that tells nothing pays nothing. Recent
     answers are kept: a state that follows one of them costs one update, and any other is worked up from the prior.
     `moves` is the number of local moves after a resampling, where draws from a fitted mixture are seldom accepted. By
-    default it is twice the parameters, and at least 8.
+    default it is twice the parameters and at least 8, or 30 for more than 50 parameters.
 
     The weights are unequal on purpose: the prior's rare states, and regions in which the `stakes` are outsized, get
     more than their share of the particles.
@@ -66,10 +65,8 @@ class Particles:
     ) -> None:
         self.model, self.seed = model, check_int("seed", seed, 0)
         self.n_particles = check_int("n_particles", n_particles, 16, MAX_PARTICLES)
-        dim = model.prior.dim
-        self.moves = (
-            max(min(2 * dim, max(MOST_MOVED // dim, 30)), 8) if moves is None else check_int("moves", moves, 1, 1000)
-        )
+        usual = max(2 * model.prior.dim, 8) if model.prior.dim <= MOST_FITTED else MOST_STEPS
+        self.moves = usual if moves is None else check_int("moves", moves, 1, 1000)
         self.tilt = Tilt(model.prior, stakes)
         self._reference = LazyReference(model.prior)
         self._recall = Recall(self._from_prior, self._update_all)
