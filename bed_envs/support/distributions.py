@@ -34,7 +34,7 @@ from bed_envs.support.densities import (
     on_device,
     support_of,
 )
-from bed_envs.support.dtypes import default_dtype
+from bed_envs.support.dtypes import TORCH_SETTINGS, default_dtype
 from bed_envs.support.errors import BedError
 from bed_envs.support.seeding import integers
 
@@ -155,7 +155,7 @@ def seeded(seed: int | torch.Generator, device: torch.device) -> Iterator[None]:
     """Seed the generator that `Distribution.sample` reads, by a number or from a stream, and restore it afterwards."""
     seed = int(integers(seed, 2**62)) if isinstance(seed, torch.Generator) else seed
     on_gpu = device.type == "cuda"
-    with torch.random.fork_rng(devices=[device] if on_gpu else []):
+    with TORCH_SETTINGS, torch.random.fork_rng(devices=[device] if on_gpu else []):
         index = (torch.cuda.current_device() if device.index is None else device.index) if on_gpu else None
         (torch.default_generator if index is None else torch.cuda.default_generators[index]).manual_seed(seed)
         yield
@@ -164,12 +164,13 @@ def seeded(seed: int | torch.Generator, device: torch.device) -> Iterator[None]:
 @contextmanager
 def validation(enabled: bool) -> Iterator[None]:
     """Switch the argument checks of the distributions that are made inside."""
-    before = Distribution._validate_args
-    Distribution.set_default_validate_args(enabled)
-    try:
-        yield
-    finally:
-        Distribution.set_default_validate_args(before)
+    with TORCH_SETTINGS:
+        before = Distribution._validate_args
+        Distribution.set_default_validate_args(enabled)
+        try:
+            yield
+        finally:
+            Distribution.set_default_validate_args(before)
 
 
 def listed(distribution: Distribution, most: int = 64) -> Tensor | None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
-from threading import Lock
+from threading import RLock
 from types import FunctionType
 from typing import Any, ParamSpec, TypeVar
 
@@ -13,33 +13,32 @@ Arguments = ParamSpec("Arguments")
 Answer = TypeVar("Answer")
 _PACKAGES = ("bed_envs", "bed_agents", "bed_eval", "bed_train")
 
-_changing = Lock()  # the default belongs to the process, and so to all its threads
-_defaults: dict[object, torch.dtype] = {}  # while any is in force: the user's under None, and then each that was asked
+# Torch's default type, its generator and its checks of distributions belong to the process. A thread holds
+# this lock for as long as it has changed any of them, or relies on one.
+TORCH_SETTINGS = RLock()
+_replaced: list[torch.dtype] = []  # the defaults that the lock's holder has replaced, beginning with the user's
 
 
 @contextmanager
 def default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    """Make `dtype` the default inside."""
-    if torch.get_default_dtype() == dtype and not _defaults:
-        yield
-        return
-    with _changing:
-        _defaults.setdefault(None, torch.get_default_dtype())
-        _defaults[key := object()] = dtype
+    """Make `dtype` the default inside. Other threads wait for their turn."""
+    with TORCH_SETTINGS:
+        before = torch.get_default_dtype()
+        if before == dtype:
+            yield
+            return
+        _replaced.append(before)
         torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        with _changing:
-            del _defaults[key]
-            torch.set_default_dtype(next(reversed(_defaults.values())))
-            if len(_defaults) == 1:
-                _defaults.clear()
+        try:
+            yield
+        finally:
+            torch.set_default_dtype(before)
+            _replaced.pop()
 
 
 def users_dtype() -> torch.dtype:
     """The default as the user has set it."""
-    return _defaults.get(None, torch.get_default_dtype())
+    return next(iter(_replaced), torch.get_default_dtype())
 
 
 def in_float32(function: Callable[Arguments, Answer]) -> Callable[Arguments, Answer]:
@@ -47,7 +46,7 @@ def in_float32(function: Callable[Arguments, Answer]) -> Callable[Arguments, Ans
 
     @wraps(function)
     def held(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Answer:
-        if torch.get_default_dtype() is torch.float32:
+        if _is_default(torch.float32):
             return function(*arguments, **keywords)
         with default_dtype(torch.float32):
             return function(*arguments, **keywords)
@@ -60,10 +59,36 @@ def in_users_dtype(function: Callable[Arguments, Answer]) -> Callable[Arguments,
 
     @wraps(function)
     def held(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Answer:
-        with default_dtype(users_dtype()):
+        with _changes_undone():
             return function(*arguments, **keywords)
 
     return held
+
+
+@contextmanager
+def _changes_undone() -> Iterator[None]:
+    """Put the user's default back inside, and give up the lock: a user's function may wait for threads of its own."""
+    with TORCH_SETTINGS:
+        ours, replaced = torch.get_default_dtype(), _replaced.copy()
+        torch.set_default_dtype(users_dtype())
+        _replaced.clear()
+    for _ in replaced:
+        TORCH_SETTINGS.release()
+    try:
+        yield
+    finally:
+        for before in replaced:
+            TORCH_SETTINGS.acquire()
+            _replaced.append(before)
+            torch.set_default_dtype(ours)
+
+
+def _is_default(dtype: torch.dtype) -> bool:
+    """Whether it is the default, once any other thread's change to that has ended."""
+    if not _replaced:
+        return torch.get_default_dtype() is dtype
+    with TORCH_SETTINGS:
+        return torch.get_default_dtype() is dtype
 
 
 def hold_dtype(kind: type, users: Callable[[Any], Any] = in_float32) -> None:

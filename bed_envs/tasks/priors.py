@@ -85,7 +85,7 @@ def draw_surface(rng: torch.Generator, x: Tensor) -> Tensor:
     y = standardised(smooth + 0.6 * uniform(rng, size, 1).square() * rough)
     noise = 0.4 * uniform(rng, size, 1) ** 3 * normal(rng, size, points)
     bend, knee = uniform(rng, size, 1, low=-1.5, high=1.5), 0.7 * normal(rng, size, 1)
-    side = torch.where(bend < 0, -1.0, 1.0)
+    side = torch.where(bend < 0, -1.0, 1.0).to(y)
     bent = side * torch.nn.functional.softplus(3 * side * (y + noise - knee)) / 3
     return standardised(torch.lerp(y + noise, bent, bend.abs().clamp_max(0.95)))
 
