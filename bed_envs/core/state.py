@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from bed_envs.core.designs import is_narrow
 from bed_envs.core.layout import Layout
 
 _EMPTY: Any = None  # the default of a field that most tasks don't use; it becomes a tensor with no columns
@@ -153,6 +154,13 @@ class State(Batch):
         if self.exact_y.dim() == 3:
             y = self.exact_y.reshape(y.shape)
         return x, y
+
+    def blurs_results(self) -> bool:
+        """Whether `exact_y` has digits that `history_y` lacks, in results that differ by little of their size."""
+        if self.exact_y.dim() != 3:
+            return False
+        exact = self.exact_y[self.history_mask]
+        return bool((exact.float() != exact).any() and is_narrow(exact).any())
 
     def with_rows(self, rows: Tensor, outcomes: Tensor, again: bool = False) -> State:
         """Reveal distinct pool `rows (B, P)` of `outcomes (B, N, ...)`, as `with_row_results` does."""

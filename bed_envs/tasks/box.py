@@ -58,7 +58,7 @@ class BoxTask(Task):
     def vocabulary(self) -> Vocabulary:
         """Points in the function's own units."""
         best_point = (lambda point: self.to_bounds(point).tolist()) if self.layout.ranks else None
-        return Vocabulary(bounds=self.bounds, decision=best_point)
+        return Vocabulary(bounds=self.bounds, exact=self.layout.ranks, decision=best_point)
 
     def begin(self, rng: torch.Generator, parameters: Tensor, values: Tensor) -> Problem:
         """Problems whose history holds uniform initial points."""

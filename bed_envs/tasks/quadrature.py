@@ -108,7 +108,9 @@ class Quadrature(BoxTask):
 
     def vocabulary(self) -> Vocabulary:
         """Points in the integrand's own units, and only positive results."""
-        return Vocabulary(bounds=self.bounds, measure=lambda _, y: check_number("the integrand", y, 1e-37, 1e15))
+        return Vocabulary(
+            bounds=self.bounds, exact=True, measure=lambda _, y: check_number("the integrand", y, 1e-37, 1e15)
+        )
 
     def metrics(self, decision: Tensor, state: State, truth: Truth) -> dict[str, Tensor]:
         """`relative_error` of the estimate."""

@@ -85,20 +85,19 @@ class Translator:
 
     def result(self, action: Tensor, result: Any) -> tuple[Any, Tensor]:
         """The `result` of `action` as plain Python, and as a `State` holds it."""
+        dtype = torch.float64 if self.words.exact else torch.float32
         if self.words.measure:
             result = np.asarray(result).tolist()
             if result is None or isinstance(result, list):
                 raise BedError(f"the result must be one value, not {result!r}.")
-            return result, torch.tensor(
-                self.words.measure(int(action) if self.rows else -1, result), dtype=torch.float32
-            )
+            return result, torch.tensor(self.words.measure(int(action) if self.rows else -1, result), dtype=dtype)
         values, outcomes = _numbers("result", result, self.result_columns), self.words.outcomes
         if not (abs(values) <= MAX_MAGNITUDE).all():
             raise BedError(f"the result {result!r} is not a finite number up to 1e15.")
         if outcomes is not None and not np.isin(values, outcomes).all():
             raise BedError(f"the result {result!r} is impossible. It must be {' or '.join(map(str, outcomes))}.")
         values = values.reshape(self.task.layout.result_shape)
-        return values.tolist(), torch.tensor(values, dtype=torch.float64 if self.words.exact else torch.float32)
+        return values.tolist(), torch.tensor(values, dtype=dtype)
 
     def known(self, known: Mapping[Any, Any]) -> dict[Any, Any]:
         """What is known before the study, checked, and in the task's own spelling."""
@@ -131,7 +130,7 @@ class Translator:
         if utility < EXCLUDED / 2:
             return None, math.nan
         if type(self.task.utility).decide is BestPoint.decide and self.words.bounds is not None:
-            return self._as_told(decision[0], course.state), utility
+            return self._best_as_told(course.state)
         if self.words.decision:
             return self.words.decision(decision[0]), utility
         return self.task.report(decision)[0].tolist(), utility
@@ -145,11 +144,11 @@ class Translator:
         names = [f"target[{place}]" for place in range(len(mean))]
         return Unknowns.of_quantiles(names, lambda levels: mean + sd * torch.special.ndtri(levels).to(mean))
 
-    def _as_told(self, point: Tensor, state: State) -> list[float]:
-        """The design of the best result at a `point` of the box, for which several may have been told."""
+    def _best_as_told(self, state: State) -> tuple[list[float], float]:
+        """The point of the box with the best result, and that result, with all their digits."""
         x, y = state.exact_history()
-        is_there = (state.history_x[0] == point).all(1) & state.history_mask[0]
-        return self._point(x[0, y[0].masked_fill(~is_there, -math.inf).argmax()]).tolist()
+        best, slot = y[0].masked_fill(~state.history_mask[0], -math.inf).max(0)
+        return self._point(x[0, slot]).tolist(), float(best)
 
     def _point(self, action: Tensor) -> np.ndarray:
         """The design `(D,)` for a point of the box, as an agent or `action` gives it."""

@@ -1,5 +1,6 @@
 """A GP on the logarithm of a positive integrand, and the belief about its integral."""
 
+import math
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Protocol, runtime_checkable
@@ -54,7 +55,12 @@ class WarpedGP:
 
     def fit(self, state: State) -> Posterior:
         """The posterior of log f."""
-        return self.gp.fit(replace(state, history_y=state.history_y.clamp_min(1e-37).log() * state.history_mask))
+        if not state.blurs_results():
+            return self.gp.fit(replace(state, history_y=state.history_y.clamp_min(1e-37).log() * state.history_mask))
+        logs = state.exact_history()[1].clamp_min(1e-37).log()
+        largest = logs.masked_fill(~state.history_mask, -math.inf).amax(1, keepdim=True)
+        posterior = self.gp.fit(replace(state, history_y=((logs - largest) * state.history_mask).float()))
+        return replace(posterior, shift=posterior.shift + largest)
 
     def __call__(self, state: State, targets: Tensor) -> Belief:
         """The mean and variance `(B, 1)` of the integral, in float64."""
