@@ -145,7 +145,10 @@ class Experiment(Bookkeeping):
             raise BedError(f"{path} is not valid. {error}") from error
         experiment._files.remember(path, content)
         experiment._remember(path)
-        experiment.agent_name = str(agent or experiment.agent_name)
+        if agent:
+            experiment.agent_name = str(agent)
+        else:
+            experiment._find_agent_from(path)
         return experiment
 
     @property
@@ -161,7 +164,8 @@ class Experiment(Bookkeeping):
     @property
     def agent(self) -> Agent:
         """The agent. It is built when it is needed, so results open even if its run folder has moved."""
-        name, card = self.agent_name, card_of(self.agent_name)
+        name = self._agent_place()
+        card = card_of(name)
         task = AssayStudy(self.knowledge, self.knowledge.total, self.budget) if self.setup.cheap else copy(self.pool)
         if card.get("env_id") == "Table-v1" and not self.setup.cheap:
             task.env_id = "Table-v1"  # the two versions have the same designs

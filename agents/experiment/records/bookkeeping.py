@@ -1,6 +1,7 @@
 """The half of an `Experiment` that needs no model: taking in results, spending the budget, saving and loading."""
 
 import math
+import os
 import warnings
 from functools import partial
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from bed_agents.core.registry import agent_names
 from bed_agents.experiment.records import recording, storage
 from bed_agents.experiment.records.merging import SharedFiles
 from bed_agents.experiment.records.recording import Outcome, Run
@@ -47,6 +49,7 @@ class Bookkeeping:
         self.setup, self.ledger, self._notes = setup, ledger, list(options.notes)
         vars(self).update(options.model_dump(exclude={"notes"}))
         self._files = SharedFiles()
+        self._agent_folders = [Path.cwd()]  # from which a relative `agent_name` may start
         self._seen: dict[Path, _Seen] = {}
         self._costs = LastCall(_costs_of)
         _check_counts(ledger)
@@ -115,11 +118,27 @@ class Bookkeeping:
 
         What another copy has saved there since is taken in first. If it can't be, nothing is saved.
         """
-        self._files.save(path, partial(self._take_in, path), self._serialise)
+        self._files.save(path, partial(self._take_in, path), partial(self._serialise, path))
         self._remember(path)
 
-    def _serialise(self) -> bytes:
-        return storage.serialise(self.setup, self.ledger, self._options())
+    def _serialise(self, path: PathLike) -> bytes:
+        """A run folder that was named by a relative path is stored relative to the file, so the two can move."""
+        options, place, folder = self._options(), Path(self._agent_place()), real_path(path).parent
+        if str(place) != options.agent_name and place.anchor == folder.anchor:
+            options.agent_name = f"./{Path(os.path.relpath(place, folder)).as_posix()}"
+        return storage.serialise(self.setup, self.ledger, options)
+
+    def _agent_place(self) -> str:
+        """Where the agent's run folder or zip is, whatever the working folder is now; or else the agent's name."""
+        name = self.agent_name
+        places = [] if name in agent_names() else [folder / name for folder in [*self._agent_folders, Path.cwd()]]
+        found = [place for place in places if os.path.exists(place) or os.path.exists(f"{place}.zip")]
+        return os.path.normpath(found[0]) if found else name
+
+    def _find_agent_from(self, path: PathLike) -> None:
+        """The agent is the one that this file names. Older files give its path from a working folder, often nearby."""
+        folder = real_path(path).parent
+        self._agent_folders = [folder, Path.cwd(), *folder.parents[:2]]
 
     def _remember(self, path: PathLike) -> None:
         self._seen[real_path(path)] = _Seen(list(self.pending), self._options().model_dump(exclude={"notes"}))
@@ -137,6 +156,8 @@ class Bookkeeping:
             own_cost = self._cost(merge.own, merge.ledger)
             self._adopt(merge.ledger, merge.saved)
             vars(self).update(theirs)
+            if "agent_name" in theirs:
+                self._find_agent_from(path)
             if "budget" in theirs:
                 self.budget = self._less(self.budget, own_cost)
             seen.options.update({name: getattr(self, name) for name in theirs})  # in case the writing fails

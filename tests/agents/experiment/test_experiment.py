@@ -146,6 +146,21 @@ def test_a_trained_run_brings_its_own_encoding(env_id, reactions, started, tmp_p
         Experiment(part.assign(pressure=np.arange(len(part)) % 2), "yield", agent=tmp_path / "run")
 
 
+def test_a_run_named_by_a_relative_path_is_found_from_any_folder(reactions, started, tmp_path, monkeypatch):
+    (tmp_path / "lab/saved").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "lab")
+    reactions.to_csv("past.csv", index=False)
+    options = {"data": "past.csv", "outcome": "yield", "horizon": 2}
+    train(Plan("Table-v0", options, steps=40), "runs/mine", validation_episodes=0)
+    experiment = Experiment(started, "yield", agent="runs/mine")
+    monkeypatch.chdir(tmp_path)
+    for _ in range(2):
+        experiment.save("lab/saved/study.json")
+    row = experiment.ask()[0].row
+    (tmp_path / "lab").rename(tmp_path / "moved")
+    assert Experiment.load("moved/saved/study.json").ask()[0].row == row
+
+
 def test_a_number_can_mark_a_failure():
     frame = pd.DataFrame({"t": [10, 20, 30, 45], "y": [5, -999, 7, None]})
     assert Experiment(frame, "y", minimize=True, failed="-999").decide().rows == [0]
