@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from typing import Any, Protocol, runtime_checkable
 
 import torch
@@ -28,6 +29,14 @@ class HasStandIn(Protocol):
 
     def stand_in(self) -> Task:
         """The task to fingerprint in this one's place, which rests on the data and not on the fit. It may be itself."""
+
+
+@runtime_checkable
+class Rounds(Protocol):
+    """A task that may run in float64, though every task ran in float32 when fingerprints had no details."""
+
+    def rounded(self) -> Task:
+        """The same task with all its numbers and functions in float32, to be fingerprinted and not to be played."""
 
 
 def fingerprint(task: Task) -> Fingerprint:
@@ -58,9 +67,17 @@ def changed(before: Mapping[str, Any], task: Task, resize: bool = False, ignore:
             task = task.remake(**sizes)
         except (BedError, AttributeError):  # that size is no option of the task
             return min(sizes)
+    if _POOL in before["parts"]:
+        return None if _close(before["parts"][_POOL], _summary(_pool(task))) else _POOL
+    part = _first_change(before, task, ignore)
+    if part and not before.get("details") and isinstance(task, Rounds):
+        with suppress(BedError):  # a model that can't run in float32 was not the one in the file
+            return _first_change(before, task.rounded(), ignore)
+    return part
+
+
+def _first_change(before: Mapping[str, Any], task: Task, ignore: Collection[str]) -> str | None:
     then, details = before["parts"], before.get("details", {})
-    if _POOL in then:
-        return None if _close(then[_POOL], _summary(_pool(task))) else _POOL
     now = _summaries(task, with_details=bool(details))
     differing = [name for name in now["parts"] | then if not _close(then.get(name), now["parts"].get(name))]
     for name, summary in now["details"].items():

@@ -9,10 +9,11 @@ from torch import Tensor
 from torch.distributions import Categorical, Distribution
 
 from bed_envs.core.model import systematic
-from bed_envs.core.parts import Rows, Values, table_of
-from bed_envs.core.prior import UNNAMED, is_frame
+from bed_envs.core.parts import Continuous, Part, Precise, Rows, Values, table_of
+from bed_envs.core.prior import UNNAMED, Prior, is_frame
 from bed_envs.predictors.learned.draws import LOG_WEIGHT, WEIGHT, DrawTable, weights_in
 from bed_envs.predictors.learned.prior import LearnedPrior, learned_from
+from bed_envs.support.densities import on_device
 from bed_envs.support.errors import BedError, check_flag
 from bed_envs.support.seeding import stream
 
@@ -118,6 +119,24 @@ class PriorReading:
         rows = systematic(table.weights[None], len(table.weights), 0.5)[0]
         rows = rows[torch.randperm(len(rows), generator=stream(0, "held-out rows"))]
         return replace(self, held_out={name: table.columns[name][rows] for name in names})
+
+
+def rounded_prior(prior: Prior) -> Prior:
+    """The same prior with float32 values, whose coordinates are measured from 0."""
+    parts = [part for part, _ in prior.parts()]
+    if not any(form.dtype == torch.float64 for form in prior.forms.values()):
+        return prior
+    by_name: dict[str, Part] = {}
+    for part in parts:
+        if isinstance(part, Precise):
+            part = Continuous(part.name, on_device(part.distribution, torch.device("cpu"), torch.float32))
+        elif isinstance(part, Rows):
+            part = part.to(torch.device("cpu"))
+            part.columns = {
+                name: cells.float() if cells.is_floating_point() else cells for name, cells in part.columns.items()
+            }
+        by_name |= dict.fromkeys(part.columns if isinstance(part, Rows) else [part.name], part)
+    return Prior(prior.in_form(by_name))
 
 
 def _named(name: Any, prior: LearnedPrior) -> DrawTable:

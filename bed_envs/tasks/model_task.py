@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from bed_envs.core.designs import Pool
 from bed_envs.core.functions import Precision, checked, differences_along, name_of, precision_of
 from bed_envs.core.layout import Layout
 from bed_envs.core.model import Draws, Likelihood, Model, Run, chunk_size
@@ -29,7 +30,7 @@ from bed_envs.support.errors import BedError, check_choice, check_flag, check_in
 from bed_envs.support.figures import COLOURS
 from bed_envs.support.numbers import written
 from bed_envs.support.seeding import integers, sobol, stream, uniform
-from bed_envs.tasks.model_priors import PriorReading
+from bed_envs.tasks.model_priors import PriorReading, rounded_prior
 from bed_envs.tasks.model_terms import Decisions, Designs, unknowns_of
 from bed_envs.utilities.parameters import (
     Choice,
@@ -218,10 +219,18 @@ class ModelTask(Task):
         """The task to fingerprint: it has the table's rows in the place of the prior that was learned from them."""
         if self._reading.listed is None:
             return self
-        task = copy(self)
-        task.model = replace(self.model, prior=Prior(self._reading.listed))
-        task.utility = copy(self.utility)
-        vars(task.utility)["model"] = task.model
+        return self._with_model(replace(self.model, prior=Prior(self._reading.listed)))
+
+    def rounded(self) -> ModelTask:
+        """The task to fingerprint as files without details know it: with all its numbers and functions in float32."""
+        model, single = self.stand_in().model, Precision.SINGLE
+        space = Pool(model.space.rows.float().double()) if isinstance(model.space, Pool) else model.space
+        prior = rounded_prior(model.prior)
+        task = self._with_model(replace(model, prior=prior, space=space, precision=single, fixed_precision=single))
+        task.candidates = space.candidates if isinstance(space, Pool) else self.candidates
+        task._reading, task._precisions = PriorReading(prior), dict.fromkeys(self._precisions, single)
+        for cached in ("dtype", "decisions"):
+            vars(task.utility).pop(cached, None)
         return task
 
     def parameters(self, truth: Truth) -> Values:
@@ -319,6 +328,13 @@ class ModelTask(Task):
         """For pictures: `count` posterior draws of the first problem's parameters, and the true ones as one draw."""
         prior, draws = self.model.prior, self._draws(state[:1], None)
         return prior.constrain(draws.thinned(count)[0]), prior.in_form(self.parameters(truth[:1]))
+
+    def _with_model(self, model: Model) -> ModelTask:
+        """A copy that simulates and scores by another `model`. Its predictor is still this task's."""
+        task = copy(self)
+        task.model, task.utility = model, copy(self.utility)
+        vars(task.utility)["model"] = model
+        return task
 
     def _with_values(self, problem: Problem, values: Values) -> Problem:
         (state, truth), prior = problem, self.model.prior

@@ -19,7 +19,10 @@ from bed_agents.tndp.tokens.landmarks import LandmarkReader
 from bed_agents.tndp.tokens.paper import PaperReader
 from bed_agents.tndp.tokens.summed import SummedReader
 from bed_envs.core.layout import Layout
+from bed_envs.core.model import Mechanistic
+from bed_envs.core.parts import Precise
 from bed_envs.core.state import Batch, Belief, State
+from bed_envs.core.task import Brief
 from bed_envs.predictors.gp.model import Surrogate
 from bed_envs.support.errors import BedError
 
@@ -78,6 +81,15 @@ class Network(nn.Module):
             for head in filter(None, (self.prediction_head, self.query_head)):
                 for parameter in head[-1].parameters():
                     nn.init.zeros_(parameter)
+
+    def recentre(self, task: Brief) -> None:
+        """Predict a narrow prior's coordinates from where the task measures them. Older weights measured from 0."""
+        if self.prior is None or not isinstance(task, Mechanistic):
+            return
+        prior = task.model.prior
+        for part, place in prior.parts():
+            if isinstance(part, Precise):
+                self.prior.centre[place] = prior.mean[place].to(self.prior.centre)
 
     @property
     def settings(self) -> Settings:
