@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from bed_agents.experiment.live.progress import Listed, Progress, Step, Told, check_room, is_skip
-from bed_agents.experiment.live.values import NotStorable, decode, encode
 from bed_agents.experiment.records.ledger import Ledger, Row
 from bed_agents.experiment.records.merging import NOT_SAVED, merge
 from bed_envs.support.errors import BedError, check_int
 from bed_envs.support.files import PathLike
+from bed_envs.support.values import NotStorable, decode, encode
 
 Stored = list[Any]  # a design and its result, as JSON data
 

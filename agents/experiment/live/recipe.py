@@ -8,11 +8,12 @@ from typing import Any
 
 from bed_agents.core.registry import agent_names
 from bed_agents.experiment.live.saved import Model
-from bed_agents.experiment.live.values import FileName, NotStorable, encode, pinned
+from bed_agents.experiment.live.values import pinned
 from bed_envs.adapters.registry import predictor_of
 from bed_envs.core.fingerprint import Fingerprint, changed, fingerprint, is_costly
 from bed_envs.core.task import Task
 from bed_envs.support.files import real_path
+from bed_envs.support.values import FileName, NotStorable, encode
 
 _OPTION = re.compile(r"(\w+)=([^,]+)")  # of an agent's name, as in "static:path=plan.safetensors"
 

@@ -12,13 +12,14 @@ from pydantic import BaseModel, Field, NonNegativeInt, model_validator
 
 from bed_agents.experiment.live.logbook import RowLedger, stored
 from bed_agents.experiment.live.translator import Translator
-from bed_agents.experiment.live.values import FileName, decode, encode, may_be_path
+from bed_agents.experiment.live.values import may_be_path
 from bed_agents.experiment.records.ledger import Entry
 from bed_envs.adapters.registry import make_task
 from bed_envs.core.fingerprint import changed, is_costly
 from bed_envs.core.task import Task
 from bed_envs.support.errors import BedError
 from bed_envs.support.files import PathLike, from_json, real_path, to_json, validated
+from bed_envs.support.values import FileName, decode, encode
 
 KIND, VERSION = "bed-envs live study", 2
 Pair = Annotated[list[Any], Field(min_length=2, max_length=2)]  # a design and its result

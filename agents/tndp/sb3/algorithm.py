@@ -41,6 +41,7 @@ from bed_envs.support.devices import resolve_device
 from bed_envs.support.errors import BedError, check_choice, check_int, check_number
 from bed_envs.support.files import PathLike
 from bed_envs.support.seeding import stream
+from bed_envs.support.values import NotStorable, decode, encode
 
 _SETTINGS = [field.name for field in fields(Settings)]
 _FIXED = [*(field.name for field in fields(Architecture)), "muon"]
@@ -217,6 +218,7 @@ class TNDP(Agent, Learner):
         if reason := mismatch(self.card, task, any_horizon):
             raise Unsupported(f"These weights don't fit: {reason}. Train a TNDP for this task with bed-train.")
         self.policy.network.reader.serve(task)
+        self.policy.network.recentre(task)
         return self
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
@@ -243,22 +245,26 @@ class TNDP(Agent, Learner):
         """Write the weights, their card and the optimiser's state to `path` (.zip), atomically, or to an open file.
 
         Attributes are saved as JSON, except for those in `exclude` and not in `include`; a schedule, as a table.
+        Arrays, tensors, tables, paths and dates come back as they were. A function or another object is left out.
         """
         dropped = {*(exclude or ()), *self._excluded_save_params()} - {*(include or ())}
-        attributes = {}
+        attributes, typed = {}, {}
         for name in sorted({*_SAVED, *vars(self).keys() - _built_in()} - dropped):
             value = getattr(self, name)
             value = list(value) if isinstance(value, deque) else value
             value = str(value) if name == "tensorboard_log" and value else value
-            if saving.is_plain(value):
+            if name in _SAVED and saving.is_plain(value):
                 attributes[name] = value
-            else:
+                continue
+            try:
+                typed[name] = encode(value)
+            except NotStorable:
                 warnings.warn(f"TNDP saves JSON and no pickles, so it leaves out the attribute {name!r}.", stacklevel=2)
         optimizer = files.flatten(self.policy.optimizer)
         if getattr(self.lr_schedule, "__func__", None) is not Learner._cosine:
             optimizer["schedule"] = saving.tabulate(self.lr_schedule)
         place: Any = path if hasattr(path, "write") else files.archive_path(path)
-        card = self._full_card() | {"attributes": attributes}
+        card = self._full_card() | {"attributes": attributes, "typed_attributes": typed}
         files.write_archive(place, card, saving.weights_of(self.policy), optimizer)
 
     def export(self, folder: PathLike) -> None:
@@ -285,6 +291,7 @@ class TNDP(Agent, Learner):
             get_system_info()
         card, weights, optimizer = files.read(path)
         attributes, described = card.pop("attributes", {}), card.pop("policy", {})
+        attributes |= {name: decode(value) for name, value in card.pop("typed_attributes", {}).items()}
         known = [*_SETTINGS, *_SAVED, *attributes, "seed", "lr_schedule", "policy_class", "policy_kwargs"]
         for name in options:
             check_choice("option of TNDP.load", name, known)

@@ -51,6 +51,7 @@ class _Card(BaseModel):
     variant: dict[str, list[Any]] = {}
     policy: dict[str, Any] = {}
     attributes: dict[str, Any] = {}
+    typed_attributes: dict[str, Any] = {}
 
 
 def write_archive(path: Place, card: Mapping[str, Any], weights: Tensors, optimizer: Tensors) -> None:

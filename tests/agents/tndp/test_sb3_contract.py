@@ -110,6 +110,16 @@ def test_attributes_are_saved_excluded_and_overridden():
             setattr(agent, name, value)
 
 
+def test_a_users_arrays_and_keys_come_back_as_they_were():
+    agent = small()
+    agent.best, agent.curve, agent.by_step = np.float32(0.5), np.arange(3, dtype=np.int16), {10: (1, torch.ones(2))}
+    agent.hook = print
+    with pytest.warns(UserWarning, match="'hook'"):
+        loaded = reloaded(agent)
+    assert loaded.best == 0.5 and loaded.curve.dtype == np.int16 and loaded.curve.tolist() == [0, 1, 2]
+    assert isinstance(loaded.by_step[10], tuple) and loaded.by_step[10][1].equal(torch.ones(2))
+
+
 def test_a_schedule_sets_the_rate_and_is_saved():
     for agent in (small(learning_rate=lambda left: 1e-3 * left), reloaded(small(learning_rate=lambda r: 1e-3 * r))):
         log = Rows(agent)

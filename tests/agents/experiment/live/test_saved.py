@@ -19,9 +19,9 @@ import torch
 from torch.distributions import Normal
 
 from bed_agents import TNDP, Live, make_agent
-from bed_agents.experiment.live.values import NotStorable, decode, encode
 from bed_envs import BedError, ModelTask, make_task
 from bed_envs.core.vocabulary import Vocabulary
+from bed_envs.support.values import NotStorable, decode, encode
 
 BANK = pd.DataFrame({"a": [1.0, 1.5, 2.0], "b": [-1.0, 0.0, 1.0]})
 
