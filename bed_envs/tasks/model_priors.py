@@ -1,6 +1,7 @@
 """How a `ModelTask` reads the tables in its prior: as draws of a smooth prior, or as the only possible truths."""
 
 from collections.abc import Mapping
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from torch.distributions import Categorical, Distribution
 
 from bed_envs.core.model import systematic
-from bed_envs.core.parts import Continuous, Part, Precise, Rows, Values, table_of
+from bed_envs.core.parts import Continuous, Precise, Rows, Values, table_of
 from bed_envs.core.prior import UNNAMED, Prior, is_frame
 from bed_envs.predictors.learned.draws import LOG_WEIGHT, WEIGHT, DrawTable, weights_in
 from bed_envs.predictors.learned.prior import LearnedPrior, learned_from
@@ -123,20 +124,23 @@ class PriorReading:
 
 def rounded_prior(prior: Prior) -> Prior:
     """The same prior with float32 values, whose coordinates are measured from 0."""
-    parts = [part for part, _ in prior.parts()]
     if not any(form.dtype == torch.float64 for form in prior.forms.values()):
         return prior
-    by_name: dict[str, Part] = {}
-    for part in parts:
-        if isinstance(part, Precise):
-            part = Continuous(part.name, on_device(part.distribution, torch.device("cpu"), torch.float32))
-        elif isinstance(part, Rows):
-            part = part.to(torch.device("cpu"))
-            part.columns = {
-                name: cells.float() if cells.is_floating_point() else cells for name, cells in part.columns.items()
-            }
-        by_name |= dict.fromkeys(part.columns if isinstance(part, Rows) else [part.name], part)
+    by_name: dict[str, Any] = {}
+    for part, _ in prior.parts():
+        if isinstance(part, Rows):
+            rows = copy(part)
+            rows.columns = {name: _rounded(cells) for name, cells in part.columns.items()}
+            by_name |= dict.fromkeys(rows.columns, rows)
+        elif isinstance(part, Precise):
+            by_name[part.name] = Continuous(part.name, on_device(part.distribution, torch.device("cpu"), torch.float32))
+        else:
+            by_name[part.name] = part
     return Prior(prior.in_form(by_name))
+
+
+def _rounded(cells: Tensor) -> Tensor:
+    return cells.float() if cells.is_floating_point() else cells
 
 
 def _named(name: Any, prior: LearnedPrior) -> DrawTable:
