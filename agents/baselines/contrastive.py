@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from bed_agents.baselines.fixed import greedy_plan
-from bed_agents.baselines.scales import Scales
+from bed_agents.baselines.scales import Scales, origin_of
 from bed_agents.core.agent import Agent, Unsupported
 from bed_agents.core.needs import BOX, IMAGINES, MODEL
 from bed_agents.planning.boxes import nearest_allowed
@@ -71,6 +71,7 @@ class Contrastive(Agent):
         if loads:
             self._load(Path(path or shipped))
         else:
+            self.card["origin"] = origin_of(task)
             self._learn(check_int("steps", DEFAULT_STEPS if steps is None else steps, 0), batch, contrastive)
             self.card |= {"batch": batch, "contrastive": contrastive, "seconds": time.process_time() - started}
 
@@ -81,8 +82,13 @@ class Contrastive(Agent):
     def act(self, state: State, deterministic: bool = True) -> Tensor:
         """The next points `(B, D)`."""
         network = self.network.to(state.history_x.device)
-        summary = (network.encode(state.history_x, state.history_y) * state.history_mask[..., None]).sum(1)
+        y = self._from_origin(state.exact_history()[1])
+        summary = (network.encode(state.history_x, y) * state.history_mask[..., None]).sum(1)
         return nearest_allowed(self.task, state, network(summary, state.history_mask.sum(1)))  # type: ignore[arg-type]
+
+    def _from_origin(self, y: Tensor) -> Tensor:
+        """Results in float32, as the network reads them. Older files count them from 0."""
+        return (y - y.new_tensor(self.card.get("origin", 0.0))).float()
 
     @torch.enable_grad()
     def _learn(self, steps: int, batch: int, contrastive: int) -> None:
@@ -149,7 +155,7 @@ class Contrastive(Agent):
                 x = self.network(summary, torch.full((len(true),), step, device=true.device))
                 outcomes = self.task.model.outcomes(true, x[:, None])
                 y = (outcomes.rsample() if outcomes.has_rsample else outcomes.sample()).to(dtype_of(outcomes))[:, 0, 0]
-                summary = summary + self.network.encode(x, y.float())
+                summary = summary + self.network.encode(x, self._from_origin(y))
                 xs.append(x)
                 ys.append(y)
         return torch.stack(xs, 1), torch.stack(ys, 1)

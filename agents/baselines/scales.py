@@ -23,14 +23,9 @@ class Scales(nn.Module):
 
     def measure(self, task: Mechanistic) -> None:
         """Take the units from a fixed sample of the task."""
-        rng = stream(0, "scales")
-        if task.layout.continuous:
-            x = task.random_designs(_DRAWS, rng)
-        else:
-            x = task.candidates[integers(rng, len(task.candidates), _DRAWS)]
-        points = task.model.prior.sample(_DRAWS, rng)
-        y = task.model.simulate(points, x[:, None], uniform(rng, _DRAWS, 1, *task.layout.result_shape))
-        spread, centre = torch.std_mean(torch.cat([x, y.flatten(1)], 1), 0)
+        x, y = _sample(task)
+        y = y - y.new_tensor(origin_of(task))
+        spread, centre = torch.std_mean(torch.cat([x, y], 1), 0)
         self.centre.copy_(centre)
         self.spread.copy_(torch.where(spread > 0, spread, 1.0))
 
@@ -47,3 +42,20 @@ class Scales(nn.Module):
         centre, spread = self.centre[self.dim :], self.spread[self.dim :]
         standard = ((y - centre) / spread).clamp(-20, 20)
         return torch.cat([standard, (100 * y / spread).asinh() / 5], -1)
+
+
+def origin_of(task: Mechanistic) -> list[float]:
+    """From where a network counts each number of a result: a typical one if float32 would blur them, or else 0."""
+    return _sample(task)[1].mean(0).tolist() if task.layout.exact_results else [0.0]
+
+
+def _sample(task: Mechanistic) -> tuple[Tensor, Tensor]:
+    """Fixed random designs `(n, D)`, and their results `(n, R)`."""
+    rng = stream(0, "scales")
+    if task.layout.continuous:
+        x = task.random_designs(_DRAWS, rng)
+    else:
+        x = task.candidates[integers(rng, len(task.candidates), _DRAWS)]
+    points = task.model.prior.sample(_DRAWS, rng)
+    y = task.model.simulate(points, x[:, None], uniform(rng, _DRAWS, 1, *task.layout.result_shape))
+    return x, y.flatten(1)

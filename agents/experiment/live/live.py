@@ -18,7 +18,6 @@ from bed_agents.experiment.live.recipe import Recipe, agent_name
 from bed_agents.experiment.live.replay import LiveCourse
 from bed_agents.experiment.live.start import first_state, seed_of_episode
 from bed_agents.experiment.live.translator import Translator, summary
-from bed_agents.experiment.live.values import decode, encode
 from bed_agents.experiment.records.merging import NOT_SAVED, SharedFiles
 from bed_agents.experiment.records.sheets import check_new
 from bed_envs.adapters.registry import make_task, predictor_of, task_of
@@ -27,6 +26,7 @@ from bed_envs.core.state import State
 from bed_envs.core.task import predictor_for
 from bed_envs.support.errors import BedError, check_int, check_number
 from bed_envs.support.files import PathLike, read_bytes, real_path, write_atomically
+from bed_envs.support.values import decode, encode
 
 
 @dataclass(frozen=True)

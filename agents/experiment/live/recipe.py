@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from bed_agents.core.registry import agent_names
+from bed_agents.experiment.live.pinning import pinned
 from bed_agents.experiment.live.saved import Model
-from bed_agents.experiment.live.values import pinned
 from bed_envs.adapters.registry import predictor_of
 from bed_envs.core.fingerprint import Fingerprint, changed, fingerprint, is_costly
 from bed_envs.core.task import Task

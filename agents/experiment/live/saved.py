@@ -11,8 +11,8 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, Field, NonNegativeInt, model_validator
 
 from bed_agents.experiment.live.logbook import RowLedger, stored
+from bed_agents.experiment.live.pinning import may_be_path
 from bed_agents.experiment.live.translator import Translator
-from bed_agents.experiment.live.values import may_be_path
 from bed_agents.experiment.records.ledger import Entry
 from bed_envs.adapters.registry import make_task
 from bed_envs.core.fingerprint import changed, is_costly

@@ -102,6 +102,7 @@ class Reader(nn.Module, ABC):
     """
 
     task: Brief | None = None
+    origin: Tensor  # (R,) in float64, a typical result, where float32 would blur them
     designs: "Scales"  # their units, where a policy draws points
     clock_size: int  # of summed tokens: the features of what is left
     direct = (0, 0)
@@ -111,6 +112,8 @@ class Reader(nn.Module, ABC):
         super().__init__()
         self.layout, self.settings, self.gp = layout, settings, gp
         self.prices = layout.price_range
+        if layout.exact_results:
+            self.register_buffer("origin", torch.zeros(math.prod(layout.result_shape), dtype=torch.float64))
 
     @abstractmethod
     def read(self, state: State, targets: Tensor, whole: bool = True) -> Inputs:
@@ -122,6 +125,17 @@ class Reader(nn.Module, ABC):
 
     def measure(self, state: State) -> None:
         """Take any units from states that have just run one random design."""
+
+    def find_origin(self, state: State) -> None:
+        """Take the `origin` from states that have just run one random design, if results are exact."""
+        if self.layout.exact_results:
+            self.origin.copy_(state.exact_y[:, -1].mean(0))
+
+    def results_of(self, state: State) -> Tensor:
+        """The results as `(B, C, R)` in float32, where R is 1 for a plain number. Exact ones count from `origin`."""
+        if not self.layout.exact_results:
+            return state.history_y if state.history_y.dim() == 3 else state.history_y[..., None]
+        return (state.keeping_digits().exact_y - self.origin).float() * state.history_mask[..., None]
 
     def serve(self, task: Brief) -> None:
         """Aim at a task that the weights suit."""
@@ -154,11 +168,6 @@ def has_targets(task: Brief) -> bool:
 def every_row(state: State) -> Tensor:
     """The numbers `(B, N)` of the pool's rows."""
     return torch.arange(state.action_mask.shape[1], device=state.action_mask.device).expand_as(state.action_mask)
-
-
-def results_of(state: State) -> Tensor:
-    """The results as `(B, C, R)`, where R is 1 for a plain number."""
-    return state.history_y if state.history_y.dim() == 3 else state.history_y[..., None]
 
 
 def on_two_scales(results: Tensor, scales: Scales) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from bed_agents.tndp.options import Settings
-from bed_agents.tndp.tokens.base import Inputs, Reader, Scales, Tokens, every_row, mlp, on_two_scales, results_of
+from bed_agents.tndp.tokens.base import Inputs, Reader, Scales, Tokens, every_row, mlp, on_two_scales
 from bed_envs.core.layout import Layout
 from bed_envs.core.state import State, take
 from bed_envs.predictors.gp.model import Surrogate
@@ -28,11 +28,11 @@ class LandmarkReader(Reader):
     def measure(self, state: State) -> None:
         """Take the units of designs and results."""
         self.designs.measure(state.history_x[:, -1])
-        self.results.measure(results_of(state)[:, -1])
+        self.results.measure(self.results_of(state)[:, -1])
 
     def read(self, state: State, targets: Tensor, whole: bool = True) -> Inputs:
         """The queries are the pool's designs as they are, at which the policy's density is taken."""
-        mask, y = state.history_mask, results_of(state)
+        mask, y = state.history_mask, self.results_of(state)
         results = torch.cat([self.designs(state.history_x), on_two_scales(y, self.results)], 2) * mask[..., None]
         latest = pad(mask.cumsum(1) * mask, (1, 0)).argmax(1)
         largest = pad(y[..., 0].masked_fill(~mask, -math.inf), (1, 0), value=-1e30).argmax(1)

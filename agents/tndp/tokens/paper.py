@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from bed_agents.tndp.options import Settings
-from bed_agents.tndp.tokens.base import Inputs, Reader, Tokens, every_row, mlp, results_of
+from bed_agents.tndp.tokens.base import Inputs, Reader, Tokens, every_row, mlp
 from bed_envs.core.layout import Layout
 from bed_envs.core.state import State
 from bed_envs.core.utility import with_each_arm
@@ -54,7 +54,7 @@ class PaperReader(Reader):
             features = torch.cat([extra, features], -1)
         if layout.costed:
             features = torch.cat([pad(_of_costs(state, pool), (0, 0, targets.shape[1], 0)), features], -1)
-        outcomes = (results_of(state)[..., 0] - shift) / scale * state.history_mask
+        outcomes = (self.results_of(state)[..., 0] - shift) / scale * state.history_mask
         return Inputs(
             history=pad(self._describe(state, state.history_x), (self.extra, 0)),
             outcomes=outcomes[..., None],

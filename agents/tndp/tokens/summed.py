@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from bed_agents.tndp.options import Settings
 from bed_agents.tndp.tokens import hinted
-from bed_agents.tndp.tokens.base import Inputs, Reader, Scales, Tokens, every_row, mlp, on_two_scales, results_of
+from bed_agents.tndp.tokens.base import Inputs, Reader, Scales, Tokens, every_row, mlp, on_two_scales
 from bed_envs.core.layout import Layout
 from bed_envs.core.state import State, take
 from bed_envs.predictors.gp.model import Surrogate
@@ -43,7 +43,7 @@ class SummedReader(Reader):
     def measure(self, state: State) -> None:
         """Take the units of designs, results and contexts."""
         if not self.layout.unknown_scale:
-            self.results.measure(results_of(state)[state.history_mask])
+            self.results.measure(self.results_of(state)[state.history_mask])
         if self.settings.designs:
             self.designs.measure(state.history_x[state.history_mask])
         if self.embed_context is not None:
@@ -51,7 +51,7 @@ class SummedReader(Reader):
 
     def read(self, state: State, targets: Tensor, whole: bool = True) -> Inputs:
         """Inputs for the pool, or with hints for a shortlist of it. It takes no targets."""
-        rows, available, y = every_row(state), state.action_mask, results_of(state)
+        rows, available, y = every_row(state), state.action_mask, self.results_of(state)
         queries, anchor = self._columns(state.candidates), self.anchor(state)
         if self.settings.hints:
             rows, features, anchor = hinted.read(self.needed_task(), state, whole)

@@ -91,7 +91,9 @@ def measure(network: Network, task: Task) -> None:
         action = random_designs(task, state, rng)
     else:  # a rule may allow few rows at first, and the units must cover them all
         action = (uniform(rng, *state.action_mask.shape) + state.action_mask).argmax(1)
-    network.reader.measure(task.observe(state, truth, action))
+    state = task.observe(state, truth, action)
+    network.reader.find_origin(state)
+    network.reader.measure(state)
     utility: Any = task.utility
     if network.labels is not None:
         network.labels.measure(_true_labels(utility, truth))

@@ -52,7 +52,7 @@ class Following(Reading):
     def look(self, state: State) -> tuple[Inputs, Outputs]:
         """Embed each copy's newest result. The inputs that it returns have no history until `finish`."""
         reader, size = self.reader, len(self._total)
-        newest = {name: vars(state)[name][:, -1:] for name in ("history_x", "history_y", "history_mask")}
+        newest = {name: vars(state)[name][:, -1:] for name in ("history_x", "history_y", "history_mask", "exact_y")}
         inputs = reader.read(replace(state, **newest, candidates=state.candidates[:, :0]), state.candidates[:, :0])
         added = (reader.embed_results(inputs) * inputs.mask[..., None]).unflatten(0, (size, -1))[:, :, 0]
         totals, self._total = self._total + added, self._total + added[:, :1]

@@ -10,9 +10,7 @@ import numpy as np
 import pandas as pd
 
 from bed_envs.support.files import PathLike, real_path
-from bed_envs.support.values import MAX_CELLS, FileName, decode, encode
-
-__all__ = ["decode", "encode", "may_be_path", "pinned"]
+from bed_envs.support.values import MAX_CELLS, FileName
 
 _NAMES_A_PATH = re.compile("data|path|file|folder|dir")  # an option whose value may be a bare name, such as "hpob"
 
