@@ -1,6 +1,7 @@
 """Agents from outside this library: stock algorithms, and any other object with Stable-Baselines3's `predict`."""
 
 import inspect
+from dataclasses import replace
 from typing import Any
 
 import gymnasium as gym
@@ -33,6 +34,9 @@ class Outsider(Agent):
         if not callable(getattr(agent, "predict", None)):
             raise BedError(f"{agent!r} has no predict method. Give an agent's name, or an object with predict(obs).")
         self.agent, self.layout, self.space = agent, task.layout, observation_space(task.layout)
+        known = getattr(agent, "observation_space", None)
+        if task.layout.exact_results and isinstance(known, gym.spaces.Dict) and "exact_y" not in known.spaces:
+            self.space = observation_space(replace(task.layout, exact_results=False))  # as release 0.3.0 trained it
         self.predictor = getattr(agent, "predictor", None)
         self.batched = getattr(agent, "batched", isinstance(agent, BaseAlgorithm | BasePolicy))
         self.normaliser = _normaliser(agent) if isinstance(agent, BaseAlgorithm) else None

@@ -51,7 +51,8 @@ class BEDEnv(gym.Env[Any, Any]):
     def history(self) -> tuple[np.ndarray, np.ndarray]:
         """The designs `(C, D)` and outcomes `(C,)` observed so far."""
         state = self.episodes.simulator.state
-        return state.history_x[state.history_mask].numpy(), state.history_y[state.history_mask].numpy()
+        y = state.exact_history()[1] if state.blurs_results() else state.history_y
+        return state.history_x[state.history_mask].numpy(), y[state.history_mask].numpy()
 
     @property
     def pickled_parts(self) -> bytes | str:

@@ -159,8 +159,8 @@ class State(Batch):
         """Whether `exact_y` has digits that `history_y` lacks, in results that differ by little of their size."""
         if self.exact_y.dim() != 3:
             return False
-        exact = self.exact_y[self.history_mask]
-        return bool((exact.float() != exact).any() and is_narrow(exact).any())
+        histories = (results[mask] for results, mask in zip(self.exact_y, self.history_mask, strict=True))
+        return any((each.float() != each).any() and is_narrow(each).any() for each in histories)
 
     def with_rows(self, rows: Tensor, outcomes: Tensor, again: bool = False) -> State:
         """Reveal distinct pool `rows (B, P)` of `outcomes (B, N, ...)`, as `with_row_results` does."""

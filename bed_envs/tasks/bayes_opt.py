@@ -101,8 +101,10 @@ class BayesOpt(BoxTask):
         """`gap`, from 0 to 1."""
         if self.own is not None and self.optimum is None:
             return {}
-        start, best = state.history_y[:, : self.layout.n_initial].amax(1), state.history_y.amax(1)
-        return {"gap": torch.where(best < truth.values[:, 0], (best - start) / (truth.values[:, 0] - start), 1.0)}
+        y = state.exact_history()[1]
+        start, best = y[:, : self.layout.n_initial].amax(1), y.amax(1)
+        optimum = truth.values[:, 0] if self.optimum is None else torch.full_like(best, self.optimum)
+        return {"gap": torch.where(best < optimum, (best - start) / (optimum - start), 1.0)}
 
     def report(self, decision: Tensor) -> Tensor:
         """The best point, in the function's own units."""

@@ -65,6 +65,8 @@ class BoxTask(Task):
         size, layout = len(parameters), self.layout
         x = uniform(rng, size, layout.n_initial, layout.design_dim, low=-1)
         state, truth = State.start(x[:, :0], layout.horizon), Truth.of(values[:, :0], values, parameters=parameters)
+        if self.own is not None:
+            state = state.keeping_digits()
         if self.noisy:
             truth = replace(truth, seed=integers(rng, 2**62, size, 1))
         return Problem(state.with_results(x, self._measure(x, state, truth, "initial")), truth)
@@ -78,7 +80,8 @@ class BoxTask(Task):
         state, truth = problem
         x = uniform(rng, len(state), pool or 300, self.layout.design_dim, low=-1)
         state = replace(state, candidates=x, action_mask=torch.ones_like(x[..., 0], dtype=torch.bool))
-        return Problem(state, replace(truth, outcomes=self._measure(x, state, truth, "pool")))
+        state = state.but(exact_y=state.context[:, :0])  # a pool's outcomes are float32
+        return Problem(state, replace(truth, outcomes=self._measure(x, state, truth, "pool").float()))
 
     def observe(self, state: State, truth: Truth, action: Tensor) -> State:
         """Evaluate the points `action (B, D)`, or the rows `action (B,)` of a sampled pool."""
@@ -124,7 +127,7 @@ class BoxTask(Task):
             if positive and value < 1e-37:
                 raise BedError(f"The integrand returned {value} {where}; it must be positive (above 1e-37). {kept}")
             results.append(value)
-        return x.new_tensor(results).view(x.shape[:2])
+        return x.new_tensor(results, dtype=torch.float32 if self.own is None else torch.float64).view(x.shape[:2])
 
     def draw(self, axes: Axes, state: State, truth: Truth) -> None:
         """Draw the points visited, in the first two columns."""

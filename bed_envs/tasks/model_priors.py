@@ -5,9 +5,10 @@ from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.distributions import Categorical, Distribution
+from torch.distributions import Categorical, Distribution, Independent
 
 from bed_envs.core.model import systematic
 from bed_envs.core.parts import Continuous, Precise, Rows, Values, table_of
@@ -19,6 +20,7 @@ from bed_envs.support.errors import BedError, check_flag
 from bed_envs.support.seeding import stream
 
 LEARNED_FROM = 500  # distinct rows
+_SURE_DIGITS, _LARGEST_WHOLE = 6, 2**24  # float32 keeps any number of so many digits, and any whole one up to that
 
 
 class _Listed(Rows):
@@ -60,6 +62,8 @@ class PriorReading:
         if is_named and len(set(prior)) < len(list(prior)):
             raise BedError(f"The table of draws has two columns of one name: {list(prior)}.")
         entries = dict(prior.items()) if is_named else {UNNAMED: prior}
+        for name, entry in entries.items():
+            _check_digits(name, entry)
         reading = cls._of_entries(entries, enumerate_prior, held_out)
         if is_named:
             return reading
@@ -137,6 +141,23 @@ def rounded_prior(prior: Prior) -> Prior:
         else:
             by_name[part.name] = part
     return Prior(prior.in_form(by_name))
+
+
+def _check_digits(name: Any, entry: Any) -> None:
+    """Refuse a prior whose centre torch has rounded by more than its scale, as in `Normal(9192631770.0, 2.0)`."""
+    while isinstance(entry, Independent):
+        entry = entry.base_dist
+    centre, scale = getattr(entry, "loc", None), getattr(entry, "scale", None)
+    if not (isinstance(centre, Tensor) and isinstance(scale, Tensor) and centre.dtype == torch.float32):
+        return
+    is_coarse = centre.abs() * torch.finfo(torch.float32).eps > scale
+    for value in centre.expand_as(is_coarse)[is_coarse].numpy(force=True):
+        digits = len(np.format_float_scientific(abs(value)).partition("e")[0].replace(".", ""))
+        if digits > _SURE_DIGITS + (abs(value) <= _LARGEST_WHOLE):
+            raise BedError(
+                f"Torch has rounded the centre of the prior's {name!r} to {value:.10g}, which may be off by more than "
+                "its scale. Give it as torch.tensor(..., dtype=torch.float64)."
+            )
 
 
 def _rounded(cells: Tensor) -> Tensor:

@@ -82,12 +82,12 @@ class BestPoint(TopObserved):
 
     def decide(self, state: State, belief: Belief) -> tuple[Tensor, Tensor]:
         """The point `(B, D)` and its value."""
-        value, slot = state.history_y.masked_fill(~state.history_mask, EXCLUDED).max(1, keepdim=True)
+        value, slot = state.exact_history()[1].masked_fill(~state.history_mask, EXCLUDED).max(1, keepdim=True)
         return take(state.history_x, slot)[:, 0], value[:, 0]
 
     def realised(self, decision: Tensor, state: State, truth: Truth) -> Tensor:
         """The best result, which has no noise."""
-        return state.kth_best(1)[:, 0]
+        return state.but(history_y=state.exact_history()[1]).kth_best(1)[:, 0]
 
 
 def top_k(k: int, recommend: str, n_initial: int, exact: bool = True) -> TopPredicted:

@@ -14,7 +14,6 @@ from bed_envs.core.protocols import Follows, Predictor
 from bed_envs.core.state import State
 from bed_envs.core.task import Brief
 from bed_envs.predictors.particles import CollapseWarning
-from bed_envs.utilities.ranking import BestPoint
 
 Run = tuple[Tensor, Tensor]  # a row `()` or a point, and its result
 _FOLLOWED_RUNS = 100  # up to so many, a GP that updates its fit takes them in turn, and so rounds as in an episode
@@ -69,12 +68,3 @@ class LiveCourse(Course):
         if self.task.layout.shares_costs:  # there, a row that is absent costs 0
             course.state = course.state.but(costs=self.state.costs.index_fill(1, places, 0.0))
         return course
-
-    def _with_results(self, designs: Tensor, results: Tensor) -> tuple[State, Tensor]:
-        """Agents read float32. So where only differences matter, results that it blurs are given from the first."""
-        state, costs = super()._with_results(designs, results)
-        if isinstance(self.task.utility, BestPoint) and self.task.layout.unknown_scale:
-            y = state.exact_history()[1]
-            offset = y[state.history_mask][0] if state.blurs_results() else 0.0
-            state = state.but(history_y=((y - offset) * state.history_mask).float())
-        return state, costs

@@ -63,3 +63,10 @@ def test_dad_adapts_to_them(tmp_path):
     make_agent("dad:steps=1", raised()).save(tmp_path / "dad.safetensors")
     agent = make_agent(f"dad:path={tmp_path / 'dad.safetensors'}", raised())
     assert agent.act(after(-1.5)) != agent.act(after(2.25))
+
+
+def test_a_policy_that_knows_no_exact_results_still_plays():
+    agent = PPO("MultiInputPolicy", gym.make(ID, base=0.0), n_steps=2, batch_size=2, seed=0)
+    env = gym.make(ID, base=0.0)
+    expected = 2 + agent.predict(env.reset(seed=0)[0], deterministic=True)[0][0]
+    assert Live(raised(), agent).ask() == pytest.approx(expected)

@@ -1,9 +1,13 @@
-"""Results of a box that differ by less than float32 can tell at their size."""
+"""Results that differ by less than float32 can tell at their size."""
 
+import gymnasium as gym
 import numpy as np
 import pytest
+import torch
+from torch.distributions import Normal
 
 from bed_agents import Live
+from bed_envs import BedError, ModelTask
 
 POINTS = np.array([0.0, 0.2, 0.45, 0.8, 1.0])
 BOX = {"bounds": [(0, 1)]}
@@ -28,3 +32,25 @@ def test_a_search_for_the_best_point_ignores_a_common_part(agent):
 def test_an_integral_keeps_what_lies_on_a_large_base():
     live = told(Live("Quadrature-v0", "random", integrand=sum, **BOX), 1e9 + 6 * POINTS)
     assert live.decide().decision - 1e9 == pytest.approx(3, abs=0.1)
+
+
+def test_an_env_names_the_best_point_of_such_a_function():
+    env = gym.make("BayesOpt-v0", function=lambda x: 1e9 + x[0], optimum=1e9 + 2, **BOX)
+    start = env.reset(seed=0)[1]["decision"][0]
+    _, reward, _, _, info = env.step(np.ones(1, np.float32))
+    assert info["decision"] == [1.0] and reward == pytest.approx(1 - start, abs=1e-5)
+    assert info["gap"] == pytest.approx((1 - start) / (2 - start), abs=1e-5)
+
+
+def test_a_prior_that_torch_has_rounded_away_is_refused():
+    def clock(centre):
+        prior = Normal(centre, 2.0)
+        return ModelTask(
+            prior, lambda theta, x: Normal(theta, x[..., 0]), bounds=[(1, 2)], estimate=lambda theta: theta
+        )
+
+    with pytest.raises(BedError, match="float64"):
+        clock(9192631770.0)
+    live = Live(clock(torch.tensor(9192631770.0, dtype=torch.float64)), "random")
+    live.tell(2, 9192631772)
+    assert live.decide().decision == pytest.approx(9192631771, abs=0.2)
