@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from bed_agents.core.agent import Agent
+from bed_agents.core.agent import Agent, legible
 from bed_agents.core.outsiders import Outsider
 from bed_envs.core.costs import check_costs, funded
 from bed_envs.core.layout import Layout
@@ -96,7 +96,7 @@ def play(
         if simulator.ended.any() and not isinstance(agent, Outsider):  # whose memory has a row for each episode
             goes_on = (~simulator.ended).nonzero()[:, 0]
             simulator, playing = simulator[goes_on], playing[goes_on.cpu().numpy()]
-        simulator.step(agent.act(simulator.state, deterministic=True))
+        simulator.step(agent.act(legible(simulator.task, simulator.state), deterministic=True))
 
 
 def _record(kept: Curves, simulator: Simulator, playing: np.ndarray) -> None:

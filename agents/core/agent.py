@@ -17,6 +17,7 @@ from bed_envs.support.devices import resolve_device
 from bed_envs.support.dtypes import hold_dtype, in_users_dtype
 from bed_envs.support.errors import BedError
 from bed_envs.support.seeding import stream
+from bed_envs.utilities.ranking import BestPoint
 
 
 class Unsupported(BedError):
@@ -88,3 +89,12 @@ class PoolAgent(Agent):
 def best_row(scores: Tensor, state: State) -> Tensor:
     """The available row `(B,)` with the highest of `scores (B, N)`; row 0 when none is left."""
     return scores.masked_fill(~state.action_mask, -torch.inf).argmax(1)
+
+
+def legible(task: Brief, state: State) -> State:
+    """The state for agents, which read float32. In a search for the best point, blurred results count from the best."""
+    if not (isinstance(task.utility, BestPoint) and task.layout.unknown_scale and state.blurs_results()):
+        return state
+    y, mask = state.exact_history()[1], state.history_mask
+    best = y.masked_fill(~mask, -torch.inf).amax(1, keepdim=True)
+    return state.but(history_y=(y - best).where(mask, 0.0).float(), exact_y=state.context[:, :0])

@@ -8,7 +8,7 @@ import pytest
 from bed_agents import TNDP, Live
 from bed_envs import register_task
 from bed_envs.core.fingerprint import changed
-from tests.release.record_models_0_3 import FOLDER, STUDIES, narrow
+from tests.release.record_models_0_3 import FOLDER, STUDIES
 
 
 @pytest.fixture(autouse=True)
@@ -30,5 +30,6 @@ def test_a_study_opens_and_an_edit_to_its_model_is_still_noticed(model):
 
 def test_a_head_still_predicts_a_narrow_prior_where_it_lies():
     env = gym.make("Old-narrow-v0")
-    draws = TNDP.load(FOLDER / "narrow", env).predictor.draws(Live(env, "random").state)
-    assert (narrow().model.prior.values(draws.points)["mass"] - 1e6).abs().max() < 8
+    task, state = env.unwrapped.task, Live(env, "random").state
+    for head in (TNDP.load(FOLDER / "narrow", env).predictor, TNDP.load(FOLDER / "narrow").predictor.adopt(task)):
+        assert (task.model.prior.values(head.draws(state).points)["mass"] - 1e6).abs().max() < 8

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bed_agents.core.agent import legible
 from bed_agents.core.outsiders import Outsider, as_agent
 from bed_agents.core.registry import make_agent
 from bed_agents.experiment.live.progress import Progress
@@ -13,7 +14,6 @@ from bed_envs.core.costs import rule_leaves_a_design, split_stop
 from bed_envs.core.state import State
 from bed_envs.core.task import Task
 from bed_envs.support.errors import BedError
-from bed_envs.utilities.ranking import BestPoint
 
 
 class Adviser:
@@ -51,7 +51,7 @@ class Adviser:
             return 0.0, 0.0
         if self._worth is None or self._worth[0] is not state:
             planner: Any = self.agent if isinstance(self.agent, Planner) else make_agent("lookahead", self.task)
-            found = planner.appraise(self._legible(state))
+            found = planner.appraise(legible(self.task, state))
             self._worth = state, (float(found.worth), float(found.error))
         return self._worth[1]
 
@@ -62,21 +62,14 @@ class Adviser:
         states_due = progress.now.runs + 1 if self._seen is None else progress.now.runs - self._seen.now.runs
         if states_due > 1 and not isinstance(agent, Outsider):
             agent.rng.set_state(self._luck)
-            action = agent.act(self._legible(progress.now.state), deterministic=True)
+            action = agent.act(legible(self.task, progress.now.state), deterministic=True)
             if agent.rng.get_state().equal(self._luck):  # it drew nothing, so the earlier steps can't matter
                 return action
         agent.rng.set_state(self._luck)
         for state in progress.states(self._seen):
-            action = agent.act(self._legible(state), deterministic=True)
+            action = agent.act(legible(self.task, state), deterministic=True)
         self._luck, self._seen = agent.rng.get_state(), progress
         return action
-
-    def _legible(self, state: State) -> State:
-        """Agents read float32. So in a search for the best point, results that it blurs count from the first."""
-        if not (isinstance(self.task.utility, BestPoint) and self.task.layout.unknown_scale and state.blurs_results()):
-            return state
-        y, mask = state.exact_history()[1], state.history_mask
-        return state.but(history_y=((y - y[mask][0]) * mask).float(), exact_y=state.context[:, :0])
 
 
 def is_over(task: Task, state: State) -> bool:

@@ -51,6 +51,7 @@ class NeuralPredictor:
             raise BedError(f"This TNDP's head can't be the predictor of {task.env_id}: {reason}.")
         if self.network.settings.hints and self.network.reader.task is None:
             self.network.reader.serve(task)
+        self.network.recentre(task)
         adopted = copy(self)
         adopted._density = isinstance(task.utility, Information)
         if isinstance(task, ModelTask) and task.learns_prior and self.network.prior is not None:

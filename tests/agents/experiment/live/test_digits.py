@@ -8,6 +8,7 @@ from torch.distributions import Normal
 
 from bed_agents import Live
 from bed_envs import BedError, ModelTask
+from bed_eval import compare
 
 POINTS = np.array([0.0, 0.2, 0.45, 0.8, 1.0])
 BOX = {"bounds": [(0, 1)]}
@@ -40,6 +41,14 @@ def test_an_env_names_the_best_point_of_such_a_function():
     _, reward, _, _, info = env.step(np.ones(1, np.float32))
     assert info["decision"] == [1.0] and reward == pytest.approx(1 - start, abs=1e-5)
     assert info["gap"] == pytest.approx((1 - start) / (2 - start), abs=1e-5)
+
+
+def test_a_compared_agent_finds_the_same_with_and_without_a_common_part():
+    def best(base):
+        env = gym.make("BayesOpt-v0", function=lambda x: base + x[0] - x[0] ** 2, horizon=1, **BOX)
+        return compare(env, ["ei"], episodes=1).values("ei")[0, -1] - base
+
+    assert best(1e9) == pytest.approx(best(0), abs=1e-3)
 
 
 def test_a_prior_that_torch_has_rounded_away_is_refused():
