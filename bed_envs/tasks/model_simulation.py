@@ -1,0 +1,174 @@
+"""The episodes of a `ModelTask`: truths, results, costs, harms, and the designs that are allowed."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from bed_envs.core.functions import Precision, checked, differences_along, name_of, precision_of
+from bed_envs.core.model import Draws, Model, chunk_size
+from bed_envs.core.parts import Values
+from bed_envs.core.state import Belief, Problem, State, Truth, take
+from bed_envs.core.task import Task
+from bed_envs.support.errors import BedError
+from bed_envs.support.numbers import written
+from bed_envs.support.seeding import stream, uniform
+from bed_envs.utilities.parameters import (
+    Labelled,
+    ParameterUtility,
+    distinct,
+    weights_in,
+)
+
+MAX_RUNS = 200_000  # of a pool's rows together, up to which each run's noise is drawn beforehand
+_SCRAMBLE = 2**20
+_NEGLIGIBLE_COST = 1e-5  # an error; money keeps its cents
+
+
+class History(NamedTuple):
+    """What a rule `allowed` sees, in the user's units. The results come first and in order; C may be 0."""
+
+    designs: Tensor  # (B, C, D)
+    results: Tensor  # (B, C), or (B, C, R)
+    mask: Tensor  # (B, C), false after an episode's last result, where the other two hold zeros
+
+
+class ModelSimulation(Task):
+    """The part of a `ModelTask` that calls the user's functions as a study runs. `ModelTask` sets its attributes."""
+
+    model: Model
+    utility: ParameterUtility
+    candidates: Tensor
+    cost: Callable[[Tensor], Tensor] | None
+    rule: Callable[[History, Tensor], Tensor] | None
+    loss: Callable[[Any, Tensor], Tensor] | None
+    precision: Precision | None = None
+    _precisions: dict[str, Precision]  # of the cost, the harm and the rule
+    _runs: int  # the most that one design can have
+    _trial_designs: Tensor  # (7, 13, D), on which the functions are tried
+
+    def sample(self, size: int, rng: torch.Generator) -> Problem:
+        """Draw parameters, and the noise of every experiment: uniform levels for each step, or each run of a row.
+
+        The truth's `values` are the prior's points, its `parameters` the user's numbers, and its `repeats` the levels.
+        """
+        prior, shape = self.model.prior, self.layout.result_shape
+        points = prior.sample(size, rng).contiguous()
+        rows = max(self.layout.n_candidates, 1)
+        noise = uniform(rng, size, rows * self._runs if rows * self._runs <= MAX_RUNS else rows + self._runs, *shape)
+        state = State.start(
+            self.candidates.to(rng.device).expand(size, -1, -1), self.layout.horizon, result_shape=shape
+        )
+        state = state.keeping_digits() if self.model.precision is Precision.DOUBLE else state
+        parameters = prior.flatten(prior.values(points))
+        return Problem(state, Truth.of(points[:, :0], points, parameters=parameters, repeats=noise))
+
+    def sample_training(self, size: int, rng: torch.Generator, pool: int | None) -> Problem:
+        """The same, with a seed to say that results needn't be paired: a simulator then runs once for a batch."""
+        state, truth = self.sample(size, rng)
+        return Problem(state, truth.but(seed=torch.zeros_like(truth.group)[:, None]))
+
+    def parameters(self, truth: Truth) -> Values:
+        """The true parameters `(B, ...)` by name, in the user's units. A prior with no names has one, "theta"."""
+        is_double = Precision.DOUBLE in (self.model.precision, *self._precisions.values())
+        if is_double or (isinstance(self.utility, Labelled) and self.utility.dtype == torch.float64):
+            return self.model.true_values(truth.parameters)
+        return self.model.prior.unflatten(truth.parameters)
+
+    def observe(self, state: State, truth: Truth, action: Tensor) -> State:
+        """Run the rows `action (B,)`, or the points `action (B, D)`."""
+        chosen, last = action[:, None], self._runs - 1
+        if self.layout.continuous:
+            x, noise = chosen, take(truth.repeats, state.history_mask.sum(1, keepdim=True).clamp_max(last))
+        else:
+            run = (state.history_row == chosen).sum(1, keepdim=True).clamp_max(last)
+            x, noise = take(state.candidates, chosen), self._noise(truth, chosen, run)
+        y = self.model.results(self.parameters(truth), x, noise, apart=not truth.seed.shape[1])
+        return (
+            state.with_results(x, y)
+            if self.layout.continuous
+            else state.with_row_results(chosen, y, self.layout.repeats)
+        )
+
+    def allowed(self, state: State, designs: Tensor) -> Tensor:
+        """Which of `designs (B, P, D)` the user's rule permits, `(B, P)`."""
+        if self.rule is None:
+            return super().allowed(state, designs)
+        if not state.history_mask.all():
+            state = state.packed(int(state.history_mask.sum(1).amax()))
+        (x, y), mask = state.exact_history(), state.history_mask
+        dtype = self.model.dtype(x, self._precisions["allowed"])
+        history = History(self.model.design(x, dtype) * mask[..., None], y, mask)
+        return checked(self.rule, dtype, designs.shape[:2], history, self.model.design(designs, dtype), spread=True) > 0
+
+    def harms(self, points: Tensor, designs: Tensor) -> Tensor:
+        """What running each of `designs (B, P, D)` loses under each of `points (B or 1, S, P)`, `(B, P, S)`."""
+        return self._harms(self.model.prior.values(distinct(points)), designs)
+
+    def harm(self, truth: Truth, designs: Tensor) -> Tensor:
+        """What `designs (B, P, D)` really lose, `(B, P)`."""
+        return self._harms(self.utility.true_values(truth), designs)[..., 0]
+
+    def expected_harm(self, state: State, belief: Belief, designs: Tensor) -> Tensor:
+        """The mean `(B, P)` of the harms under the belief."""
+        draws = self._draws(state, belief)
+        parts = designs.split(chunk_size(draws.weights.numel(), designs.device), 1)
+        weights = weights_in(self.model.dtype(designs, self._precisions["harm"]), draws)
+        return torch.cat([(self.harms(draws.points, part) * weights[:, None]).sum(2) for part in parts], 1)
+
+    def cost_of(self, designs: Tensor) -> Tensor:
+        """The costs `(B, P)` of `designs (B, P, D)`."""
+        if self.cost is None:
+            return super().cost_of(designs)
+        dtype = self.model.dtype(designs, self._precisions["cost"])
+        costs = checked(self.cost, dtype, designs.shape[:2], self.model.design(designs, dtype))
+        if (costs < 0).any():
+            raise BedError(
+                f"{name_of(self.cost)} returned {written(float(costs.amin()), 6)}. A cost must be at least 0."
+            )
+        return costs
+
+    def _noise(self, truth: Truth, row: Tensor, run: Tensor) -> Tensor:
+        """The uniform level of a row's `run (B, 1)`. A large pool mixes one level for the row and one for the run."""
+        rows = self.layout.n_candidates
+        if rows * self._runs <= MAX_RUNS:
+            return take(truth.repeats, row * self._runs + run)
+        first, second = (take(truth.repeats, place).double() for place in (row, rows + run))
+        return (first + second + _SCRAMBLE * first * second).frac().float()
+
+    def _draws(self, state: State, belief: Belief | None) -> Draws:
+        """The belief if it has draws of the parameters, and else the task's own."""
+        draws = belief if isinstance(belief, Draws) else self.predictor(state, state.history_x[:, :0])
+        assert isinstance(draws, Draws)
+        return draws
+
+    def _harms(self, values: Values, designs: Tensor) -> Tensor:
+        """`(B, P, S)` under `values (B or 1, S, ...)`."""
+        shape = *designs.shape[:2], next(iter(values.values())).shape[1]
+        if self.loss is None:
+            return designs.new_zeros(()).expand(shape)
+        parameters = self.model.prior.in_form({name: value[:, None] for name, value in values.items()})
+        dtype = self.model.dtype(designs, self._precisions["harm"])
+        return checked(self.loss, dtype, shape, parameters, self.model.design(designs, dtype)[:, :, None], spread=True)
+
+    def _needed_precisions(self) -> dict[str, Precision]:
+        """Of the cost, the harm and the rule. A rule reads the results, so it needs at least what they do."""
+        found = dict.fromkeys(("cost", "harm", "allowed"), self.precision or Precision.SINGLE)
+        if self.precision:
+            return found
+        model, rng, is_needed = self.model, stream(0, "precision"), self.model.space.needs_float64
+        x, prior = self._trial_designs, model.prior
+        designs, points = model.design(x, torch.float64), prior.sample(len(x) * 11, rng).view(len(x), 1, 11, -1)
+        if self.cost is not None:
+            found["cost"] = precision_of(self.cost, [designs], lambda _: _NEGLIGIBLE_COST, is_needed)
+        if self.loss is not None:
+            arguments = prior.constrain(points), designs[:, :, None]
+            found["harm"] = precision_of(self.loss, arguments, differences_along(1, 2), is_needed)
+        if self.rule is not None:
+            y = model.sample(points[:, 0, 0], x[:, :3], rng)
+            history = History(designs[:, :3], y, torch.ones_like(x[:, :3, 0], dtype=torch.bool))
+            found["allowed"] = precision_of(self.rule, [history, designs], lambda _: _NEGLIGIBLE_COST, is_needed)
+            if found["allowed"] is Precision.EITHER and model.precision is Precision.DOUBLE:
+                found["allowed"] = Precision.DOUBLE
+        return found
