@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import accumulate, pairwise, permutations, product
+from os import PathLike
 from typing import Any
 
 import torch
@@ -159,10 +160,20 @@ def _names_classes(part: Part) -> bool:
     return is_categorical and not part.shape and part.states <= 20
 
 
+def refuse_path(table: Any) -> None:
+    """Say how to give a table of draws that is still in a file."""
+    if isinstance(table, str | PathLike):
+        raise BedError(
+            f"A table of draws is a DataFrame, not a path. Give pandas.read_csv({str(table)!r:.200}), "
+            "with comment='#' for Stan's output."
+        )
+
+
 def _parts(prior: Any) -> tuple[list[Part], list[str] | None]:
     """The independent parts of a user's prior, in which all columns of draws are one table; and its names, if any."""
     if isinstance(prior, Distribution | Part) or (hasattr(prior, "__array__") and not is_frame(prior)):
         return _parts({UNNAMED: prior})[0], None
+    refuse_path(prior)
     if not (isinstance(prior, Mapping) or is_frame(prior)) or not list(prior):
         raise BedError(f"prior must be a torch distribution, a dict of them, or a table of draws, not {prior!r:.200}.")
     names = list(prior)

@@ -13,8 +13,9 @@ from torch.distributions import Categorical, Distribution, Independent
 from bed_envs.core.model import systematic
 from bed_envs.core.parts import Continuous, Precise, Rows, Values, table_of
 from bed_envs.core.prior import UNNAMED, Prior, is_frame
-from bed_envs.predictors.learned.draws import LOG_WEIGHT, WEIGHT, DrawTable, weights_in
+from bed_envs.predictors.learned.draws import DrawTable, check_cells
 from bed_envs.predictors.learned.prior import LearnedPrior, learned_from
+from bed_envs.predictors.learned.weights import weights_column, weights_in
 from bed_envs.support.densities import on_device
 from bed_envs.support.errors import BedError, check_flag
 from bed_envs.support.seeding import stream
@@ -98,9 +99,11 @@ class PriorReading:
             table = DrawTable.read(columns)
             if enumerate_prior is False or table.distinct_rows >= LEARNED_FROM:
                 return cls._of_table(table, False)
-        left_out = tuple(name for name in columns if name in (LOG_WEIGHT, WEIGHT))
+        check_cells(columns)
+        weighed_by = weights_column(columns)
+        left_out = () if weighed_by is None else (weighed_by,)
         kept = table_of({name: cells for name, cells in columns.items() if name not in left_out})
-        return cls._of_rows(kept, weights_in(columns), left_out)
+        return cls._of_rows(kept, weights_in(columns, weighed_by), left_out)
 
     @classmethod
     def _of_table(cls, table: DrawTable, enumerate_prior: bool | None) -> Self:
@@ -118,6 +121,10 @@ class PriorReading:
     def _with_held_out(self, held_out: Any, names: list[Any]) -> Self:
         if held_out is None:
             return self
+        if isinstance(held_out, int):
+            raise BedError(
+                f"held_out is a share of the table, such as 0.2, or other rows like its own, not {held_out}."
+            )
         if isinstance(held_out, float):
             raise BedError("held_out as a share needs the table, and not a prior that has learned all of its rows.")
         table = held_out if isinstance(held_out, DrawTable) else DrawTable.read(held_out, names=names)

@@ -23,7 +23,7 @@ from bed_envs.support.errors import BedError
 from bed_envs.support.files import cache_folder, write_atomically
 from bed_envs.support.seeding import categorical, stream
 
-VERSION = 3  # of the fit, so that the cache holds no other's
+VERSION = 4  # of the fit, so that the cache holds no other's
 SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 CLEARLY = 1.0  # standard errors
 PATIENCE = 2  # sizes in a row that are no better, after which no larger one is tried
@@ -69,20 +69,27 @@ class Copula(NamedTuple):
 
 def fit_copula(scores: Scores) -> Copula:
     """The fit. It is kept in the user's cache, if that can be written."""
-    digest = hashlib.sha256(b"".join(each.contiguous().numpy().tobytes() for each in vars(scores).values()))
-    path = cache_folder() / "priors" / f"{VERSION}-{digest.hexdigest()[:32]}.safetensors"
+    path = cache_folder() / "priors" / f"{VERSION}-{_digest(vars(scores)).hex()[:32]}.safetensors"
     with suppress(OSError, SafetensorError, KeyError, TypeError):
         stored = safetensors.torch.load(path.read_bytes())
-        held_out = stored.pop("held_out")
-        return Copula(Gaussians(**stored), held_out)
+        checksum = stored.pop("checksum").numpy().tobytes()
+        if checksum == _digest(stored):
+            held_out = stored.pop("held_out")
+            return Copula(Gaussians(**stored), held_out)
     from threadpoolctl import threadpool_limits
 
     with threadpool_limits(1), warnings.catch_warnings(action="ignore"):  # threads would round in their own ways
         mixture, held_out = _fitted(scores)
     mixture = mixture.map(torch.Tensor.contiguous)
+    stored = vars(mixture) | {"held_out": held_out}
+    stored["checksum"] = torch.tensor(list(_digest(stored)), dtype=torch.uint8)
     with suppress(BedError):
-        write_atomically(path, safetensors.torch.save(vars(mixture) | {"held_out": held_out}))
+        write_atomically(path, safetensors.torch.save(stored))
     return Copula(mixture, held_out)
+
+
+def _digest(tensors: dict[str, Tensor]) -> bytes:
+    return hashlib.sha256(b"".join(tensors[name].numpy().tobytes() for name in sorted(tensors))).digest()
 
 
 def drawn_between(lower: Tensor, upper: Tensor, rng: torch.Generator) -> Tensor:

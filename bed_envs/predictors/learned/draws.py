@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import date, timedelta
 from functools import cached_property
 from typing import Any, Self
 
@@ -12,12 +13,13 @@ import torch
 from torch import Tensor
 
 from bed_envs.core.parts import Values, table_of
-from bed_envs.core.prior import UNNAMED, is_frame
+from bed_envs.core.prior import UNNAMED, is_frame, refuse_path
+from bed_envs.predictors.learned.weights import check_not_in_doubt, checked_weights, weights_column, weights_in
 from bed_envs.support.errors import BedError, unknown
 from bed_envs.support.numbers import numbers_of
 
-LOG_WEIGHT, WEIGHT = ".log_weight", ".weight"
-_ALWAYS = re.compile(r".+__|\.(chain|draw|iteration)|Unnamed: \d+|")  # Stan's, posterior's, and a saved index
+# Stan's names, those of R's posterior package, and a saved index
+_ALWAYS = re.compile(r".+__|\.(chain|draw|iteration|weight|log_weight)|Unnamed: \d+|")
 _COUNTERS = {"draw", "iteration", "iter", "sample", "index", "level_0", "row", "id"}
 _LEAST_COUNTED = 50  # distinct whole numbers, under which a column with such a name is a parameter
 _STATISTICS = {"lp", "energy", "energy_error", "max_energy_error", "tree_depth", "step_size", "step_size_bar"}
@@ -47,6 +49,7 @@ class DrawTable:
 
         The parameters are the columns of these `names`, or else all that are no bookkeeping.
         """
+        refuse_path(table)
         is_named = is_frame(table) or isinstance(table, Mapping)
         if not (is_named or hasattr(table, "__array__") or isinstance(table, list)):
             raise BedError(f"A table of draws is a DataFrame, a dict of columns or an array, not {table!r:.200}.")
@@ -56,17 +59,23 @@ class DrawTable:
         if missing := [name for name in names or () if name not in given]:
             raise BedError(f"The rows lack the prior's columns {missing}.")
         left_out = bookkeeping(given) if names is None else [name for name in given if name not in names]
-        if isinstance(weights, str):
-            if weights not in given:
-                raise BedError(unknown("column of weights", weights, list(map(str, given))))
-            left_out, weights = [*left_out, weights], given[weights]
+        if isinstance(weights, str) and weights not in given:
+            raise BedError(unknown("column of weights", weights, list(map(str, given))))
+        weighed_by = weights if isinstance(weights, str) else weights_column({name: given[name] for name in left_out})
+        if weighed_by is not None and weighed_by not in left_out:
+            left_out.append(weighed_by)
         kept = {name: cells for name, cells in given.items() if name not in left_out}
         if not kept:
             raise BedError(f"The table of draws has no parameters: its columns are {list(given)}.")
-        _check_no_gaps(kept)
+        check_cells(kept)
         columns = table_of(kept)
         count = len(next(iter(columns.values())))
-        chances = weights_in(given) if weights is None else _checked(numbers_of("weights", weights).double())
+        if weights is None and weighed_by is None and names is None:
+            check_not_in_doubt(columns)
+        if weights is None or isinstance(weights, str):
+            chances = weights_in(given, weighed_by)
+        else:
+            chances = checked_weights(numbers_of("weights", weights).double())
         chances = torch.ones(count, dtype=torch.float64) if chances is None else chances
         if chances.shape != (count,):
             raise BedError(f"The table has {count:,} rows, and its weights have the shape {tuple(chances.shape)}.")
@@ -127,7 +136,7 @@ def bookkeeping(columns: Mapping[Any, Any]) -> list[Any]:
     """The names of the `columns` that Stan, PyMC, posterior or pandas added, the weights among them."""
     names = {name: str(name).lower() for name in columns}
     counters = [name for name in columns if names[name] in _COUNTERS and _counts_rows(columns[name])]
-    found = [name for name in columns if _ALWAYS.fullmatch(str(name)) or name in (LOG_WEIGHT, WEIGHT)] + counters
+    found = [name for name in columns if _ALWAYS.fullmatch(str(name))] + counters + [weights_column(columns)]
     found += [name for name in columns if names[name] == "chain" and (counters or _is_sorted_whole(columns[name]))]
     found += [name for name in columns if isinstance(name, tuple) and name[0] in ("sample_stats", "log_likelihood")]
     if "diverging" in columns:
@@ -137,29 +146,28 @@ def bookkeeping(columns: Mapping[Any, Any]) -> list[Any]:
     return [name for name in columns if name in found]
 
 
-def weights_in(columns: Mapping[Any, Any]) -> Tensor | None:
-    """The weights `(N,)` in a column called .log_weight or .weight, if there is one."""
-    if WEIGHT in columns:
-        return _checked(numbers_of(f"The column {WEIGHT!r}", columns[WEIGHT]).double())
-    if LOG_WEIGHT not in columns:
-        return None
-    cells = columns[LOG_WEIGHT]
-    with suppress(TypeError, AttributeError):  # a log weight may be minus infinity; numbers_of names any other fault
-        cells = cells.clip(-1e30, None)
-    return numbers_of(f"The column {LOG_WEIGHT!r}", cells).double().softmax(0)
-
-
-def _checked(weights: Tensor) -> Tensor:
-    if (weights < 0).any() or not weights.any():
-        raise BedError("The weights of a table's rows must be at least 0, and not all 0.")
-    return weights
-
-
-def _check_no_gaps(columns: Mapping[Any, Any]) -> None:
+def check_cells(columns: Mapping[Any, Any]) -> None:
+    """Refuse a DataFrame's column that has gaps, text or dates, and say what to do."""
     for name, cells in columns.items():
-        if hasattr(cells, "isna") and (gaps := int(cells.isna().sum())):
+        if not hasattr(cells, "isna"):
+            continue
+        if gaps := int(cells.isna().sum()):
             remedy = "Leave the column out" if gaps == len(cells) else "Fill them in, or leave those rows out"
             raise BedError(f"The column {name!r} of the table of draws has gaps in {gaps:,} of its rows. {remedy}.")
+        if cells.dtype.kind in "OMm" and (example := _not_a_number(cells)):
+            raise BedError(
+                f"The column {name!r} of the table of draws must be numbers, but has {example}. "
+                "Correct the cell, code the column as numbers, or leave it out."
+            )
+
+
+def _not_a_number(cells: Any) -> str | None:
+    """A Series' first text or date, and its row. A word comes before any number that is stored as text."""
+    import pandas as pd
+
+    odd = cells[[isinstance(cell, str | date | timedelta) for cell in cells]].astype(str)
+    words = odd[pd.to_numeric(odd, errors="coerce").isna()]
+    return next((f"{cell!r:.40} in row {row}" for row, cell in pd.concat([words[:1], odd[:1]]).items()), None)
 
 
 def _whole_numbers(cells: Any) -> Tensor | None:

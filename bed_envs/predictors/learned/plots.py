@@ -10,14 +10,18 @@ from torch import Tensor
 
 from bed_envs.core.model import systematic
 from bed_envs.predictors.learned.draws import DrawTable
+from bed_envs.predictors.learned.margins import has_levels
 from bed_envs.support.errors import BedError, check_int, unknown
 from bed_envs.support.figures import COLOURS, literal
+from bed_envs.support.seeding import stream, uniform
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 SHOWN, MOST_SHOWN = 4, 10  # columns
 DOTS, BINS = 600, 30
+MOSTLY = 0.8  # of the rows
+JITTER = 0.3  # of the least step between levels, to either side
 
 
 def plot_against(drawn: Tensor, table: DrawTable, labels: list[str], columns: list[str] | None) -> Figure:
@@ -25,8 +29,7 @@ def plot_against(drawn: Tensor, table: DrawTable, labels: list[str], columns: li
     from matplotlib.figure import Figure
 
     if columns is None:
-        varying = [label for label, column in zip(labels, table.flat.T, strict=True) if column.amin() < column.amax()]
-        columns = varying[:: max(len(varying) // SHOWN, 1)][:SHOWN]
+        columns = [labels[place] for place in _telling_columns(table.flat)]
     for name in set(map(str, columns)) - set(labels):
         raise BedError(unknown("column", name, labels))
     count, places = (
@@ -34,6 +37,8 @@ def plot_against(drawn: Tensor, table: DrawTable, labels: list[str], columns: li
         [labels.index(str(c)) for c in columns],
     )
     rows = table.flat[systematic(table.weights[None], DOTS, 0.5)[0]]
+    rng = stream(0, "jitter")
+    dots = [_jittered(some, table.flat, places, rng) for some in (rows, drawn[:DOTS])]
     figure = Figure((2.1 * count + 0.6, 2.1 * count + 0.6), layout="constrained")
     grid = figure.subplots(count, count, squeeze=False, sharex="col")
     for (row, column), axes in np.ndenumerate(grid):
@@ -41,7 +46,7 @@ def plot_against(drawn: Tensor, table: DrawTable, labels: list[str], columns: li
         if column == row:
             _histograms(axes, drawn[:, x], table.flat[:, x], table.weights)
         elif column < row:
-            for some, colour in ((rows, COLOURS[7]), (drawn[:DOTS], COLOURS[0])):
+            for some, colour in zip(dots, (COLOURS[7], COLOURS[0]), strict=True):
                 axes.scatter(some[:, x], some[:, y], s=5, c=colour, alpha=0.5, linewidths=0)
         axes.set(
             visible=column <= row,
@@ -50,6 +55,24 @@ def plot_against(drawn: Tensor, table: DrawTable, labels: list[str], columns: li
         )
     figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="upper right", frameon=False)
     return figure
+
+
+def _telling_columns(table: Tensor) -> list[int]:
+    """Evenly spaced columns of a `table (N, V)`. Those that have mostly one value are taken last."""
+    commonest = torch.stack([column.unique(return_counts=True)[1].amax() for column in table.T]) / len(table)
+    enough = max(int((commonest < MOSTLY).sum()), min(int((commonest < 1).sum()), SHOWN))
+    places = sorted(commonest.argsort(stable=True)[:enough].tolist())
+    return places[:: max(len(places) // SHOWN, 1)][:SHOWN]
+
+
+def _jittered(dots: Tensor, table: Tensor, places: list[int], rng: torch.Generator) -> Tensor:
+    """The `dots (M, V)`, spread a little in columns with a few levels, where they would hide each other."""
+    dots = dots.clone()
+    for place in set(places):
+        levels = table[:, place].unique()
+        if len(levels) > 1 and has_levels(table[:, place]):
+            dots[:, place] += JITTER * levels.diff().amin() * uniform(rng, len(dots), low=-1)
+    return dots
 
 
 def _histograms(axes: Any, drawn: Tensor, column: Tensor, weights: Tensor) -> None:

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +17,7 @@ from bed_envs.predictors.learned.part import Learned
 from bed_envs.predictors.learned.plots import plot_against
 from bed_envs.support.distributions import seeded
 from bed_envs.support.errors import BedError, check_int
+from bed_envs.support.numbers import named_columns
 from bed_envs.support.seeding import stream
 
 if TYPE_CHECKING:
@@ -59,6 +61,9 @@ class LearnedPrior:
 
     def log_prob(self, table: Any) -> Tensor:
         """The log density `(N,)` of each row of a table like the first. It is minus infinity where there is none."""
+        row = named_columns(table) if self.table.is_named and not is_frame(table) else None
+        if row and all(np.ndim(cell) == 0 for cell in row.values()):
+            table = {name: [cell] for name, cell in row.items()}
         with plain_torch():
             given = DrawTable.read(table, names=list(self.part.forms)).columns
             shapes = {name: tuple(form.shape) for name, form in self.part.forms.items()}
@@ -66,15 +71,16 @@ class LearnedPrior:
                 raise BedError(f"The rows must have the shapes of the prior's: {shapes}.")
             return self.part.log_prob(given)
 
-    def plot(self, columns: list[str] | None = None) -> Figure:
+    def plot(self, columns: list[str] | str | None = None) -> Figure:
         """The prior against the table, singly and in pairs, for some `columns` such as "slope" or "field[3]"."""
         drawn = torch.cat([each.reshape(len(each), -1).double() for each in self._drawn(20_000, 0).values()], 1)
-        return plot_against(drawn, self.table, labels_of(self.part.forms), columns)
+        shown = [columns] if isinstance(columns, str) else columns
+        return plot_against(drawn, self.table, labels_of(self.part.forms), shown)
 
     def __repr__(self) -> str:
         rows, width = self.table.flat.shape
-        sizes = f"{rows:,} rows, {width} columns of which {self.part.shape[0]} are free, {self.components} components"
-        return f"LearnedPrior({sizes}{f', without {self.left_out}' * bool(self.left_out)})"
+        sizes = f"rows={rows}, columns={width}, free={self.part.shape[0]}, components={self.components}"
+        return f"LearnedPrior({sizes}{f', left_out={self.left_out}' * bool(self.left_out)})"
 
     def _drawn(self, count: int, seed: int) -> Values:
         with seeded(stream(seed, "learned prior"), _CPU), plain_torch():
@@ -89,7 +95,8 @@ def learn_prior(table: Any, weights: Any = None) -> LearnedPrior:
 
     Args:
         table: a DataFrame, a dict of arrays `(N, ...)`, or one array, with a row for each case or draw.
-        weights: a weight for each row, or the name of their column. By default a column .log_weight or .weight.
+        weights: a weight for each row, or the name of their column. By default a column .log_weight or .weight,
+            or one without the dot if it clearly holds the rows' weights.
     """
     with plain_torch():
         return learned_from(DrawTable.read(table, weights), is_frame(table))

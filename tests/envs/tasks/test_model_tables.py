@@ -184,3 +184,22 @@ def test_a_learned_prior_of_many_columns_runs_on_another_device_as_on_the_cpu():
     expected = decisions("cpu")
     with pretend_gpu():
         assert decisions("cuda") == pytest.approx(expected, abs=0.02)
+
+
+@pytest.mark.parametrize("enumerate_prior", [None, True])
+def test_a_listed_table_takes_a_samplers_log_weights_and_names_a_cell_of_text(enumerate_prior):
+    table = draws(100)
+    chances = np.exp(table.a) / np.exp(table.a).sum()
+    study = Live(line(table.assign(log_weight=np.log(chances)), enumerate_prior=enumerate_prior))
+    assert study.decide().decision == pytest.approx(chances @ table.a, abs=1e-4)
+    with pytest.raises(BedError, match=r"'sex' .* has 'f' in row 0"):
+        line(table.assign(sex="f"), enumerate_prior=enumerate_prior)
+
+
+@pytest.mark.parametrize(
+    ("table", "held_out", "message"),
+    [("draws.csv", None, "read_csv"), (draws(50), "new.csv", "read_csv"), (draws(50), 10, "such as 0.2")],
+)
+def test_a_path_or_a_count_is_refused_with_what_to_give(table, held_out, message):
+    with pytest.raises(BedError, match=message):
+        line(table, held_out=held_out)

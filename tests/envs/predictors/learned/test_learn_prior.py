@@ -1,6 +1,7 @@
 """What `learn_prior` keeps of a table, against the distributions that the tables were drawn from."""
 
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -145,6 +146,37 @@ def test_weights_count(rng, given):
     assert list(drawn) == ["x"] and stats.kstest(drawn.x, stats.norm(1, 0.5).cdf).statistic < 0.04
 
 
+@pytest.mark.parametrize(
+    ("name", "written", "weights"),
+    [
+        ("log_weight", lambda logs: logs - np.log(np.exp(logs).sum()), None),
+        ("log_weights", lambda logs: logs - 300, None),
+        ("log_weight", lambda logs: logs, "log_weight"),
+        ("weight", lambda logs: np.exp(logs) / np.exp(logs).sum(), None),
+    ],
+)
+def test_a_samplers_weights_count_without_the_dot(rng, name, written, weights):
+    x = rng.normal(size=2000)
+    drawn = drawn_like({"x": x, name: written(x / 2)}, weights=weights)  # which tilts N(0, 1) to N(0.5, 1)
+    assert list(drawn) == ["x"] and drawn.x.mean() == pytest.approx(0.5, abs=0.08)
+
+
+def test_a_patients_weight_and_its_log_are_parameters(rng):
+    kilos = rng.lognormal(4.2, 0.2, 500)
+    for name, cells in {"weight": kilos, "log_weight": np.log(kilos)}.items():
+        assert drawn_like({name: cells})[name].mean() == pytest.approx(cells.mean(), abs=0.05 * cells.std())
+
+
+def test_one_row_has_a_density_and_the_plot_shows_columns_that_vary(rng):
+    rare = {f"rare{each}": rng.random(300) < 0.03 for each in range(3)}
+    table = pd.DataFrame(rare | {"a": rng.normal(size=300), "grade": rng.integers(3, size=300)})
+    learned = learn_prior(table.assign(b=rng.random(300), c=rng.normal(size=300)))
+    assert [axes.get_xlabel() for axes in learned.plot().axes[-4:]] == ["a", "grade", "b", "c"]
+    assert learned.plot("grade").axes[0].get_xlabel() == "grade"
+    rows = learned.sample(1)
+    assert learned.log_prob(rows.iloc[0]) == learned.log_prob(rows) > -np.inf
+
+
 def test_copies_from_a_sticky_or_stuck_sampler_make_no_spike(rng):
     copies = rng.geometric(0.25, 800)
     copies[400] = 1500
@@ -181,6 +213,10 @@ def test_tensors_keep_their_shapes_and_types_and_are_learned_together(rng):
         (lambda t: t.assign(b=np.nan), "'b' .* Leave the column out"),
         (lambda t: t.assign(b=np.inf), "'b' .* finite"),
         (lambda t: t.assign(site="north"), "'site' .* must be numbers"),
+        (lambda t: t.assign(b=t.b.astype(str).mask(t.index == 7, "<0.1")), "'b' .* has '<0.1' in row 7"),
+        (lambda t: t.assign(seen=pd.Timestamp("2020-03-01")), "'seen' .* has '2020-03-01' in row 0"),
+        (lambda t: t.assign(log_weight=t.a), "'log_weight' may be a parameter, or the log weights"),
+        (lambda t: Path("draws.csv"), r"read_csv\('draws.csv'\)"),
         (lambda t: t[:20], "20 distinct rows: too few"),
         (lambda t: t.T, "too few to learn 100 columns"),
         (lambda t: t.assign(**{".log_weight": 40 * t.a}), "worth 3 by their weights"),
@@ -207,3 +243,7 @@ def test_the_fit_is_cached_and_a_damaged_cache_is_fitted_again(rng, tmp_path, mo
     assert torch.equal(in_a_new_process(), first) and len(fits) == 1
     next(tmp_path.rglob("*.safetensors")).write_bytes(b"damaged")
     assert torch.equal(in_a_new_process(), first) and len(fits) == 2
+    stored = next(tmp_path.rglob("*.safetensors"))
+    whole = stored.read_bytes()
+    stored.write_bytes(whole[:-60] + bytes(8) + whole[-52:])  # it still parses
+    assert torch.equal(in_a_new_process(), first) and len(fits) == 3
