@@ -18,6 +18,7 @@ from bed_envs.core.layout import MAX_HORIZON
 from bed_envs.core.state import State
 from bed_envs.data.neighbours import read_hits
 from bed_envs.data.tables import Table
+from bed_envs.predictors.neighbours import Neighbours
 from bed_envs.support.errors import BedError, check_int
 
 FLAGS = [
@@ -36,6 +37,10 @@ FLAGS = [
 ]
 AGENT, BUDGET = "ens:floor=0.8", 100
 
+# Of the stated chances. docs/campaigns.md says how these were chosen.
+_HALF_WEIGHT_PLACE = 5  # among a row's neighbours, counting from 0
+_PRIOR_RESULTS, _PRIOR_SHARE = 2.0, 0.5  # the prior's weight, and its share of the fitted model's chance
+
 
 def suggest(arguments: argparse.Namespace) -> int:
     """Print the rows to test next, each with its chance of being a hit."""
@@ -51,9 +56,8 @@ def suggest(arguments: argparse.Namespace) -> int:
     state = task.knowing(results)
     if not (open_rows := int(state.action_mask.sum())):
         raise BedError("No untested row has a structure that can be read. Mend those that are left.")
-    rows = _batch(make_agent(name, task, arguments.seed), state, min(count, open_rows))
-    fitted = replace(task.predictor, prior=None)  # the fixed prior ranks rows better, but overstates their chances
-    chances = fitted.tally(state).chances[0, rows].tolist()
+    rows = next_batch(make_agent(name, task, arguments.seed), state, min(count, open_rows))
+    chances = stated_chances(task.predictor, state, rows)
     answer: dict[str, Any] = {
         "version": 1,
         "next": [
@@ -83,13 +87,26 @@ def _sizes(arguments: argparse.Namespace, untested: int) -> tuple[int, int]:
 
 
 @torch.no_grad()
-def _batch(agent: Any, state: State, count: int) -> list[int]:
+def next_batch(agent: Any, state: State, count: int) -> list[int]:
     """Each row is chosen as if those before it had missed, which spreads the batch (Jiang et al. 2018)."""
     rows: list[Tensor] = []
     for _ in range(count):
         rows.append(agent.act(state, deterministic=True))
         state = state.with_row_results(rows[-1][:, None], torch.zeros(1, 1)).but(steps_left=state.steps_left - 1)
     return torch.cat(rows).tolist()
+
+
+def stated_chances(model: Neighbours, state: State, rows: list[int]) -> list[float]:
+    """The chance that each of the picked `rows` is a hit, as it is told to the user.
+
+    The search's model counts far neighbours like near ones, and picks the rows that this flatters most. Here a result
+    counts less the further down a row's neighbours it comes, and few results leave a row at a cautious prior.
+    """
+    nearest, likeness = model.graph.nearest[rows], model.graph.likeness[rows]
+    tested, results = (each[0, nearest] for each in state.observed())
+    weights = tested * likeness / (1 + torch.arange(nearest.shape[1]) / _HALF_WEIGHT_PLACE)
+    prior = _PRIOR_SHARE * replace(model, prior=None).tally(state).chances[0, rows]
+    return (((weights * results).sum(1) + _PRIOR_RESULTS * prior) / (weights.sum(1) + _PRIOR_RESULTS)).tolist()
 
 
 def _as_text(answer: dict[str, Any], table: Table, horizon: int) -> str:

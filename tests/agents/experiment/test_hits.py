@@ -6,9 +6,11 @@ import gymnasium as gym
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 from bed_agents import make_agent
 from bed_agents.experiment.cli import main
+from bed_envs import make_task
 
 POINTS = np.random.default_rng(0).random((400, 3)).round(4)
 POOL = pd.DataFrame(POINTS, columns=list("xyz")).assign(active=(POINTS[:, :2].sum(1) > 1.5).astype(int))
@@ -75,6 +77,28 @@ def test_on_a_small_plate_the_next_rows_are_beside_the_hits(suggest, rows):
     plate = pd.DataFrame(points, columns=["x", "y"]).assign(active=family.astype(int))
     answer = json.loads(suggest(range(rows // 4), "--json", "--n", 4, pool=plate)[1])
     assert all(family[run["row"]] for run in answer["next"])
+
+
+@pytest.mark.parametrize(("hit", "miss", "hit_weight"), [(1, 16, 1.0), (16, 1, 0.25)])
+def test_a_near_result_counts_more_in_the_stated_chance_than_a_far_one(suggest, hit, miss, hit_weight):
+    line = pd.DataFrame({"x": np.arange(160.0) ** 1.1, "active": 1 * (np.arange(160) == hit)})
+    answer = json.loads(suggest([hit, miss], "--json", "--n", 158, "--agent", "edug", pool=line)[1])
+    stated = {run["row"]: run["chance"] for run in answer["next"]}
+
+    task = make_task("Search-v0", data=line, outcome="active", prior=None)
+    state = task.knowing(torch.tensor(line.active.where(line.index.isin([hit, miss]))).float())
+    fitted = task.predictor.tally(state).chances[0].numpy()
+    assert stated[0] == pytest.approx((hit_weight + fitted[0]) / (1 + 0.25 + 2))  # its first and sixteenth neighbours
+    assert stated[159] == pytest.approx(fitted[159] / 2)  # it has no tested neighbour
+
+
+def test_the_picks_are_not_flattered_where_hits_fall_at_random(suggest):
+    rng, stated = np.random.default_rng(1), []
+    for _ in range(5):
+        pool = POOL.assign(active=(rng.random(400) < 0.3).astype(int))
+        answer = json.loads(suggest(range(40), "--json", "--n", 20, "--agent", "edug", pool=pool)[1])
+        stated += [run["chance"] for run in answer["next"]]
+    assert np.mean(stated) == pytest.approx(0.3, abs=0.1)
 
 
 def test_a_column_that_is_left_out_can_be_kept(suggest):
