@@ -4,6 +4,7 @@ A campaign is played once, and kept as its runs in order. Each answer is then th
 the first so many of them. No constant was fitted on these tables.
 """
 
+import io
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -39,13 +40,15 @@ class Answer(NamedTuple):
     right: bool
 
 
-def played(frame: pd.DataFrame, outcomes: list[str], starts: int = STARTS, **options: Any) -> list[list[int]]:
+def played(
+    frame: pd.DataFrame, outcomes: list[str], starts: int = STARTS, runs: int = max(COUNTS), **options: Any
+) -> list[list[int]]:
     """Each start's rows: five at random, and then the suggested plates of five."""
     campaigns = []
     for start in range(starts):
         rows = first_rows(len(frame), start)
         experiment = begun(frame, outcomes, rows, **options)
-        while len(rows) < max(COUNTS):
+        while len(rows) < runs:
             for run in experiment.ask(INITIAL):
                 experiment.tell(run, frame.loc[run.row, outcomes].to_dict())
                 rows.append(int(run.row))
@@ -124,7 +127,7 @@ def of_treatments(name: str, frame: pd.DataFrame, treatment: str, cases: int = 2
 
 
 def further_tables(data: Path) -> dict[str, pd.DataFrame]:
-    """Tables that no other part of the table model's work has used: two of each HPO-B space, and a robot's pushes."""
+    """Tables outside the table model's benchmark: two of each HPO-B space, and a robot's pushes."""
     tables = {}
     for label, space in hpob.SPACES.items():
         for pool in hpob.read_split(data / "hpob", space, "test")[:2]:
@@ -134,6 +137,22 @@ def further_tables(data: Path) -> dict[str, pd.DataFrame]:
     tables["robotpush3"] = pushes.assign(result=-pushes["result"])
     distinct = {name: each.groupby(list(each)[:-1], as_index=False).mean() for name, each in tables.items()}
     return {name: each.sample(frac=1, random_state=0, ignore_index=True)[:MOST_ROWS] for name, each in distinct.items()}
+
+
+def unseen_tables(data: Path, name: str) -> dict[str, pd.DataFrame]:
+    """Each campaign of a history, whose first column names it and whose last is to be maximised."""
+    path = data / f"history/{name}.csv.gz"
+    rows = pd.read_csv(io.BytesIO(read_bytes(path)), compression="gzip").dropna()
+    campaign, *inputs, outcome = rows
+    rows = rows.rename(columns={outcome: "result"})
+    return {key: each.groupby(inputs, as_index=False)["result"].mean() for key, each in rows.groupby(campaign)}
+
+
+def of_unseen(data: Path, name: str, starts: int, counts: tuple[int, ...]) -> list[Answer]:
+    """The default chance in the campaigns of a history."""
+    tables, play = unseen_tables(data, name), partial(played, outcomes=["result"], starts=starts, runs=max(counts))
+    campaigns = {key: kept(f"chances-{name}-{key}", partial(play, frame)) for key, frame in tables.items()}
+    return list(of_rankings(tables, campaigns, counts))
 
 
 def questions(data: Path) -> Iterator[tuple[str, list[Answer]]]:
@@ -160,6 +179,8 @@ def questions(data: Path) -> Iterator[tuple[str, list[Answer]]]:
     play = partial(played, outcomes=["result"], starts=STARTS // 2)
     campaigns = {name: kept(f"chances-{name}", partial(play, frame)) for name, frame in further.items()}
     yield "The best row, on nine further tables", list(of_rankings(further, campaigns))
+    yield "The best row, on 11 unseen DeepAR tables", of_unseen(data, "deepar", STARTS // 2, COUNTS)
+    yield "The best row, on 37 unseen plates of 20 reactions", of_unseen(data, "deoxyfluorination", 2, (5, 10, 15))
 
     sizes = ["drug_loading", "particle_diameter"]
     lnp3 = of_limits("lnp3", measured(data / "campaigns/lnp3.csv.gz", sizes, ("encap_efficiency",)), sizes, 0.25)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from bed_agents.experiment.beliefs.doubt import doubt_nodes, even_levels
+from bed_agents.experiment.beliefs.doubt import even_levels
 from bed_envs.core.futures import Futures, Menu
 from bed_envs.core.protocols import Results
 from bed_envs.core.state import Belief
@@ -27,8 +27,9 @@ from bed_envs.utilities.best_arm import normal_cdf
 from bed_envs.utilities.ranking import TopPredicted
 
 _RUN_HEADROOM = 3.0  # the multiple in h, for one run
-_FEWEST = 5  # results. The constants were not fitted below this.
-_HEADROOMS, _DOUBTS = 6, 4  # the nodes over which a gain is averaged
+_RUN_SPREAD = (0.6, 12.0)  # a gain's deviations are multiplied by a + b / n: a few results may lie close by luck
+FEWEST = 5  # results. The constants were not fitted below this.
+_HEADROOMS = 6  # the nodes over which a gain is averaged
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +48,7 @@ class Contenders:
     ends: Tensor  # (2, L, R), between which each limited outcome must lie
     lift: Tensor  # (R,)
     measured: int  # the designs of the whole pool that have a result. A replicate explores nothing.
+    eligible: Tensor  # (1, C), the fitted results that set the headroom
 
     def worth(self, tempered: Tensor) -> Tensor:
         """Of designs `(..., R)` with these scores that meet the limits."""
@@ -54,10 +56,13 @@ class Contenders:
 
     def headroom(self, multiple: float, levels: Tensor, further: int = 0) -> Tensor:
         """The quantiles of H at these `levels`, after so many `further` results."""
-        fitted = self.posterior.fitted
-        y = fitted.history_y[fitted.history_mask]
+        y = self.posterior.fitted.history_y[self.eligible]
         quarter = (y.max() - y.quantile(0.75) + 0.05) * self.posterior.scale[0, 0]
-        return multiple * quarter / max(self.measured + further, _FEWEST) * levels / (1 - levels)
+        return multiple * quarter / self.count(further) * levels / (1 - levels)
+
+    def count(self, further: int) -> int:
+        """The n of the formulas, after so many `further` results."""
+        return max(self.measured + further, FEWEST)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,7 +121,7 @@ class Ranked(Futures):
         return best_value(self.contenders.utility, self.standing[0])[None]
 
     def gains(self) -> Tensor:
-        """Each design's expected improvement on the decision, under the doubt and within a run's headroom."""
+        """Each design's expected improvement on the decision, within a run's headroom."""
         return self._gains
 
     def results(self, picks: Tensor) -> Results:
@@ -146,16 +151,16 @@ class Ranked(Futures):
     def _gains(self) -> Tensor:
         """What a design is expected to beat the bar by, plus the chance of a result on the bar's other side."""
         contenders, belief, to_beat = self.contenders, self.belief, self.bar - self.contenders.lift
-        factors, weights = doubt_nodes(_DOUBTS)
-        moves = (belief.var / (belief.var + belief.noise).sqrt())[..., None] * factors
-        distance = (belief.mean - contenders.posterior.warp(to_beat)).abs()[..., None]
+        spread = _RUN_SPREAD[0] + _RUN_SPREAD[1] / contenders.count(self.taken)
+        move = spread * belief.var / (belief.var + belief.noise).sqrt()
+        distance = (belief.mean - contenders.posterior.warp(to_beat)).abs()
         room = (contenders.bounds[1] - to_beat).clamp_min(0)[..., None]
         headroom = contenders.headroom(_RUN_HEADROOM, even_levels(_HEADROOMS), self.taken).minimum(room)
-        beyond = expected_improvement((-distance - headroom)[..., None], moves[..., None, :]).mean(3) @ weights
+        beyond = expected_improvement(-distance[..., None] - headroom, move[..., None]).mean(3)
 
         lead = (contenders.worth(belief.mean) - self.bar).clamp_min(0)
         counted = (self.standing[..., : lead.shape[2]] - self.bar).clamp_min(0)  # the decision has this already
-        surprise = expected_improvement(-distance, moves) @ weights - beyond * (counted == 0)  # and may lose it all
+        surprise = expected_improvement(-distance, move) - beyond * (counted == 0)  # and may lose it all
         return self.works * (self.chances * (lead + surprise) - counted).clamp_min(0)
 
 

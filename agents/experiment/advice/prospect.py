@@ -11,7 +11,7 @@ from torch import Tensor
 from bed_agents.baselines.table import TableEI
 from bed_agents.experiment.advice.assays import AssayStudy
 from bed_agents.experiment.advice.batch import Batch, covered, near_the_best
-from bed_agents.experiment.advice.contenders import BestMean, Contenders, Ranked
+from bed_agents.experiment.advice.contenders import FEWEST, BestMean, Contenders, Ranked
 from bed_agents.experiment.advice.shortfall import shortfalls
 from bed_agents.experiment.answers import Prospect
 from bed_agents.experiment.beliefs.knowledge import Knowledge
@@ -167,6 +167,14 @@ def _hopeful(knowledge: Knowledge) -> np.ndarray:
     return untried[np.argsort(-hope[untried], kind="stable")[:_UNTRIED]]
 
 
+def _eligible(knowledge: Knowledge) -> Tensor:
+    """The fitted results `(1, C)` within the limits, or all if those are few. The others say little of what is left."""
+    fit = knowledge.score
+    fitted = fit.posterior.fitted.history_mask
+    within = fitted & torch.tensor(knowledge.chances[knowledge.pool.design_of[fit.rows]] > 0.5)
+    return within if within.sum() >= FEWEST else fitted
+
+
 def _ranked(knowledge: Knowledge, wanted: np.ndarray, new: Runs, exact: bool) -> tuple[Ranked, np.ndarray]:
     """Futures of the decision, the best measured designs, the `wanted` and `new` runs; and the wanted's places.
 
@@ -196,6 +204,7 @@ def _ranked(knowledge: Knowledge, wanted: np.ndarray, new: Runs, exact: bool) ->
         ends=torch.tensor(ends).transpose(0, 1),
         lift=torch.tensor(knowledge.offsets(runs) - knowledge.floor),
         measured=int(np.count_nonzero(fit.counts)),
+        eligible=_eligible(knowledge),
     )
     menu = Menu(x[None], torch.tensor([[*designs, *[-1] * len(new.x)]]))
     works = torch.tensor(knowledge.chance_to_work(x) * runs.allowed)

@@ -17,7 +17,7 @@ from bed_agents.experiment.beliefs.doubt import deviations, doubt, even_levels
 from bed_envs.support.seeding import normal, sobol, stream
 
 _TABLE_HEADROOM = 24.0  # the multiple in the median headroom
-_BLIND_SHARE = 0.1  # of tables whose best row the model can't foresee
+_BLIND_SHARE = 0.075  # of tables whose best row the model can't foresee
 _WORLDS = 1024
 
 
@@ -40,12 +40,22 @@ def shortfalls(contenders: Contenders, untried: Tensor, unexplored: float, links
     unnamed = k + untried[k:].nonzero()[:, 0]
     if len(unnamed) and (blind := round(_BLIND_SHARE * unexplored * _WORLDS)):
         turn = torch.arange(blind)
-        lead = -even_levels(blind).log() * contenders.posterior.scale[0, 0]  # exponential, by the results' deviation
+        lead = -even_levels(blind).log() * _blind_lead(contenders)  # exponential
         scores[turn * _WORLDS // blind, unnamed[turn % len(unnamed)]] = top + lead
 
     low, high = contenders.ends[:, :, None]
     worth = contenders.worth(scores) * ((low <= limited) & (limited <= high)).all(0)
     return best_value(contenders.utility, worth) - worth[:, :k].sum(1)
+
+
+def _blind_lead(contenders: Contenders) -> Tensor:
+    """The mean lead of a best row that the model can't foresee: the standard deviation of the results as they are.
+
+    The model's own scale won't do. It shrinks to nothing as runs gather on a plateau, which may be the wrong one.
+    """
+    posterior = contenders.posterior
+    tempered = posterior.shift + posterior.scale * posterior.fitted.history_y
+    return posterior.warp.inverse(tempered)[posterior.fitted.history_mask].std()
 
 
 def _best_expected(contenders: Contenders) -> Tensor:

@@ -49,10 +49,29 @@ def test_a_smooth_peak_leaves_room_for_one_that_the_model_cannot_see():
     table = pd.DataFrame({"x": np.linspace(0, 1, 201)})
     table["y"] = -((table.x - 0.5) ** 2).where(table.index % 10 == 0)
     experiment = Experiment(table, "y", tolerance=0.01)
-    fit = experiment.knowledge.score
-    deviation = float(fit.posterior.scale) * fit.units.scale
-    blind = 0.1 * (180 / 201) * stats.expon.sf(0.01, scale=deviation)
+    blind = 0.075 * (180 / 201) * stats.expon.sf(0.01, scale=table.y.std())
     assert 1 - blind - 0.06 < experiment.decide().prospect.probability_right <= 1 - blind + 0.002
+
+
+@pytest.mark.parametrize("tried", [20, 50, 100])
+def test_a_plateau_beside_a_few_disasters_is_no_certainty_until_the_table_is_used_up(tried):
+    table = pd.DataFrame({"x": np.linspace(0, 1, 100)})
+    truth = 0.9 + 0.001 * np.sin(3 * table.x) - 8 * (0.06 - table.x).clip(0)
+    rows = [0, 1, 2, *np.random.default_rng(0).permutation(range(3, 100))][:tried]
+    table["y"] = truth.where(table.index.isin(rows))
+    prospect = Experiment(table, "y", budget=0).decide().prospect
+    blind = 0.075 * (1 - tried / 100) * stats.expon.sf(prospect.tolerance, scale=table.y.std())
+    assert prospect.probability_right == pytest.approx(1 - blind, abs=0.01)
+
+
+def test_results_outside_a_limit_leave_no_room_above_those_within_it():
+    def stated(outside):
+        table = scattered(60).assign(size=lambda each: each.a)
+        table["y"] = 0.1 * table.y + outside * (table.a - 0.6).clip(0)
+        table.loc[40:, ["y", "size"]] = np.nan
+        return chance(table, require="size<=0.5", tolerance=0.3)
+
+    assert stated(outside=30) > 0.5 * stated(outside=0) > 0.4
 
 
 def test_the_chance_rises_with_the_tolerance():

@@ -63,14 +63,14 @@ def test_one_blank_row_has_the_documented_gain_and_chance():
     assert gap < 0 and choice.mean == 8
     spacing = (8 - table.y.quantile(0.75) + 0.05 * table.y.std()) / 12
 
-    factors = stats.lognorm(0.5, scale=1.15).ppf((np.arange(500) + 0.5) / 500)
+    doubts = stats.lognorm(0.5, scale=1.15).ppf((np.arange(500) + 0.5) / 500)
 
-    def beats_by(x, multiple):
+    def beats_by(x, multiple, factors):
         return stats.norm.sf(x, gap, factors * sd).mean() / (1 + x / (multiple * spacing))
 
-    assert run.expected_gain == pytest.approx(integrate.quad(beats_by, 0, 50, (3,))[0], rel=0.04)
-    blind = 0.1 / 13
-    wrong = (1 - blind) * beats_by(0.02, 24) + blind
+    assert run.expected_gain == pytest.approx(integrate.quad(beats_by, 0, 50, (3, 0.6 + 12 / 12))[0], rel=0.04)
+    blind = 0.075 / 13
+    wrong = (1 - blind) * beats_by(0.02, 24, doubts) + blind
     assert experiment.decide().prospect.probability_right == pytest.approx(1 - wrong, abs=0.02)
 
 
