@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.special import ndtri
 
+from bed_envs.predictors.gaussians import Gaussians
 from bed_envs.predictors.learned.curves import Support, chance_below, quantiles
 from bed_envs.support.seeding import stream, uniform
 
@@ -48,6 +49,18 @@ class Margins:
         each = [_margin(column.contiguous(), weights, originals, rows, bends) for column in table.T]
         starts, rises, whole = zip(*each, strict=True)
         return cls(torch.stack(starts), torch.stack(rises).float(), torch.tensor(whole), any(whole))
+
+    def with_shares_kept(self, table: Tensor, weights: Tensor, mixture: Gaussians) -> Self:
+        """The same with each level as likely as in the `table`, under a `mixture` whose scores aren't quite normal."""
+        starts, edges = self.starts.clone(), torch.linspace(-EDGE, EDGE, CELLS + 1, dtype=torch.float64)
+        deviations = mixture.roots.norm(dim=2)
+        for place, column in enumerate(table.T):
+            if has_levels(column):
+                below = chance_below((edges[:, None] - mixture.means[:, place]) / deviations[:, place])
+                values, masses, _ = _tallied(column, weights)
+                ends = torch.searchsorted(below @ mixture.log_shares.exp(), masses.cumsum(0)[:-1])
+                starts[place] = _filled(values, ends.clamp(1, CELLS - len(values)))
+        return replace(self, starts=starts)
 
     def in_float32(self) -> Self:
         """The same with values in float32, which is several times quicker."""
@@ -118,9 +131,14 @@ def _tallied(column: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _levels(values: Tensor, masses: Tensor) -> Tensor:
-    """The level in each cell. Each has a cell at least."""
-    order = torch.arange(len(values) - 1)
+    """The level in each cell, for normal scores."""
     ends = (ndtri(masses.cumsum(0)[:-1].clamp(1e-9, 1 - 1e-9)) / WIDTH + CELLS / 2).round().long()
+    return _filled(values, ends)
+
+
+def _filled(values: Tensor, ends: Tensor) -> Tensor:
+    """The level in each cell, given the cells at which all but the last end. Each has a cell at least."""
+    order = torch.arange(len(values) - 1)
     ends = (ends - order).cummax(0).values + order
     return values[torch.searchsorted(ends, torch.arange(CELLS), right=True)]
 

@@ -142,6 +142,7 @@ def _margins_and_mixture(columns: Tensor, table: DrawTable) -> tuple[Margins, Ga
             gain = (slopes[0] - slopes[1])[:, differs].nan_to_num(0.0, 0.0, 0.0).sum(1).mean()
             if (rival := fit_copula(others)).held_out + gain > copula.held_out:
                 margins, copula = plain, rival
+        margins = margins.with_shares_kept(columns, table.weights, copula.mixture)
     return margins, copula.mixture.map(torch.Tensor.float)
 
 

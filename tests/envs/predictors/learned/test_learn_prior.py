@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import torch
 from scipy import stats
+from sklearn.datasets import load_digits
 
 from bed_envs import BedError, learn_prior
 from bed_envs.predictors.learned import copula, prior
@@ -65,6 +66,15 @@ def test_counts_levels_point_masses_and_constants_stay_so_and_keep_their_depende
     for name, value in [("level", 4.0), ("flag", True), ("floor", 0), ("ceiling", 40), ("spike", 0)]:
         assert (drawn[name] == value).mean() == pytest.approx((table[name] == value).mean(), abs=0.015), name
     assert (drawn.corr("spearman") - table.corr("spearman")).abs().max(axis=None) < 0.06
+
+
+def test_levels_keep_their_shares_under_a_mixture_of_several_components():
+    pixels = load_digits(as_frame=True).data.iloc[:700, 18:30]
+    learned = learn_prior(pixels)
+    drawn = learned.sample(40_000)
+    assert learned.components > 1
+    for level in (0, 8, 16):
+        assert ((drawn == level).mean() - (pixels == level).mean()).abs().max() < 0.01
 
 
 def test_one_weak_correlation_is_kept_among_many_columns_that_have_none(rng):
