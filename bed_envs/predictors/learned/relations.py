@@ -182,7 +182,8 @@ def _gap(search: Search, place: int, anchors: list[int], sign: int) -> Gap:
     column = search.columns[place]
     support, end = natural_support(column), float((sign * column).amax() * sign)
     limit = support.high if sign > 0 else support.low
-    if (column == end).double().mean() > 0.01 or has_edge((-sign * column).unique(), -sign * limit):
+    is_common_end = (column == end).double().mean() > 0.01
+    if has_levels(column) or is_common_end or has_edge((-sign * column).unique(), -sign * limit):
         limit = end
     for link in search.links:  # the limit of a column that follows this one holds for this one too
         if isinstance(link, Gap) and link.sign == sign and link.limit is not None and place in link.anchors:

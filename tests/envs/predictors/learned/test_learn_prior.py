@@ -77,6 +77,14 @@ def test_levels_keep_their_shares_under_a_mixture_of_several_components():
         assert ((drawn == level).mean() - (pixels == level).mean()).abs().max() < 0.01
 
 
+def test_a_column_of_levels_that_is_never_below_another_gets_no_new_level(rng):
+    before = rng.binomial(8, 0.3, ROWS)
+    table = pd.DataFrame({"before": before, "after": before + rng.binomial(8 - before, 0.25)})
+    drawn = drawn_like(table)
+    assert (drawn.after >= drawn.before).all() and set(drawn.after) <= set(table.after)
+    assert drawn.after.mean() == pytest.approx(table.after.mean(), abs=0.1)
+
+
 def test_one_weak_correlation_is_kept_among_many_columns_that_have_none(rng):
     table = rng.normal(size=(ROWS, 40))
     table[:, 1] += 0.3 * table[:, 0]
