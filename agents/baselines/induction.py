@@ -12,9 +12,9 @@ from bed_agents.core.needs import Need
 from bed_envs.core.costs import affordable, or_stop, price_of
 from bed_envs.core.futures import Foresees, Menu
 from bed_envs.core.protocols import pays
+from bed_envs.core.stakes import Choosing
 from bed_envs.core.state import State
 from bed_envs.core.task import Brief, Task
-from bed_envs.core.weighted import Choosing
 from bed_envs.support.seeding import stream
 
 MAX_SETS, MAX_CELLS = 200_000, 20_000_000  # sets of results, and those times the hidden states

@@ -6,9 +6,10 @@ from bed_agents.core.agent import PoolAgent
 from bed_agents.core.needs import OUTCOMES, POOL
 from bed_agents.planning.foresight import Foresight
 from bed_envs.core.protocols import pays
+from bed_envs.core.stakes import Learning
 from bed_envs.core.state import State
 from bed_envs.core.task import Brief
-from bed_envs.core.weighted import Learning, Weighted
+from bed_envs.core.weighted import Weighted
 
 
 class Information(PoolAgent):

@@ -19,9 +19,10 @@ from bed_agents.planning.simulation import MOST_STEPS, SimulatedStudies
 from bed_envs.core.futures import Menu
 from bed_envs.core.model import Mechanistic
 from bed_envs.core.protocols import Predictor
+from bed_envs.core.stakes import Estimating, Learning
 from bed_envs.core.state import State
 from bed_envs.core.task import Brief
-from bed_envs.core.weighted import KEPT_DRAWS, Estimating, Learning, Weighted
+from bed_envs.core.weighted import KEPT_DRAWS, Weighted
 from bed_envs.predictors.particles import Particles
 from bed_envs.support.seeding import stream
 from bed_envs.utilities.reweighting import Sample

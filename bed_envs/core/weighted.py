@@ -7,18 +7,17 @@ from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
 
-from bed_envs.core.futures import Futures, at, once, passed
+from bed_envs.core.futures import Futures, at, passed
 from bed_envs.core.model import systematic
 from bed_envs.core.protocols import Results
 from bed_envs.core.state import take
 
 KEPT_DRAWS = 512  # on sampled paths; more are thinned
-_KEPT_DECISIONS = 16  # likewise
+KEPT_DECISIONS = 16  # likewise
 _OUTLYING = 5.0  # times the mean stake, beyond which a draw is sampled more often than its weight says
 _LEAST = 1e-18  # of a weight, since a denormal number is slow
-_TINY = 1e-30
+TINY = 1e-30
 
 
 @dataclass(frozen=True)
@@ -76,7 +75,7 @@ class Weighted(Futures, ABC):
 
     def ordering(self) -> Tensor:
         """A number `(B, S)` along which to stratify the draws: the first principal component of the stakes."""
-        return _main_directions(self.stakes, self.weights[:, 0], 1)[..., 0]
+        return main_directions(self.stakes, self.weights[:, 0], 1)[..., 0]
 
     def importance(self) -> Tensor:
         """The chances `(B, S)` by which to sample the draws: their weights, but more for a rare, large loss."""
@@ -86,7 +85,7 @@ class Weighted(Futures, ABC):
         if not losses.shape[2]:
             return weights
         usual = _OUTLYING * (weights[:, None] @ losses)
-        raised = weights * (losses / usual.clamp_min(_TINY)).amax(2).clamp_min(1)
+        raised = weights * (losses / usual.clamp_min(TINY)).amax(2).clamp_min(1)
         return raised / raised.sum(1, keepdim=True)
 
     def sample(self, count: int, offset: float = 0.5, stratified: bool = True) -> tuple[Tensor, Tensor]:
@@ -97,7 +96,7 @@ class Weighted(Futures, ABC):
             rows = order.gather(1, systematic(chances.gather(1, order), count, offset))
         else:
             rows = systematic(chances, count, offset)
-        weights = self.weights[:, 0].gather(1, rows) / chances.gather(1, rows).clamp_min(_TINY)
+        weights = self.weights[:, 0].gather(1, rows) / chances.gather(1, rows).clamp_min(TINY)
         return rows, weights / weights.sum(1, keepdim=True)
 
     def unrelated(self) -> Self:
@@ -115,7 +114,7 @@ class Weighted(Futures, ABC):
         """A matrix product is about 16 times cheaper than other operations."""
         _, draws, designs, results = self.table.shape
         draws = min(draws, KEPT_DRAWS) if self.world is None else draws
-        columns = min(self.stakes.shape[2], _KEPT_DECISIONS) + 1
+        columns = min(self.stakes.shape[2], KEPT_DECISIONS) + 1
         return results * columns * (2 + draws / 32) + 2 * draws / designs
 
     @property
@@ -213,7 +212,7 @@ class Weighted(Futures, ABC):
         joint = self.joint(name, torch.cat([torch.ones_like(numbers[..., :1]), numbers], 2))
         chances, mean = joint[:, :, :1], (self.weights @ numbers)[..., None, None]
         moves = joint[:, :, 1:].addcmul(mean, chances, value=-1)
-        return (moves.square_().sum(2) / chances[:, :, 0].clamp_min(_TINY)).sum(2)
+        return (moves.square_().sum(2) / chances[:, :, 0].clamp_min(TINY)).sum(2)
 
     def _in_worlds(self, world: Tensor) -> Self:
         return replace(self, weights=self.weights.expand(-1, world.shape[1], -1), world=world)
@@ -236,163 +235,10 @@ class Weighted(Futures, ABC):
         return picks[..., None] * self.table.shape[3] + nearest
 
 
-@dataclass(frozen=True)
-class Choosing(Weighted):
-    """The stakes are the payoffs of K decisions.
-
-    Attributes:
-        options: the decision `(B, K)` that each column stands for, if others were left out.
-    """
-
-    options: Tensor | None = None
-
-    def decision(self) -> Tensor:
-        """The number `(B, W)` of the decision with the least expected regret."""
-        column = (self.weights @ self._regrets()).argmin(2)
-        return column if self.options is None else self.options.gather(1, column)
-
-    def earnings(self, decision: Tensor) -> Tensor:
-        """Minus the regret."""
-        if self.options is not None:
-            decision = (decision[..., None] == self.options[:, None]).byte().argmax(2)
-        return take(self._regrets().mT, decision).neg()
-
-    def losses(self) -> Tensor:
-        """Each decision's regret."""
-        return self._regrets()
-
-    def value(self) -> Tensor:
-        """Minus the least expected regret."""
-        return (self.weights @ self._regrets()).amin(2).neg()
-
-    def gains(self) -> Tensor:
-        """What changing the decision saves, summed over results. It is exactly 0 if no result changes it."""
-        regrets = self._regrets()
-        joint, leader = self.joint("regrets by result", regrets), (self.weights @ regrets).argmin(2)
-        gains = (at(joint, leader) - joint.amin(2)).sum(2)
-        rounding = 8 * torch.finfo(gains.dtype).eps * at(joint, leader).sum(2)
-        return gains.where(gains > rounding, 0.0)
-
-    def features(self) -> Tensor:
-        """Which decision is best, one-hot; among many decisions, the payoffs along their main directions."""
-        if self.stakes.shape[2] > _KEPT_DECISIONS // 2:
-            return self._contrasts(4)
-        best = self._regrets() == 0
-        shares = best.to(self.weights.dtype) / best.sum(2, keepdim=True)
-        return shares[..., :1] if shares.shape[2] == 2 else shares
-
-    def ordering(self) -> Tensor:
-        """The main way in which the payoffs differ from one another."""
-        return self._contrasts(1)[..., 0]
-
-    def reduced(self, draws: int) -> Self:
-        """As any draws, with many decisions cut to those that are best for some share of them."""
-        few = super().reduced(draws)
-        if self.stakes.shape[2] <= _KEPT_DECISIONS:
-            return few
-        weights, payoffs = few.weights, few.stakes
-        share = weights.cumsum(2) - weights / 2
-        votes = one_hot((weights @ payoffs).argmax(2), payoffs.shape[2]).sum(1) * 100
-        for parts in (2, 5, _KEPT_DECISIONS - 4):  # the draws are in order, so each part is a narrower posterior
-            inside = (share * parts).long() == torch.arange(parts, device=share.device)[:, None]
-            votes = votes + one_hot(((weights * inside) @ payoffs).argmax(2), payoffs.shape[2]).sum(1)
-        by_payoff = (weights @ payoffs)[:, 0].argsort(dim=1, descending=True, stable=True)  # which settles ties
-        places = votes.gather(1, by_payoff).argsort(dim=1, descending=True, stable=True)
-        kept = by_payoff.gather(1, places[:, :_KEPT_DECISIONS])
-        return replace(few, stakes=take(payoffs.mT, kept).mT, options=kept)
-
-    def _contrasts(self, count: int) -> Tensor:
-        return _main_directions(self.stakes - self.stakes.mean(2, keepdim=True), self.weights[:, 0], count)
-
-    def _regrets(self) -> Tensor:
-        if "regrets" not in self.products:
-            self.products["regrets"] = self.stakes.amax(2, keepdim=True) - self.stakes
-        return self.products["regrets"]
-
-
-@dataclass(frozen=True)
-class Estimating(Weighted):
-    """The stakes are K quantities, which are estimated under the mean squared error."""
-
-    def decision(self) -> Tensor:
-        """Their means, `(B, W, K)`."""
-        return self.weights @ self.stakes
-
-    def earnings(self, decision: Tensor) -> Tensor:
-        """Minus the mean squared error."""
-        squares = decision.square().sum(2, keepdim=True) + self.stakes.square().sum(2)[:, None]
-        return (2 * decision @ self.stakes.mT - squares) / self.stakes.shape[2]
-
-    def losses(self) -> Tensor:
-        """The squared error of the present estimate."""
-        return self.features().square().sum(2, keepdim=True)
-
-    def value(self) -> Tensor:
-        """Minus their mean variance."""
-        centred = self.features()
-        return (self.weights @ centred).square().sum(2) - (self.weights @ centred.square()).sum(2)
-
-    @once
-    def gains(self) -> Tensor:
-        """The expected squared move of the estimate."""
-        return self.squared_move("features by result", self.features())
-
-    def promise(self) -> Tensor:
-        """The gain itself, which is never flat."""
-        return self.gains()
-
-    def features(self) -> Tensor:
-        """The quantities, less a constant, and scaled so that their squares add up to the loss."""
-        if "features" not in self.products:
-            centred = self.stakes - self.weights[:, :1] @ self.stakes
-            self.products["features"] = centred / self.stakes.shape[2] ** 0.5
-        return self.products["features"]
-
-
-@dataclass(frozen=True)
-class Learning(Weighted):
-    """The utility is information about the draw itself. The stakes only say which draws are alike."""
-
-    divides_results = False  # Z results can carry only ln Z nats, so each is an exact result with a chance
-
-    def decision(self) -> Tensor:
-        """The log weights `(B, W, S)`, which are what is reported."""
-        return self.weights.clamp_min(_TINY).log()
-
-    def earnings(self, decision: Tensor) -> Tensor:
-        """The log score."""
-        return decision
-
-    def adopted(self, belief: Any) -> Tensor:
-        """Its own posterior: information doesn't depend on who holds it."""
-        return self.decision()
-
-    def value(self) -> Tensor:
-        """Minus the entropy of the weights."""
-        return -torch.special.entr(self.weights).sum(2)
-
-    @once
-    def gains(self) -> Tensor:
-        """The mutual information of the result and the draw."""
-        if "entropy" not in self.products:
-            self.products["entropy"] = -(self.table * self.table.clamp_min(_TINY).log()).sum(3)
-        chances = self.chances()
-        information = torch.special.entr(chances).sum(3) - self.weights @ self.products["entropy"]
-        return (information / chances.sum(3).clamp_min(_TINY)).clamp_min(0)
-
-    def promise(self) -> Tensor:
-        """The gain itself, which is never flat."""
-        return self.gains()
-
-    def features(self) -> Tensor:
-        """The stakes."""
-        return self.stakes
-
-
-def _main_directions(numbers: Tensor, weights: Tensor, count: int) -> Tensor:
+def main_directions(numbers: Tensor, weights: Tensor, count: int) -> Tensor:
     """The scores `(B, S, count)` of `numbers (B, S, K)` on their first principal components, in no fixed unit."""
     rest, scores = numbers - weights[:, None] @ numbers, []
-    rest = rest / rest.abs().amax((1, 2), keepdim=True).clamp_min(_TINY)  # power iteration takes fourth powers
+    rest = rest / rest.abs().amax((1, 2), keepdim=True).clamp_min(TINY)  # power iteration takes fourth powers
     for _ in range(count):
         direction = take(rest, (weights * rest.square().sum(2)).argmax(1, keepdim=True)).mT
         for _ in range(3):
@@ -403,4 +249,4 @@ def _main_directions(numbers: Tensor, weights: Tensor, count: int) -> Tensor:
 
 
 def _unit(direction: Tensor) -> Tensor:
-    return torch.nn.functional.normalize(direction, dim=1, eps=_TINY)
+    return torch.nn.functional.normalize(direction, dim=1, eps=TINY)

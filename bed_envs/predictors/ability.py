@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from bed_envs.core.futures import Futures, Menu
+from bed_envs.core.stakes import Choosing
 from bed_envs.core.state import Belief, State
 from bed_envs.core.utility import Utility
-from bed_envs.core.weighted import Choosing
 from bed_envs.support.memory import LastCall
 
 _NODES, _REACH = 32, 6.0  # on each side of the cut; the grid's ends, in standard deviations

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from bed_envs.core.futures import Menu
 from bed_envs.core.protocols import pays
+from bed_envs.core.stakes import Choosing
 from bed_envs.core.state import Belief, State
 from bed_envs.core.utility import Utility
-from bed_envs.core.weighted import Choosing
 from bed_envs.support.errors import BedError, check_int
 from bed_envs.support.memory import LastCall
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from bed_envs.core.futures import Futures, Menu
+from bed_envs.core.stakes import Choosing
 from bed_envs.core.state import Batch, Belief, State, take
 from bed_envs.core.utility import Utility
-from bed_envs.core.weighted import Choosing
 from bed_envs.support.memory import LastCall
 from bed_envs.support.seeding import categorical
 

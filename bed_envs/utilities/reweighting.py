@@ -11,8 +11,9 @@ from torch.distributions import Distribution
 from bed_envs.core.futures import Menu
 from bed_envs.core.model import Draws, Model, pick, systematic
 from bed_envs.core.protocols import Labels
+from bed_envs.core.stakes import Choosing, Estimating, Learning
 from bed_envs.core.state import State, Truth, take
-from bed_envs.core.weighted import Choosing, Estimating, Learning, Weighted
+from bed_envs.core.weighted import Weighted
 from bed_envs.support.distributions import listed, sample_at
 from bed_envs.utilities.parameters import Information, ParameterUtility
 
