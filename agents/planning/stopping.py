@@ -50,28 +50,23 @@ class StoppingRule:
 
         That flatters the rule, which has seen those paths.
         """
-        alive = torch.stack([step.alive for step in steps]).double()
-        roots = torch.stack([_roots(step) for step in steps])
-        scales = roots.mean(3, keepdim=True).clamp_min(1e-150)
-        features = _features(roots / scales, alive)
-        count = features.shape[2]
-        if steps[0].control is not None:  # a regressor whose mean is 0 takes noise out of the fit, and of the totals
-            control = torch.stack([step.control for step in steps if step.control is not None]) * alive
-            control = control / control.square().mean(2, keepdim=True).sqrt().clamp_min(1e-150)
-            features = torch.cat([features, control[:, :, None]], 2)
-        weighted = features if shares is None else features * (shares * shares.shape[1])[:, None]
-        ridge = _RIDGE * torch.eye(features.shape[2], dtype=features.dtype, device=features.device)
-        inverses = torch.linalg.inv_ex(weighted @ features.mT + ridge).inverse
-
-        later, slopes = torch.zeros_like(alive[0]), []
-        for place, step in reversed(list(enumerate(steps))):
+        later, scales, slopes = torch.zeros_like(steps[0].earned), [], []
+        for step in reversed(steps):
+            roots = _roots(step)
+            scales.append(roots.mean(2, keepdim=True).clamp_min(1e-150))
+            features = _features(roots / scales[-1], step.alive.double())
             going_on = (step.earned + later).where(step.alive, 0.0)
-            fit = (going_on - step.expected * step.alive)[:, None] @ weighted[place].mT @ inverses[place]
-            slopes.append(fit[..., :count])
-            if step.control is not None:
-                going_on = going_on - fit[..., count] * features[place, :, count]
-            later = going_on.where(_goes_on(step, slopes[-1], features[place, :, :count]), 0.0)
-        return cls(list(scales), slopes[::-1]), going_on
+            targets = going_on - step.expected * step.alive
+            if step.control is None:
+                slopes.append(_slopes(features, targets, shares))
+            else:  # a regressor whose mean is 0 takes noise out of the fit, and out of the totals
+                control = step.control.where(step.alive, 0.0)
+                control = control / control.square().mean(1, keepdim=True).sqrt().clamp_min(1e-150)
+                fit = _slopes(torch.cat([features, control[:, None]], 1), targets, shares)
+                slopes.append(fit[..., :-1])
+                going_on = going_on - fit[..., -1] * control
+            later = going_on.where(_goes_on(step, slopes[-1], features), 0.0)
+        return cls(scales[::-1], slopes[::-1]), going_on
 
     def goes_on(self, place: int, step: Step) -> Tensor:
         """Which paths `(B, W)` take the `step` at this `place`."""
@@ -96,6 +91,14 @@ def totals_of(steps: Iterable[Step], stopping: StoppingRule | None) -> Totals:
         totals = Totals(*(total + part.where(going, 0.0) for total, part in parts))
     assert totals is not None
     return totals
+
+
+def _slopes(features: Tensor, targets: Tensor, shares: Tensor | None) -> Tensor:
+    """The ridge regression `(B, 1, F)` of `targets (B, W)` on `features (B, F, W)`."""
+    weighted = features if shares is None else features * (shares * shares.shape[1])[:, None]
+    gram = weighted @ features.mT
+    gram.diagonal(dim1=1, dim2=2).add_(_RIDGE)
+    return torch.linalg.solve_ex(gram, weighted @ targets[..., None]).result.mT
 
 
 def _goes_on(step: Step, slopes: Tensor, features: Tensor) -> Tensor:

@@ -145,6 +145,8 @@ def yes_or_no(chance: Tensor) -> Results:
 
 def best_other(values: Tensor) -> Tensor:
     """For each of `values (..., K)`, the largest of the others."""
+    if values.shape[-1] == 2:  # the usual trial, in a fifth of the time
+        return values.flip(-1)
     top, leader = values.max(-1, keepdim=True)
     second = values.scatter(-1, leader, -torch.inf).amax(-1, keepdim=True)
     return top.expand_as(values).scatter(-1, leader, second)
