@@ -60,7 +60,7 @@ class StoppingRule:
             if step.control is None:
                 slopes.append(_slopes(features, targets, shares))
             else:  # a regressor whose mean is 0 takes noise out of the fit, and out of the totals
-                control = step.control.where(step.alive, 0.0)
+                control = step.control.double().where(step.alive, 0.0)
                 control = control / control.square().mean(1, keepdim=True).sqrt().clamp_min(1e-150)
                 fit = _slopes(torch.cat([features, control[:, None]], 1), targets, shares)
                 slopes.append(fit[..., :-1])
