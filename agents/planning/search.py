@@ -142,7 +142,7 @@ def _plans(paths: Paths, effort: Effort) -> tuple[Tensor, Tensor]:
     if _splits_budget(paths.task.layout):
         myopic_steps = (paths.budget_left * (1 + 1e-6) / offers.costs[:, :1].clamp_min(1e-30)).floor()
         reserves = torch.cat([reserves, (myopic_steps * reserves.new_tensor(_RESERVES)).ceil()], 1)
-    copies = paths.only(torch.zeros_like(reserves, dtype=torch.long))
+    copies = paths.copies(reserves.shape[1])
     own = base_picks(copies, offers.gains[:, None], offers.promise[:, None], reserves, effort.depth)
     orders = [offers.promise, offers.net]
     if offers.rows.shape[1] > effort.width and results_listed(paths.futures) <= _FEW_RESULTS:
