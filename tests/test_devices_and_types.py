@@ -1,7 +1,7 @@
-"""Every task, the planners and TNDP's training on a pretend GPU, with float64 as torch's default type."""
+"""Every task, the planners and TNDP's training on a GPU, real or pretend, with float64 as torch's default type."""
 
 import runpy
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from unittest.mock import patch
 
 import gymnasium as gym
@@ -40,9 +40,10 @@ def float64_by_default():
 @contextmanager
 def awkward_machine():
     """A fault of either kind shows, and one run costs half as much as two."""
-    with float64_by_default(), pretend_gpu() as gpu:
-        torch.use_deterministic_algorithms(True)
-        yield gpu
+    is_real = torch.cuda.is_available()
+    with float64_by_default(), nullcontext() if is_real else pretend_gpu(), joined("cuda"):
+        torch.use_deterministic_algorithms(True, warn_only=is_real)
+        yield
 
 
 def plan_and_train(env_id, options, agents=PLANNERS):
