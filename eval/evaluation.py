@@ -20,6 +20,7 @@ from bed_agents.core.agent import Agent
 from bed_agents.core.external import as_agent
 from bed_agents.core.registry import is_built_in, make_agent
 from bed_envs import __version__
+from bed_envs.adapters.belief import shows_belief
 from bed_envs.adapters.registry import predictor_of, task_of
 from bed_envs.adapters.wrappers import skipped_wrappers
 from bed_envs.core.protocols import Predictor
@@ -91,7 +92,9 @@ class Evaluation:
             by_name = isinstance(given, str | os.PathLike)
             try:
                 built = make_agent(given, self.env, self.seed, str(self.device)) if by_name else given
-                agent = as_agent(on_device(built, self.device), self.task)
+                agent = as_agent(
+                    on_device(built, self.device), self.task, shows_belief(self.env), self.default_predictor
+                )
             except Exception as error:
                 self.failures[name] = error_message(error)
                 continue

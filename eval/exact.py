@@ -12,6 +12,7 @@ from torch import Tensor
 from bed_agents.core.agent import Agent, Unsupported
 from bed_agents.core.external import ExternalAgent, as_agent
 from bed_agents.core.registry import make_agent
+from bed_envs.adapters.belief import shows_belief
 from bed_envs.adapters.registry import task_of
 from bed_envs.core.batch import take
 from bed_envs.core.protocols import CountsSuccesses, Enumerates
@@ -41,7 +42,7 @@ def exact_value(env: Any, agent: Any) -> float:
         raise Unsupported(
             f"An exact value needs a predictor that knows the true prior, and this {task.env_id} hides it."
         )
-    policy = as_agent(make_agent(agent, env) if isinstance(agent, str) else agent, task)
+    policy = as_agent(make_agent(agent, env) if isinstance(agent, str) else agent, task, shows_belief(env))
     if isinstance(task.predictor, Enumerates) and not task.layout.costed:
         return _sum_over_sequences(task, task.predictor, policy)
     try:

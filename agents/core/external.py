@@ -13,7 +13,9 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize, is_vecenv_wrapped
 
 from bed_agents.core.agent import Agent
-from bed_envs.adapters.observations import observation_space, to_action, to_observation
+from bed_envs.adapters.belief import belief_parts, shows_belief
+from bed_envs.adapters.observations import Observation, as_array, observation_space, to_action, to_observation
+from bed_envs.core.protocols import Predictor
 from bed_envs.core.state import State
 from bed_envs.core.task import Brief
 from bed_envs.support.dtypes import in_users_dtype
@@ -28,9 +30,13 @@ class ExternalAgent(Agent):
 
     One with `batched = True`, or from Stable-Baselines3, sees a batch of episodes as it would through a vector env.
     A stock algorithm's observations pass through the `VecNormalize` that it was trained with, which stays as it is.
+
+    Args:
+        belief: whether observations hold the belief. An object with an `observation_space` gets what that has.
+        env_predictor: whose belief that is; by default the task's own.
     """
 
-    def __init__(self, agent: Any, task: Brief) -> None:
+    def __init__(self, agent: Any, task: Brief, belief: bool = False, env_predictor: Predictor | None = None) -> None:
         if not callable(getattr(agent, "predict", None)):
             raise BedError(f"{agent!r} has no predict method. Give an agent's name, or an object with predict(obs).")
         self.agent, self.layout, self.space = agent, task.layout, observation_space(task.layout)
@@ -38,6 +44,8 @@ class ExternalAgent(Agent):
         lacks_exact_results = isinstance(trained_space, gym.spaces.Dict) and "exact_y" not in trained_space.spaces
         if task.layout.exact_results and lacks_exact_results:
             self.space = observation_space(replace(task.layout, exact_results=False))  # as release 0.3.0 trained it
+        self.shows_belief = shows_belief(agent) if isinstance(trained_space, gym.spaces.Dict) else belief
+        self.utility, self.env_predictor = task.utility, env_predictor or task.predictor
         self.predictor = getattr(agent, "predictor", None)
         self.batched = getattr(agent, "batched", isinstance(agent, BaseAlgorithm | BasePolicy))
         self.normaliser = _normaliser(agent) if isinstance(agent, BaseAlgorithm) else None
@@ -48,7 +56,7 @@ class ExternalAgent(Agent):
 
     def act(self, state: State, deterministic: bool = True) -> torch.Tensor:
         """The object's actions. Unless it is `batched`, the batch must be of one."""
-        observation: Any = to_observation(state, self.space)
+        observation: Any = self._observations(state)
         if not self.batched:
             observation = {name: value[0] for name, value in observation.items()}
         is_first_step = (state.steps_left == self.layout.horizon).cpu().numpy()
@@ -67,15 +75,23 @@ class ExternalAgent(Agent):
         action, self.recurrent_state = answer if isinstance(answer, tuple) else (answer, None)
         return to_action(action, self.layout, len(state), state.context.device)
 
+    def _observations(self, state: State) -> Observation:
+        observations = to_observation(state, self.space)
+        if not self.shows_belief:
+            return observations
+        belief = self.utility.believe(state, self.env_predictor)
+        parts = belief_parts(*self.utility.summary(state, belief, self.env_predictor))
+        return observations | {name: as_array(part) for name, part in parts.items()}
 
-def as_agent(agent: Any, task: Brief) -> Agent:
+
+def as_agent(agent: Any, task: Brief, belief: bool = False, env_predictor: Predictor | None = None) -> Agent:
     """Any agent as an `Agent`: itself if it is one, a stock algorithm's policy if that suffices, or an adapter.
 
-    A TNDP is copied, since adopting the task changes it.
+    A TNDP is copied, since adopting the task changes it. The keywords are those of `ExternalAgent`.
     """
     if isinstance(agent, Agent):
         return (agent.twin() if hasattr(agent, "twin") else agent).adopt(task)
-    outsider = ExternalAgent(agent, task)
+    outsider = ExternalAgent(agent, task, belief, env_predictor)
     only_asks_its_policy = getattr(agent.predict, "__func__", None) in (BaseAlgorithm.predict, DQN.predict)
     if only_asks_its_policy and isinstance(agent.policy, Agent) and outsider.normaliser is None:
         return agent.policy

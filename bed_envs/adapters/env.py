@@ -22,6 +22,7 @@ class BEDEnv(gym.Env[Any, Any]):
     Args:
         fast_path: False keeps the env on the batched simulator.
         draw_ahead: False draws each reset's problem by itself.
+        belief: True adds `belief_mean` and `belief_std`, of what the decision depends on, to the observation.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 2}  # noqa: RUF012
@@ -33,10 +34,13 @@ class BEDEnv(gym.Env[Any, Any]):
         render_mode: str | None = None,
         fast_path: bool = True,
         draw_ahead: bool = True,
+        belief: bool = False,
         **options: Any,
     ) -> None:
         self.task = make_task(env_id, **options)
-        self.episodes = Episodes(self.task, 1, predictor, render_mode, fast_path=fast_path, draw_ahead=draw_ahead)
+        self.episodes = Episodes(
+            self.task, 1, predictor, render_mode, fast_path=fast_path, draw_ahead=draw_ahead, belief=belief
+        )
         self.observation_space, self.action_space = self.episodes.observation_space, self.episodes.action_space
         self.render_mode = render_mode
 
@@ -62,7 +66,7 @@ class BEDEnv(gym.Env[Any, Any]):
         episode = self.episodes.running.only_episode()
         if episode.ended:
             raise ResetNeeded(ENDED)
-        count_steps(1)
+        count_steps(1, self.episodes.shows_belief)
         reward = episode.step(action)
         info, ended = episode.info(), episode.ended
         if ended and self.task.utility.is_binary:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium.error import ResetNeeded
 
+from bed_envs.adapters.belief import space_with_belief
 from bed_envs.adapters.fast.path import MAX_ENVS, FastBatch, FastPath
 from bed_envs.adapters.fast.selection import is_built_from_kernels, parts_to_watch
 from bed_envs.adapters.general import GeneralBatch, GeneralPath
@@ -36,6 +37,7 @@ class Episodes:
         tensors: return torch tensors on `device` in place of NumPy arrays.
         fast_path: whether the fast path may be taken.
         draw_ahead: whether a small batch may draw the problems of many resets at once.
+        belief: whether observations also hold the posterior's mean and standard deviation.
     """
 
     _reserve: Batch | None  # episodes that have not begun, for `restart`
@@ -53,11 +55,14 @@ class Episodes:
         tensors: bool = False,
         fast_path: bool = True,
         draw_ahead: bool = True,
+        belief: bool = False,
     ) -> None:
         check_choice("render_mode", render_mode, [None, "rgb_array"])
         self.size = check_int("the number of envs, at this pool and history,", size, 1, task.layout.largest_batch)
         self.task, self.predictor, self.device = task, predictor_for(task, predictor), resolve_device(device)
-        self.observation_space, self.action_space = observation_space(task.layout), action_space(task.layout)
+        self.shows_belief = check_flag("belief", belief)
+        self._state_space, self.action_space = observation_space(task.layout), action_space(task.layout)
+        self.observation_space = space_with_belief(task) if belief else self._state_space
         self._tensors = tensors
         self._may_be_fast = check_flag("fast_path", fast_path)
         self._may_draw_ahead = check_flag("draw_ahead", draw_ahead) and size <= MAX_ENVS
@@ -109,7 +114,7 @@ class Episodes:
         n_running = self.size - int(np.count_nonzero(self.running.ended))
         if not n_running:
             raise ResetNeeded(ENDED)
-        count_steps(n_running)
+        count_steps(n_running, self.shows_belief)
         return self.running.step(actions)
 
     def _start_batch(self, rng: np.random.Generator, parameters: Any = None) -> Batch:
@@ -141,7 +146,7 @@ class Episodes:
     def _choose_path(self) -> None:
         self._chosen_for = self._parts()
         self._watch = Watch(parts_to_watch(self.task, self.predictor))
-        self._general = GeneralPath(self.task, self.predictor, self.observation_space, self._tensors)
+        self._general = GeneralPath(self.task, self.predictor, self._state_space, self._tensors, self.shows_belief)
         self._fast, self._why_not_fast = None, "fast_path=False"
         if self._may_be_fast:
             try:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bed_envs.adapters.belief import belief_parts
 from bed_envs.adapters.observations import (
     Observation,
     ObservationSpace,
@@ -32,12 +33,16 @@ class GeneralPath:
     """Starts episodes on the simulator. With `tensors`, they return tensors on the device in place of arrays.
 
     Attributes:
+        space: that of the observations, but for the belief, which is added to them if `shows_belief`.
         inference: whether torch may skip its bookkeeping for gradients. An exact predictor fits nothing, so it may,
             unless the user gets the tensors.
     """
 
-    def __init__(self, task: Task, predictor: Predictor | None, space: ObservationSpace, tensors: bool) -> None:
+    def __init__(
+        self, task: Task, predictor: Predictor | None, space: ObservationSpace, tensors: bool, shows_belief: bool
+    ) -> None:
         self.task, self.predictor, self.space, self.tensors = task, predictor, space, tensors
+        self.shows_belief = shows_belief
         self._is_exact = predictor is None and getattr(task.predictor, "exact", False)
         self.inference = self._is_exact and not tensors
         self._assessed: tuple[State, Simulator] | None = None
@@ -104,8 +109,14 @@ class GeneralBatch:
 
     def observations(self) -> Any:
         """What the agents see."""
-        observe = to_tensors if self.path.tensors else to_observation
-        return observe(self.simulator.state, self.path.space)
+        path, simulator = self.path, self.simulator
+        observe: Any = to_tensors if path.tensors else to_observation
+        observations = observe(simulator.state, path.space)
+        if not path.shows_belief:
+            return observations
+        with torch_mode(path.inference), torch.no_grad():
+            belief = belief_parts(*path.task.utility.summary(simulator.state, simulator.belief, simulator.predictor))
+        return observations | {name: part if path.tensors else as_array(part) for name, part in belief.items()}
 
     def infos(self) -> Info:
         """The entries of `info`, as a column each."""

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 _ENTRY_POINT = "bed_envs.adapters.env:BEDEnv"
 _MONITORS = ("Monitor", "RecordEpisodeStatistics")  # wrappers whose work the batched env's own monitor does
-_ENV_OPTIONS = ("predictor", "render_mode", "fast_path", "draw_ahead")  # which go to the env, and not to its task
+_ENV_OPTIONS = ("predictor", "render_mode", "fast_path", "draw_ahead", "belief")  # for the env, and not for its task
 _VECTOR_OPTIONS = ("num_envs", "vectorization_mode", "vector_kwargs", "wrappers", "autoreset_mode", "tensors")
 
 

@@ -26,11 +26,12 @@ class BEDVecEnv(VecEnv):
         device: str = "cpu",
         fast_path: bool = True,
         draw_ahead: bool = True,
+        belief: bool = False,
         **options: Any,
     ) -> None:
         self.task = make_task(env_id, **options)
         self.episodes = Episodes(
-            self.task, n_envs, predictor, render_mode, device, fast_path=fast_path, draw_ahead=draw_ahead
+            self.task, n_envs, predictor, render_mode, device, fast_path=fast_path, draw_ahead=draw_ahead, belief=belief
         )
         self.render_mode = render_mode
         self._rng = np.random.default_rng()

@@ -45,6 +45,7 @@ class BEDVectorEnv(VectorEnv[Observation, Any, np.ndarray]):
         tensors: return torch tensors on `device` in place of NumPy arrays, and rewards in float32.
         fast_path: False keeps even a few envs on the batched simulator.
         draw_ahead: False draws each batch of problems by itself.
+        belief: True adds `belief_mean` and `belief_std`, of what the decision depends on, to the observations.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 2, "autoreset_mode": AutoresetMode.NEXT_STEP}  # noqa: RUF012
@@ -60,13 +61,16 @@ class BEDVectorEnv(VectorEnv[Observation, Any, np.ndarray]):
         tensors: bool = False,
         fast_path: bool = True,
         draw_ahead: bool = True,
+        belief: bool = False,
         **options: Any,
     ) -> None:
         check_choice("autoreset_mode", getattr(autoreset_mode, "value", autoreset_mode), ["NextStep", "SameStep"])
         self.autoreset_mode, self.tensors = AutoresetMode(autoreset_mode), check_flag("tensors", tensors)
         self.metadata = self.metadata | {"autoreset_mode": self.autoreset_mode}
         self.task = make_task(env_id, **options)
-        self.episodes = Episodes(self.task, num_envs, predictor, render_mode, device, tensors, fast_path, draw_ahead)
+        self.episodes = Episodes(
+            self.task, num_envs, predictor, render_mode, device, tensors, fast_path, draw_ahead, belief
+        )
         self.num_envs, self.render_mode, self.device = num_envs, render_mode, self.episodes.device
         self._everywhere = np.ones(num_envs, bool)
         self.single_observation_space = self.episodes.observation_space

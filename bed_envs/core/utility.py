@@ -44,6 +44,19 @@ class Utility(ABC):
             return Belief(*[state.context[:, :0]] * 3)
         return predictor(state, self.targets(state))
 
+    def summary(self, state: State, belief: Belief, predictor: Predictor) -> tuple[Tensor, Tensor]:
+        """The posterior mean and variance `(B, Q)` of what the decision depends on, which `belief=True` shows.
+
+        `belief` is what `believe` gave. A decision that needs none still depends on what its targets would give.
+        """
+        if not self.needs_belief:
+            belief = predictor(state, self.targets(state))
+        return belief.mean, belief.var
+
+    def summary_size(self, state: State) -> int:
+        """Q, the number of quantities in a `summary`. Only the shapes of `state` count."""
+        return self.targets(state).shape[1]
+
     def log_likelihood(self, belief: Belief, state: State, truth: Truth) -> Tensor:
         """The mean log density `(B,)` of the targets' true values: a check on the predictor."""
         return replace(belief, noise=torch.zeros_like(belief.noise)).log_density(truth.values).mean(1)

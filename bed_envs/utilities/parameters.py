@@ -60,6 +60,27 @@ class ParameterUtility(Utility):
         assert isinstance(belief, Draws)
         return self.choose(belief)
 
+    def summary(self, state: State, belief: Belief, predictor: Predictor) -> tuple[Tensor, Tensor]:
+        """The posterior mean and variance `(B, Q)` of the `quantities`."""
+        assert isinstance(belief, Draws)
+        size = chunk_size(belief.points.shape[1] * self.summary_size(state), belief.points.device)
+        parts = [belief[start : start + size] for start in range(0, len(belief), size)]
+        means, variances = zip(*(weighted_moments(self.quantities(p.points), p.weights) for p in parts), strict=True)
+        return torch.cat(means), torch.cat(variances)
+
+    def summary_size(self, state: State) -> int:
+        """The number of `quantities`."""
+        return self._n_quantities
+
+    def quantities(self, points: Tensor) -> Tensor:
+        """What the decision depends on at `points (B, S, P)`: the parameters in the user's units, `(B, S, Q)`."""
+        prior = self.model.prior
+        return prior.flatten(prior.values(points.flatten(0, 1))).unflatten(0, points.shape[:2])
+
+    @cached_property
+    def _n_quantities(self) -> int:
+        return self.quantities(self.model.prior.sample(1, stream(0, "sizes"))[None]).shape[2]
+
     def true_values(self, truth: Truth) -> NamedValues:
         """The true parameters as one draw, `(B, 1, ...)`. A fixed truth may lie where no point does."""
         return self.model.true_values(truth.parameters[:, None])
@@ -97,6 +118,16 @@ class Labelled(ParameterUtility):
     def labels(self, points: Tensor) -> Tensor:
         """The labels `(B, S, K)` at `points (B, S, P)`."""
         return self.labels_of(self.model.prior.values(collapse_shared(points))).expand(len(points), -1, -1)
+
+    def quantities(self, points: Tensor) -> Tensor:
+        """The labels, since the decision depends on nothing else."""
+        return self.labels(points)
+
+    def summary(self, state: State, belief: Belief, predictor: Predictor) -> tuple[Tensor, Tensor]:
+        """The labels' posterior mean and variance `(B, K)`: as predicted if they are, else from the draws."""
+        if isinstance(belief, DrawsWithLabels):
+            return belief.label_mean, belief.label_var
+        return super().summary(state, belief, predictor) if isinstance(belief, Draws) else (belief.mean, belief.var)
 
     def true_labels(self, truth: Truth) -> Tensor:
         """The labels `(B, K)` at the truth."""

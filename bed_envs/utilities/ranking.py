@@ -7,9 +7,13 @@ import torch
 from torch import Tensor
 
 from bed_envs.core.batch import take
+from bed_envs.core.protocols import Predictor
 from bed_envs.core.state import Belief, State, Truth
 from bed_envs.core.utility import EXCLUDED, Utility
 from bed_envs.support.errors import BedError, check_choice
+from bed_envs.support.seeding import sobol
+
+_SUMMARY_POINTS = 64  # of a box, at which the belief about the function is shown
 
 
 @dataclass(frozen=True)
@@ -90,6 +94,16 @@ class BestPoint(TopObserved):
     def realised(self, decision: Tensor, state: State, truth: Truth) -> Tensor:
         """The best result, which has no noise."""
         return state.but(history_y=state.exact_history()[1]).kth_best(1)[:, 0]
+
+    def summary(self, state: State, belief: Belief, predictor: Predictor) -> tuple[Tensor, Tensor]:
+        """The function's posterior mean and variance at fixed Sobol points of the box."""
+        points = 2 * sobol(_SUMMARY_POINTS, state.history_x.shape[2]).to(state.history_x) - 1
+        at_points = predictor(state, points.expand(len(state), -1, -1))
+        return at_points.mean, at_points.var
+
+    def summary_size(self, state: State) -> int:
+        """The number of those points."""
+        return _SUMMARY_POINTS
 
 
 def top_k(k: int, recommend: str, n_initial: int, exact: bool = True) -> TopPredicted:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bed_envs.adapters.belief import MEAN, STD
 from bed_envs.adapters.fast.selection import Kernels
 from bed_envs.adapters.fast.starts import FirstStates, Truths
 from bed_envs.adapters.general import GeneralBatch, Info
@@ -30,6 +31,7 @@ class Rules(NamedTuple):
     kernels: Kernels
     row_costs: np.ndarray | None  # (N,), if the costs have digits that the observation's lack
     costs_after: Callable[[np.ndarray], np.ndarray]  # `Task.costs_after`, for one episode
+    shows_belief: bool
 
 
 class FastEpisode:
@@ -52,6 +54,8 @@ class FastEpisode:
         }
         self._results, self._true_values = truths.results[index], truths.values[index]
         self._posterior = first.posteriors[index]()
+        if rules.shows_belief:
+            self.shown |= {name: np.empty(len(self._posterior.mean), np.float32) for name in (MEAN, STD)}
         self._n_results = first.n_results[index]
         self._runs = _NOT_KEPT if first.runs is None else first.runs[index].copy()
         self._unused_at_first = _NOT_KEPT if first.unused is None else first.unused[index]
@@ -145,3 +149,5 @@ class FastEpisode:
         assessment = kernels.utility(self.rules.utility, posterior, shown, true_values)
         self._decision, self._expected_utility, self._utility = assessment
         self._metrics = kernels.metrics(self._decision, posterior, shown, true_values)
+        if self.rules.shows_belief:
+            shown[MEAN][:], shown[STD][:] = posterior.mean, np.sqrt(posterior.var)

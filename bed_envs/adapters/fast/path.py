@@ -32,11 +32,13 @@ class FastPath:
         kernels = select_kernels(task, self.predictor)
         if device.type != "cpu" or general.tensors:
             raise NoKernel("the env works in tensors")
+        if general.shows_belief and not task.utility.needs_belief:
+            raise NoKernel("belief=True asks for a posterior that the decision does without")
         max_envs = MAX_ENVS if task.utility.needs_belief else _MAX_ENVS_WITHOUT_BELIEF
         if size > max_envs:
             raise NoKernel(f"more than {max_envs} envs are faster on the batched simulator")
         row_costs = None if task.row_costs is None else task.row_costs.numpy(force=True)
-        self.rules = Rules(task.layout, task.utility, kernels, row_costs, SharedCosts(task))
+        self.rules = Rules(task.layout, task.utility, kernels, row_costs, SharedCosts(task), general.shows_belief)
         self._converted: tuple[Draw, FirstStates, Truths] | None = None
         self._info_types: dict[str, np.dtype] = {}
 
