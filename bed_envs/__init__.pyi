@@ -14,6 +14,7 @@ from .core.state import Truth as Truth
 from .core.task import Brief as Brief
 from .core.task import Task as Task
 from .core.utility import Utility as Utility
+from .core.vocabulary import JointDraws as JointDraws
 from .core.vocabulary import Unknowns as Unknowns
 from .core.vocabulary import Vocabulary as Vocabulary
 from .predictors.gaussian import GP as GP

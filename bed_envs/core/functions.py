@@ -169,11 +169,16 @@ def _cast(values: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _map_floats(change: Callable[[Tensor], Tensor], given: Any) -> Any:
-    """The same tensor, dict, list or tuple, with a `change` to each floating tensor."""
+    """`map_tensors`, for the floating ones alone."""
+    return map_tensors(lambda values: change(values) if values.is_floating_point() else values, given)
+
+
+def map_tensors(change: Callable[[Tensor], Any], given: Any) -> Any:
+    """The same tensor, dict, list or tuple, with a `change` to each tensor."""
     if isinstance(given, Tensor):
-        return change(given) if given.is_floating_point() else given
+        return change(given)
     if isinstance(given, dict):
-        return {name: _map_floats(change, each) for name, each in given.items()}
+        return {name: map_tensors(change, each) for name, each in given.items()}
     if type(given) in (list, tuple) or hasattr(given, "_make"):
-        return getattr(given, "_make", type(given))([_map_floats(change, each) for each in given])
+        return getattr(given, "_make", type(given))([map_tensors(change, each) for each in given])
     return given

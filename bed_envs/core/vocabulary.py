@@ -10,6 +10,8 @@ from torch import Tensor
 from bed_envs.core.state import Belief, State
 
 _POINTS = 300  # quantiles that stand for a continuous distribution; 2.5% and 97.5% are among their levels
+_MOST_DRAWS, _FEWEST_DRAWS = 16_384, 128
+_MAX_NUMBERS = 1 << 23  # in a sample of joint draws
 
 
 class Unknowns(NamedTuple):
@@ -31,6 +33,23 @@ class Unknowns(NamedTuple):
         return cls(names, torch.as_tensor(quantile(levels)), torch.full_like(levels, 1 / _POINTS)[None])
 
 
+class JointDraws(NamedTuple):
+    """S weighted draws of a joint distribution."""
+
+    values: Any  # (S, ...), or a dict of such tensors, in the user's units
+    weights: Tensor  # (S,), which sum to 1
+
+    @classmethod
+    def equally_weighted(cls, values: Tensor) -> "JointDraws":
+        """A plain sample `(S, ...)`."""
+        return cls(values, torch.full((len(values),), 1 / len(values), dtype=torch.float64, device=values.device))
+
+    @staticmethod
+    def affordable(width: int, most: int = _MOST_DRAWS) -> int:
+        """How many draws to take, up to `most`, if each has `width` numbers."""
+        return min(max(_MAX_NUMBERS // max(width, 1), _FEWEST_DRAWS), most)
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Vocabulary:
     """What `Live` and `bed-suggest --task` need to speak to a user. Each function is about one problem.
@@ -49,6 +68,7 @@ class Vocabulary:
             simulated result. By default the study starts as a problem of the task does.
         decision: a decision, without the batch axis, to the user's word for it. By default as `info` shows it.
         unknowns: `(state, belief)`, with a batch of 1, to what the study learns about. By default the belief's targets.
+        joint: likewise to joint draws of it, which `Live.posterior(of=...)` needs if there are several `unknowns`.
     """
 
     design: Sequence[str] = ()
@@ -63,6 +83,7 @@ class Vocabulary:
     start: Callable[[Mapping[Any, Any]], State] | None = None
     decision: Callable[[Tensor], Any] | None = None
     unknowns: Callable[[State, Belief], Unknowns] | None = None
+    joint: Callable[[State, Belief], JointDraws] | None = None
 
 
 def column_names(given: Sequence[str], stem: str, count: int) -> list[str]:

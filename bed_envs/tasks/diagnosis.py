@@ -16,7 +16,7 @@ from bed_envs.core.layout import Layout
 from bed_envs.core.rounding import is_narrow
 from bed_envs.core.state import Belief, Problem, State, Truth, one_hot_start
 from bed_envs.core.task import Task
-from bed_envs.core.vocabulary import Unknowns, Vocabulary
+from bed_envs.core.vocabulary import JointDraws, Unknowns, Vocabulary
 from bed_envs.predictors.enumerated.panel import Panel
 from bed_envs.support.errors import BedError, check_int
 from bed_envs.support.seeding import categorical, uniform
@@ -99,7 +99,13 @@ class Diagnosis(Task):
 
     def vocabulary(self) -> Vocabulary:
         """Tests by their numbers, positive results as 1, and the chance of each hidden state."""
-        return Vocabulary(design=["test"], result=["positive"], outcomes=(0, 1), unknowns=self._state_chances)
+        return Vocabulary(
+            design=["test"],
+            result=["positive"],
+            outcomes=(0, 1),
+            unknowns=self._state_chances,
+            joint=lambda state, belief: JointDraws(torch.arange(len(self.panel.prior)), self.panel.posterior(state)[0]),
+        )
 
     def _state_chances(self, state: State, belief: Belief) -> Unknowns:
         """The posterior chance of each hidden state."""

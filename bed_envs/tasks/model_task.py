@@ -19,9 +19,9 @@ from bed_envs.core.mechanistic.model import Likelihood, Model, Run
 from bed_envs.core.mechanistic.parts import NamedValues
 from bed_envs.core.mechanistic.prior import MAX_STATES, Prior, cpu_float32_defaults, is_dataframe
 from bed_envs.core.mechanistic.scenarios import checked_truths, draw_scenario
-from bed_envs.core.state import Problem, State, Truth
+from bed_envs.core.state import Belief, Problem, State, Truth
 from bed_envs.core.task import Task
-from bed_envs.core.vocabulary import Vocabulary
+from bed_envs.core.vocabulary import JointDraws, Vocabulary
 from bed_envs.predictors.enumerated.enumeration import Enumeration
 from bed_envs.predictors.learned.untrained import Untrained
 from bed_envs.predictors.sampled.particles import MAX_PARTICLES, Particles
@@ -209,6 +209,7 @@ class ModelTask(ModelSimulation):
             exact=self.model.precision is not Precision.SINGLE,
             decision=self._decision_as_given,
             unknowns=lambda state, belief: unknowns_of(self.model.prior, self._posterior_draws(state, belief)),
+            joint=self._parameter_draws,
         )
 
     def propose(self, points: Tensor, rng: torch.Generator) -> Tensor:
@@ -270,6 +271,11 @@ class ModelTask(ModelSimulation):
         designs = self._test_designs.flatten(0, 1).unique(dim=0)
         spaced = designs[torch.linspace(0, len(designs) - 1, _TEST_DESIGNS, device="cpu").long()].to(points.device)
         return self.harms(points, spaced.expand(len(points), -1, -1)).mT
+
+    def _parameter_draws(self, state: State, belief: Belief) -> JointDraws:
+        """One problem's posterior, in the form in which the user's functions get the parameters."""
+        draws = self._posterior_draws(state, belief)
+        return JointDraws(self.model.prior.constrain(draws.points[0]), draws.weights[0])
 
     def _decision_as_given(self, decision: Tensor) -> Any:
         """One decision as the user knows it: one of `decisions`, or the estimate."""

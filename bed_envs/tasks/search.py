@@ -13,7 +13,7 @@ from torch import Tensor
 from bed_envs.core.layout import Layout
 from bed_envs.core.state import Belief, Problem, State, Truth
 from bed_envs.core.task import Task
-from bed_envs.core.vocabulary import Unknowns, Vocabulary
+from bed_envs.core.vocabulary import JointDraws, Unknowns, Vocabulary
 from bed_envs.data.neighbours import (
     DEFAULT_NEIGHBOURS,
     MAX_NEIGHBOURS,
@@ -27,7 +27,7 @@ from bed_envs.predictors.conjugate.neighbours import Graph, Neighbours
 from bed_envs.support.errors import BedError, check_flag, check_int, check_number
 from bed_envs.support.figures import COLOURS
 from bed_envs.support.memory import LastCall
-from bed_envs.support.seeding import categorical, integers, uniform
+from bed_envs.support.seeding import categorical, integers, stream, uniform
 from bed_envs.utilities.hits import Hits
 
 if TYPE_CHECKING:
@@ -172,7 +172,14 @@ class Search(Task):
         def unknowns(state: State, belief: Belief) -> Unknowns:
             return Unknowns.of_chances(range(size), self.predictor(state, state.candidates).mean[0])
 
-        return Vocabulary(design=["row"], result=["hit"], outcomes=(0, 1), start=start, decision=int, unknowns=unknowns)
+        def joint(state: State, belief: Belief) -> JointDraws:
+            """The model of neighbours gives each row a chance, and no dependence between them."""
+            levels = uniform(stream(0, "joint draws"), JointDraws.affordable(size), size)
+            return JointDraws.equally_weighted((levels < self.predictor(state, state.candidates).mean).float())
+
+        return Vocabulary(
+            design=["row"], result=["hit"], outcomes=(0, 1), start=start, decision=int, unknowns=unknowns, joint=joint
+        )
 
     def draw(self, axes: Axes, state: State, truth: Truth) -> None:
         """The pool along its first two columns, with the hidden hits and the queries."""

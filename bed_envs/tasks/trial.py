@@ -76,7 +76,13 @@ class Trial(Task):
 
     def vocabulary(self) -> Vocabulary:
         """Arms by their numbers, successes as 1, and each arm's rate."""
-        return Vocabulary(design=["arm"], result=["success"], outcomes=(0, 1), unknowns=self._rate_posteriors)
+        return Vocabulary(
+            design=["arm"],
+            result=["success"],
+            outcomes=(0, 1),
+            unknowns=self._rate_posteriors,
+            joint=lambda state, belief: self.predictor.rate_draws(state),
+        )
 
     def _rate_posteriors(self, state: State, belief: Belief) -> Unknowns:
         """The Beta posterior of each arm's success rate."""

@@ -16,7 +16,7 @@ from torch.nn.functional import pad
 from bed_envs.core.layout import Layout, Price
 from bed_envs.core.state import Problem, State, Truth
 from bed_envs.core.task import Task
-from bed_envs.core.vocabulary import Unknowns, Vocabulary
+from bed_envs.core.vocabulary import JointDraws, Unknowns, Vocabulary
 from bed_envs.data.cases import CaseTable, Source, read_cases
 from bed_envs.data.tables import Names, Table, as_list
 from bed_envs.data.tariff import Fees, Tariff, read_costs, read_fees
@@ -190,6 +190,9 @@ class Workup(Task):
             start=start,
             decision=lambda place: self.classes[int(place)],
             unknowns=lambda state, belief: Unknowns.of_chances(self.classes, belief.mean[0]),
+            joint=lambda state, belief: JointDraws(
+                dict(zip(self.classes, torch.eye(len(self.classes)), strict=True)), belief.mean[0]
+            ),
         )
 
     def draw(self, axes: Axes, state: State, truth: Truth) -> None:

@@ -33,6 +33,13 @@ class Positions(ParameterUtility):
         """The payoff at the true positions."""
         return _payoffs(decision.flatten(1)[:, None], truth.values[:, None])[:, 0, 0]
 
+    def paired_with(self, decision: Tensor, points: Tensor) -> Tensor:
+        """`points (B, S, 2 D)`, each with its sources in the order that pairs best with the `decision (B, 2, D)`."""
+        distances = _squared_distances(decision.flatten(1)[:, None], points)[:, 0]
+        first, first_crossed, second_crossed, second = distances.flatten(1, 2).unbind(1)
+        is_straight = first * second <= first_crossed * second_crossed
+        return points.where(is_straight[..., None], points.roll(points.shape[2] // 2, 2))
+
     def payoffs(self, points: Tensor, draws: Draws) -> Tensor:
         """The payoffs `(B, S, K)` of K candidate decisions, taken from `draws`, under each of `points (B, S, P)`."""
         return _payoffs(draws.thinned(2 * _N_OPTIONS, 0.01), points).mT

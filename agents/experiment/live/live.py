@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Self
 
 import pandas as pd
@@ -15,7 +14,9 @@ from bed_agents.experiment.ledger.sequence import SKIPPED
 from bed_agents.experiment.live import start
 from bed_agents.experiment.live.agent import LiveAgent
 from bed_agents.experiment.live.codec import Codec
+from bed_agents.experiment.live.derived import Quantities, marginals_of, prior_and_posterior
 from bed_agents.experiment.live.logbook import Logbook
+from bed_agents.experiment.live.options import options_table
 from bed_agents.experiment.live.progress import HistoryRow, Progress
 from bed_agents.experiment.storage import live_format
 from bed_agents.experiment.storage.live_store import LiveStore
@@ -125,19 +126,38 @@ class Live:
         """The Monte Carlo standard error of `worth()`, which is 0 where that is exact."""
         return self._agent.worth(self.progress.now).standard_error
 
-    def posterior(self, level: float = 0.95) -> pd.DataFrame:
-        """Each unknown's `mean` and `sd`, and the central interval from `low` to `high` that holds `level` of it."""
-        return self.progress.marginals().summary(check_number("level", level, 0, 1))
+    def options(self, level: float = 0.95) -> pd.DataFrame:
+        """The decisions side by side, by their names.
+
+        Each has its `expected_utility`, the `sd` of its utility, the central interval from `low` to `high` that holds
+        `level` of it, and its `chance_best`. A ranking has a row for each candidate, and an estimate has each
+        quantity's `mean`, `sd`, `low` and `high`.
+        """
+        return options_table(self.progress, check_number("level", level, 0, 1))
+
+    def posterior(self, level: float = 0.95, of: Quantities | None = None) -> pd.DataFrame:
+        """Each unknown's `mean` and `sd`, and the central interval from `low` to `high` that holds `level` of it.
+
+        With `of`, it gives those of a derived quantity instead: `of=lambda theta: theta["new"] - theta["old"]`, or a
+        dict of such functions by name. The mean of a condition is its chance.
+        """
+        return marginals_of(self.progress, of).summary(check_number("level", level, 0, 1))
 
     def frame(self) -> pd.DataFrame:
         """Each row's `design` and `result`, with the `decision` and its `expected_utility` after it."""
         return pd.DataFrame(self._logbook.history(), columns=HistoryRow._fields)
 
-    def report(self, path: PathLike, overwrite: bool = False) -> None:
-        """Write one self-contained HTML page, which draws the prior, the posterior and the decision so far."""
+    def report(self, path: PathLike, overwrite: bool = False, of: Quantities | None = None) -> None:
+        """Write one self-contained HTML page: the options, the value of going on, the posterior and the rows.
+
+        `of` adds derived quantities, as in `posterior`.
+        """
         from bed_agents.experiment.report import live_page, page  # they load matplotlib
 
-        page.write_page(path, overwrite, partial(live_page.build, self))
+        def build() -> page.Block:
+            return live_page.build(self, None if of is None else prior_and_posterior(self.progress, of))
+
+        page.write_page(path, overwrite, build)
 
     def save(self, path: PathLike, overwrite: bool = False) -> None:
         """Write the study as JSON, atomically.

@@ -87,12 +87,14 @@ def _backtest_axes(replays: Backtest) -> Any:
     return axes
 
 
-def marginal(prior: WeightedValues, posterior: WeightedValues) -> str:
+def marginal(prior: WeightedValues | None, posterior: WeightedValues) -> str:
     """One unknown's prior and posterior: a pair of bars for each value if it has few, and otherwise histograms."""
-    axes, levels = _new_axes("value"), np.unique(prior[0])
-    ends = [np.quantile(x, _TAILS, weights=weights, method="inverted_cdf") for x, weights in (prior, posterior)]
+    first = prior or posterior
+    axes, levels = _new_axes("value"), np.unique(first[0])
+    ends = [np.quantile(x, _TAILS, weights=weights, method="inverted_cdf") for x, weights in (first, posterior)]
     edges = np.histogram_bin_edges(np.ravel(ends), _BINS)
-    for (values, weights), label, colour, side in (prior, "prior", _GREY, -1), (posterior, "posterior", _BLUE, 1):
+    series = [(prior, "prior", _GREY, -1)] if prior else []
+    for (values, weights), label, colour, side in [*series, (posterior, "posterior", _BLUE, 1)]:
         if 1 < len(levels) <= _BINS:
             width = max(0.4 * np.diff(levels).min(), np.ptp(levels) / 100)
             chances = (values == levels[:, None]) @ weights

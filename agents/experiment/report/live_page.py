@@ -1,4 +1,4 @@
-"""The HTML report on a `Live` study: its outlook, the prior and the posterior, and the decision after each row."""
+"""The HTML report on a `Live` study: its outlook, its options, the prior and the posterior, and its rows."""
 
 from typing import TYPE_CHECKING
 
@@ -6,45 +6,84 @@ import numpy as np
 import pandas as pd
 
 from bed_agents.experiment.report import charts
-from bed_agents.experiment.report.live_text import outlook
+from bed_agents.experiment.report.live_text import leading_options, outlook, value_of_going_on
 from bed_agents.experiment.report.page import Block, html
 from bed_agents.experiment.report.phrases import shown
 from bed_envs.support.numbers import format_number
 
 if TYPE_CHECKING:
     from bed_agents.experiment.live.live import Live
+    from bed_agents.experiment.live.marginals import Marginals
 
 _MAX_CHARTS, _MAX_CHANCES = 12, 20
 _TINY = 1e-30  # stands for a prior deviation of 0
+_CHANCES = {"chance_best": "Chance of being best", "chance_top": "Chance of the top k"}
 
 
-def build(live: "Live") -> Block:
-    """The whole page."""
-    beliefs, history = _prior_and_posterior(live), _history(live)
+def build(live: "Live", derived: "tuple[Marginals | None, Marginals] | None" = None) -> Block:
+    """The whole page, perhaps with the prior and the posterior of some `derived` quantities."""
+    beliefs = [] if derived is None else _prior_and_posterior("Derived quantities", *derived, "live.posterior(of=...)")
+    unknowns = live.progress.start.marginals(), live.progress.marginals()
+    beliefs += _prior_and_posterior("The prior and the posterior", *unknowns, "--json")
+    history = _history(live)
     known, env_id = live.progress.known, live.task.env_id
     blocks = [html.aside(["Known at the start: ", html.isolated(shown(known))])] if known else []
-    blocks += [html.callout(outlook(live, live.codec.design_columns)), *beliefs, *history]
+    blocks += [
+        html.callout(outlook(live, live.codec.design_columns)),
+        *_options(live),
+        *_going_on(live),
+        *beliefs,
+        *history,
+    ]
     return html.document(f"Live study: {env_id}", ["Live study of ", html.isolated(env_id)], blocks)
 
 
-def _prior_and_posterior(live: "Live") -> list[Block]:
+def _options(live: "Live") -> list[Block]:
+    """A table of the leading decisions, or of the quantities that are estimated."""
+    options, n_unlisted = leading_options(live)
+    if not len(options):
+        return []
+    chances = [column for column in _CHANCES if column in options]
+    centre, *headings = (
+        ("expected_utility", "Decision", "Expected utility") if chances else ("mean", "Estimate", "Mean")
+    )
+    rows = []
+    for name, option in options.iterrows():
+        mean, low, high = (format_number(option[column], 4) for column in (centre, "low", "high"))
+        numbers = [mean, f"{low} to {high}", *(f"{option[column]:.1%}" for column in chances)]
+        rows.append([html.cell(html.isolated(shown(name))), *map(html.number, numbers)])
+    headings += ["95% interval", *(_CHANCES[column] for column in chances)]
+    return [html.heading("The options"), html.table(headings, rows), *_unlisted(n_unlisted, "--json")]
+
+
+def _going_on(live: "Live") -> list[Block]:
+    sentences = value_of_going_on(live)
+    return [html.heading("The value of going on"), *map(html.paragraph, sentences)] if sentences else []
+
+
+def _unlisted(count: int, source: str) -> list[Block]:
+    return [html.aside([f"{count:,} more are not shown. ", html.code(source), " lists them all."])] if count else []
+
+
+def _prior_and_posterior(heading: str, prior: "Marginals | None", posterior: "Marginals", source: str) -> list[Block]:
     """Charts of the unknowns that have moved most, and a table of the likeliest of those that are true or false."""
-    prior, posterior = live.progress.start.marginals(), live.progress.marginals()
-    before, now = prior.summary(), posterior.summary()
+    before, now = (prior or posterior).summary(), posterior.summary()
     is_binary = posterior.is_binary()
     shift = abs(now["mean"] - before["mean"]) / before["sd"].clip(_TINY)
     charted, listed = _largest(shift, ~is_binary, _MAX_CHARTS), _largest(now["mean"], is_binary, _MAX_CHANCES)
 
-    figures = [_figure(now.iloc[each], charts.marginal(prior.of(each), posterior.of(each))) for each in charted]
-    rows = [_chance_row(now.index[each], before["mean"].iloc[each], now["mean"].iloc[each]) for each in listed]
-    blocks = [
-        html.heading("The prior and the posterior"),
+    figures = [
+        _figure(now.iloc[each], charts.marginal(prior and prior.of(each), posterior.of(each))) for each in charted
+    ]
+    rows = [
+        _chance_row(now.index[each], prior and before["mean"].iloc[each], now["mean"].iloc[each]) for each in listed
+    ]
+    return [
+        html.heading(heading),
         html.side_by_side(figures),
         html.table(["Chance of", "Prior", "Posterior", ""], rows, shares=True),
+        *_unlisted(len(now) - len(charted) - len(listed), source),
     ]
-    if n_unlisted := len(now) - len(charted) - len(listed):
-        blocks.append(html.aside([f"{n_unlisted} more are not shown. ", html.code("--json"), " lists them all."]))
-    return blocks
 
 
 def _largest(values: pd.Series, eligible: np.ndarray, count: int) -> np.ndarray:
@@ -59,8 +98,8 @@ def _figure(unknown: pd.Series, chart: str) -> Block:
     return html.figure(chart, "The prior and the posterior", title=title)
 
 
-def _chance_row(name: object, prior: float, posterior: float) -> list[Block]:
-    chances = [html.cell(f"{chance:.1%}") for chance in (prior, posterior)]
+def _chance_row(name: object, prior: float | None, posterior: float) -> list[Block]:
+    chances = [html.cell("" if chance is None else f"{chance:.1%}") for chance in (prior, posterior)]
     return [html.cell(html.isolated(name)), *chances, html.bar(posterior)]
 
 

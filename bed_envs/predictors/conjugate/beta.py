@@ -10,6 +10,8 @@ from bed_envs.core.futures import Futures, Shortlist, at, once
 from bed_envs.core.protocols import Results, pays
 from bed_envs.core.state import Belief, State
 from bed_envs.core.utility import Utility
+from bed_envs.core.vocabulary import JointDraws
+from bed_envs.support.seeding import sobol
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,14 @@ class BetaRates:
         mean = (successes + 1) / total
         var = mean.addcmul(mean, mean, value=-1) / (total + 1)  # mean (1 - mean), in one operation
         return Belief(mean, var, total * var)
+
+    def rate_draws(self, state: State) -> JointDraws:
+        """Quasi-random draws `(S, K)` of the first problem's rates."""
+        from scipy.special import betaincinv
+
+        successes, failures = (counts[0].numpy(force=True) for counts in self.counts(state))
+        levels = sobol(JointDraws.affordable(len(successes)), len(successes)).numpy()
+        return JointDraws.equally_weighted(torch.from_numpy(betaincinv(1 + successes, 1 + failures, levels)))
 
     def imagine(self, state: State, designs: Tensor) -> Results:
         """The two possible results of each design, with their predictive probabilities."""

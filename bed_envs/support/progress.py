@@ -1,0 +1,35 @@
+"""Telling a user that the wait is for their own function, and how far it has got."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from time import monotonic
+from typing import Any
+
+FIRST_LINE_AFTER, LONGEST_SILENCE = 2.0, 30.0  # seconds
+_PAUSE = 2.0  # seconds without a call, after which the next call starts a new piece of work
+
+
+class CallCounter:
+    """Counts the calls of a function. Once a run of them has taken a while, it writes lines to stderr, ever rarer.
+
+    How many calls a posterior or a plan will take is not known beforehand, so there is no bar.
+    """
+
+    def __init__(self, function: Any) -> None:
+        self.name = getattr(function, "__name__", type(function).__name__)
+        self._last_call = -float("inf")
+
+    @contextmanager
+    def calling(self, n_waiting: int = 0) -> Iterator[None]:
+        """Count one call, made inside. `n_waiting` more are known to follow."""
+        if monotonic() - self._last_call > _PAUSE:
+            self._start, self._n_calls, self._next_line = monotonic(), 0, FIRST_LINE_AFTER
+        yield
+        self._last_call = monotonic()
+        self._n_calls += 1
+        elapsed = self._last_call - self._start
+        if elapsed >= self._next_line:
+            waiting = f", and at least {n_waiting:,} to go" if n_waiting else ""
+            print(f"{self.name}: {self._n_calls:,} calls in {elapsed:.0f} s{waiting}", file=sys.stderr, flush=True)
+            self._next_line = elapsed + min(elapsed, LONGEST_SILENCE)
