@@ -115,10 +115,17 @@ def _record_step(recorded: Curves, simulator: Simulator, active: np.ndarray) -> 
         recorded |= first.arrays()
         return
     recorded["decisions"][active] = decision
-    ran = state.history_mask[:, -1].cpu().numpy()
-    for name, history in (("rows", state.history_row), ("designs", state.history_x)):
+    last = simulator.observed
+    ran = last.history_mask[:, -1].cpu().numpy()
+    for name, history in (("rows", last.history_row), ("designs", last.history_x)):
         recorded[name][active[ran], simulator.steps_taken - 1] = history[:, -1].cpu().numpy()[ran]
-    recorded["outcomes"][active[ran], simulator.steps_taken - 1] = y[ran, -1]
+    if not simulator.task.layout.delay:
+        recorded["outcomes"][active[ran], simulator.steps_taken - 1] = y[ran, -1]
+        return
+    for place in simulator.ended.cpu().numpy().nonzero()[0]:  # its results have all come, in the order of their designs
+        has_design = ~np.isnan(recorded["designs"][active[place], :, 0])
+        results = y[place, state.history_mask[place].cpu().numpy()]
+        recorded["outcomes"][active[place], has_design] = results[len(results) - has_design.sum() :]
 
 
 @torch.no_grad()

@@ -69,7 +69,7 @@ class Agent(ABC):
         with torch.no_grad():
             observed = to_state(observation, action_masks=action_masks)
             action = self.act(observed, deterministic)
-        if self.stop_coordinate and action.shape[1] == observed.history_x.shape[2]:
+        if self.stop_coordinate and action.shape[1] == observed.design_dim:
             action = pad(action, (0, 1), value=-1.0)
         actions = action.numpy() if is_batched(observation) else action.numpy().squeeze(0)
         return actions, state

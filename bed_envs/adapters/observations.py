@@ -33,13 +33,13 @@ def observation_space(layout: Layout) -> ObservationSpace:
         return spaces.Box(-MAX_MAGNITUDE, MAX_MAGNITUDE, shape, np.float32)
 
     parts: dict[str, spaces.Space[Any]] = {
-        "history_x": unbounded(layout.capacity, layout.design_dim),
+        "history_x": unbounded(layout.capacity, layout.n_columns),
         "history_y": unbounded(layout.capacity, *layout.result_shape),
         "history_mask": spaces.MultiBinary(layout.capacity),
         "steps_left": spaces.Box(0, layout.horizon, (1,), np.float32),
     }
     if not layout.continuous:
-        parts["candidates"] = unbounded(layout.n_candidates, layout.design_dim)
+        parts["candidates"] = unbounded(layout.n_candidates, layout.n_columns)
         parts["action_mask"] = spaces.MultiBinary(layout.actions.size)
         if layout.costed:
             parts["costs"] = spaces.Box(0, MAX_MAGNITUDE, (layout.n_candidates,), np.float32)
@@ -54,6 +54,13 @@ def observation_space(layout: Layout) -> ObservationSpace:
         parts["price"] = spaces.Box(0, layout.price_range[1], (1,), np.float32)
     if layout.context_dim:
         parts["context"] = unbounded(layout.context_dim)
+    if layout.covariate_dim:
+        parts["covariates"] = unbounded(layout.covariate_dim)
+    if layout.delay:
+        parts["pending_x"] = unbounded(layout.delay, layout.n_columns)
+        parts["pending_mask"] = spaces.MultiBinary(layout.delay)
+    if layout.delay and not layout.continuous:
+        parts["pending_row"] = spaces.Box(-1, layout.n_candidates, (layout.delay,), np.float32)
     space = ObservationSpace(parts)
     space.layout = layout
     return space
@@ -69,6 +76,7 @@ def action_space(layout: Layout) -> spaces.Space[Any]:
 def to_observation(state: State, space: ObservationSpace) -> Observation:
     """The observations of a batch, in new arrays. Results fill the history from its start, with zeros after them."""
     state = state.keeping_digits() if space.layout.exact_results else state
+    state = state.with_pending_slots(space.layout.delay)
     has_result, capacity = as_array(state.history_mask), space.layout.capacity
     size, n_slots = len(has_result), min(has_result.shape[1], capacity)
     filled: Any = np.s_[:, :n_slots]
@@ -125,6 +133,10 @@ def to_state(observation: Mapping[str, Any], device: torch.device | str = "cpu",
     history_x, has_result = parts["history_x"], parts["history_mask"] > 0
     used_slots = has_result.any(0)
     absent = history_x[:, 0, :0]  # a field that the task doesn't have is a tensor with no columns
+    pending: dict[str, Tensor] = {}
+    if "pending_mask" in parts:
+        rows = parts.get("pending_row", torch.full_like(parts["pending_mask"], -1)).long()
+        pending = {"pending_x": parts["pending_x"], "pending_row": rows, "pending_mask": parts["pending_mask"] > 0}
     candidates = parts.get("candidates", history_x[:, :0])
     is_open = parts.get("action_mask", absent) > 0
     if action_masks is not None:
@@ -142,6 +154,8 @@ def to_state(observation: Mapping[str, Any], device: torch.device | str = "cpu",
         budget_left=parts.get("budget_left", absent),
         price=parts.get("price", absent),
         exact_y=parts["exact_y"][:, used_slots] if "exact_y" in parts else absent,
+        covariates=parts.get("covariates", absent),
+        **pending,
     )
 
 

@@ -6,6 +6,7 @@ import inspect
 import pickle
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 _ENTRY_POINT = "bed_envs.adapters.env:BEDEnv"
 _MONITORS = ("Monitor", "RecordEpisodeStatistics")  # wrappers whose work the batched env's own monitor does
 _ENV_OPTIONS = ("predictor", "render_mode", "fast_path", "draw_ahead", "belief")  # for the env, and not for its task
+_COMMON_OPTIONS = {"price", "budget", "delay"}  # which every task takes, though its own signature may not
 _VECTOR_OPTIONS = ("num_envs", "vectorization_mode", "vector_kwargs", "wrappers", "autoreset_mode", "tensors")
 
 
@@ -49,27 +51,29 @@ def task_factory(env_id: str) -> Callable[..., Task]:
 
 
 def make_task(env_id: str, factory: str | Callable[..., Task] | None = None, **options: Any) -> Task:
-    """Build the task of an id, without the Gymnasium adapter. Every task takes `price` and `budget`."""
+    """Build the task of an id, without the Gymnasium adapter. Every task takes `price`, `budget` and `delay`."""
     from bed_envs.core.charges import set_price_and_budget
 
     build = task_factory(env_id) if factory is None else _resolve(factory)
-    task_options, price_and_budget = _split_options(env_id, build, options)
+    task_options, common = _split_options(env_id, build, options)
     task = build(**task_options)
     task.env_id, task.options = env_id.rpartition(":")[2], options
     task.remake = partial(make_task, env_id, **options)
-    set_price_and_budget(task, **price_and_budget)
+    if (delay := common.pop("delay", None)) is not None:
+        task.layout = replace(task.layout, delay=delay)
+    set_price_and_budget(task, **common)
     return task
 
 
 def _split_options(
     env_id: str, build: Callable[..., Task], options: dict[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The options for `build`, checked, and apart from them the price and the budget if `build` takes none."""
+    """The options for `build`, checked, and apart from them those common ones that `build` doesn't take."""
     parameters = inspect.signature(build).parameters
-    price_and_budget = {name: options[name] for name in (options.keys() - parameters) & {"price", "budget"}}
-    task_options = {name: value for name, value in options.items() if name not in price_and_budget}
+    common = {name: options[name] for name in (options.keys() - parameters) & _COMMON_OPTIONS}
+    task_options = {name: value for name, value in options.items() if name not in common}
     check_options(env_id, build, task_options)
-    return task_options, price_and_budget
+    return task_options, common
 
 
 def make_env(env_id: str, default_split: str | None = None, **options: Any) -> gym.Env[Any, Any]:

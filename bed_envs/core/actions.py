@@ -41,15 +41,14 @@ class ActionSpace(ABC):
     def description(self) -> str:
         """What an action must be, for error messages."""
 
-    @staticmethod
     @abstractmethod
-    def select(rows: Tensor, designs: Tensor) -> Tensor:
+    def select(self, rows: Tensor, designs: Tensor) -> Tensor:
         """The actions for designs that are known both as pool `rows (...)` and as `designs (..., D)`."""
 
     @staticmethod
     @abstractmethod
     def designs(state: State, actions: Tensor) -> Tensor:
-        """The designs `(B, P, D)` that P `actions` of each problem run."""
+        """The designs `(B, P, D)` that P `actions` of each problem run, with any covariates of the present subject."""
 
     @staticmethod
     @abstractmethod
@@ -89,8 +88,7 @@ class PoolActions(ActionSpace):
         stop = f", or {n_rows} to stop" if self.can_stop else ""
         return f"one row of the pool, from 0 to {n_rows - 1}{stop}"
 
-    @staticmethod
-    def select(rows: Tensor, designs: Tensor) -> Tensor:
+    def select(self, rows: Tensor, designs: Tensor) -> Tensor:
         """The rows."""
         return rows
 
@@ -134,15 +132,14 @@ class BoxActions(ActionSpace):
         stop = " (the last means stop if above 0)" if self.can_stop else ""
         return f"{self.size} numbers from -1 to 1{stop}"
 
-    @staticmethod
-    def select(rows: Tensor, designs: Tensor) -> Tensor:
-        """The designs."""
-        return designs
+    def select(self, rows: Tensor, designs: Tensor) -> Tensor:
+        """The designs, without any covariates."""
+        return designs[..., : self.size - self.can_stop]
 
     @staticmethod
     def designs(state: State, actions: Tensor) -> Tensor:
         """The points themselves."""
-        return actions
+        return state.for_subject(actions)
 
     @staticmethod
     def differ(first: Tensor, second: Tensor) -> Tensor:
@@ -156,7 +153,7 @@ class BoxActions(ActionSpace):
 
     def record(self, state: State, actions: Tensor, results: Tensor) -> State:
         """Append the results of the points `actions (B, P, D)`."""
-        return state.with_results(actions, results)
+        return state.with_results(state.for_subject(actions), results)
 
     def or_stop(self, action: Tensor, goes_on: Tensor, state: State) -> Tensor:
         """The points with a last coordinate, `(B, D + 1)`, which is -1 where `goes_on (B,)` holds and 1 elsewhere."""
@@ -168,5 +165,5 @@ class BoxActions(ActionSpace):
     @staticmethod
     def split_stop(action: Tensor, state: State) -> tuple[Tensor, Tensor]:
         """The points `(B, D)` without any stop coordinate, and which problems stop `(B,)`."""
-        dim = state.history_x.shape[2]
+        dim = state.design_dim
         return action[:, :dim], (action[:, dim:] > 0).any(1)

@@ -20,7 +20,7 @@ _N_FEW_POINTS = 16
 
 def few_points(state: State) -> Tensor:
     """The first few of `points_to_try`, `(B, P, D)`: the box's two extreme corners, its centre and Sobol points."""
-    points = _even_points(state.history_x.shape[2])[:_N_FEW_POINTS]
+    points = _even_points(state.design_dim)[:_N_FEW_POINTS]
     return points.to(state.history_x.device).expand(len(state), -1, -1)
 
 
@@ -29,9 +29,12 @@ def points_to_try(state: State) -> Tensor:
 
     First come even points, then ever shorter moves from the last design, and then the designs that were run.
     """
-    n_problems, n_slots, dim = state.history_x.shape
+    n_slots, dim = state.pending_mask.shape[1], state.design_dim
+    if n_slots:
+        state = state.with_pending_results(state.blank_results(n_slots))
+    n_problems, n_slots = state.history_mask.shape
     even = _even_points(dim).to(state.history_x.device)
-    run = pad(state.history_x, (0, 0, 1, 0), value=-1.0)  # before any result, moves start from the lowest corner
+    run = pad(state.history_x[..., :dim], (0, 0, 1, 0), value=-1.0)  # the first moves start from the lowest corner
     filled_slots = torch.arange(1, n_slots + 1, device=even.device) * state.history_mask
     last = take(run, pad(filled_slots, (1, 0)).amax(1, keepdim=True))
     scales = torch.logspace(-5, 0, len(even), dtype=even.dtype, device=even.device)

@@ -46,10 +46,9 @@ class Charges:
 
     def _last_design(self, state: State) -> Tensor:
         """The last slot's design `(B, 1, D)`. A masked slot's zeros may be no row of a pool, so row 0 stands in."""
-        last = state.exact_history()[0][:, -1:]
         if not state.candidates.shape[1]:
-            return self.task.readable_points(last)
-        return last.where(state.history_mask[:, -1:, None], state.candidates[:, :1])
+            return self.task.readable_points(state.for_subject(state.exact_history()[0][:, -1:]))
+        return state.history_x[:, -1:].where(state.history_mask[:, -1:, None], state.candidates[:, :1])
 
 
 def price_of(layout: Layout, state: State) -> Tensor:

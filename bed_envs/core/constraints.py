@@ -32,8 +32,14 @@ class Constraints(ABC):
         """A task's first state with its costs, its budget and its rule applied. One that has a budget is left alone."""
         if state.budget_left.shape[1]:
             return state
-        state = self._refreshed(self.cost_model.start(state))
-        return self.cost_model.within_budget(state, state.budget_left, spent=torch.zeros_like(state.budget_left))
+        state = self.cost_model.start(state)
+        if not state.pending_mask.shape[1]:
+            state = state.with_pending_slots(self.task.layout.delay)
+        return self.applied(state, state.budget_left, spent=torch.zeros_like(state.budget_left))
+
+    def applied(self, state: State, budget: Tensor, spent: Tensor) -> State:
+        """The state with the costs and the open designs that its history, its subject and the `spent` lead to."""
+        return self.cost_model.within_budget(self._refreshed(state), budget, spent)
 
     def after_step(self, state: State, budget: Tensor, spent: Tensor, goes_on: Tensor | None = None) -> State:
         """Count a step whose result `state` already holds, and close what is no longer open.
@@ -102,14 +108,17 @@ class PoolConstraints(Constraints):
         return state.action_mask.any(1)
 
     def _refreshed(self, state: State) -> State:
-        """Lower the costs that rows share with those already run, and mask the rows that the rule forbids."""
+        """Set the costs that depend on earlier rows or on the subject, and mask the rows that the rule forbids."""
         task, layout = self.task, self.task.layout
         if layout.shares_costs:
-            untried, done = state.untried(), state.runs() > 0  # the other rows are absent, and stay so at a cost of 0
-            state = state.but(costs=task.costs_after(done) * (untried | done), action_mask=untried)
-        if layout.restricted:
-            unused = (state.runs() == 0) | layout.actions.reusable
-            state = state.but(action_mask=unused & task.allowed(state, state.candidates))
+            untried, done = state.untried(), state.started() > 0  # the other rows are absent, and keep a cost of 0
+            is_open = untried & (~done | layout.actions.reusable)
+            state = state.but(costs=task.costs_after(done) * (untried | done), action_mask=is_open)
+        if layout.covariate_dim and layout.has_costs:
+            state = state.but(costs=task.cost_of(state.candidates).float())
+        if layout.restricted or layout.covariate_dim:
+            unused = (state.started() == 0) | layout.actions.reusable
+            state = state.but(action_mask=unused & task.permits(state, state.candidates))
         return state
 
 
@@ -119,13 +128,13 @@ class BoxConstraints(Constraints):
     def is_open(self, state: State, actions: Tensor) -> Tensor:
         """Which points `actions (B, P, D)` the rule allows and the budget covers, `(B, P)`."""
         costs = self.cost_model.costs(state, actions).double()
-        return self.task.allowed(state, actions) & self.cost_model.covers(costs, state.budget_left)
+        return self.task.permits(state, actions) & self.cost_model.covers(costs, state.budget_left)
 
     def any_open(self, state: State) -> Tensor:
         """Whether the rule allows one of the `points_to_try`, `(B,)`. A few of those usually settle it."""
-        found = self.task.allowed(state, few_points(state)).any(1)
+        found = self.task.permits(state, few_points(state)).any(1)
         unsettled = (~found).nonzero()[:, 0]
         if not len(unsettled):
             return found
         rest = state[unsettled]
-        return found.index_put((unsettled,), self.task.allowed(rest, points_to_try(rest)).any(1))
+        return found.index_put((unsettled,), self.task.permits(rest, points_to_try(rest)).any(1))

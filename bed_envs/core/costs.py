@@ -31,7 +31,7 @@ class CostModel:
 
     def costs(self, state: State, actions: Tensor) -> Tensor:
         """The costs `(B, P)` of `actions`, as an agent sees them."""
-        return self.task.cost_of(actions) if actions.dim() == 3 else state.costs.gather(1, actions)
+        return self.task.cost_of(state.for_subject(actions)) if actions.dim() == 3 else state.costs.gather(1, actions)
 
     def spending(self, state: State, actions: Tensor) -> Tensor:
         """What `actions` add to an episode's `spent`, `(B, P)`, with all their digits."""

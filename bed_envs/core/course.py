@@ -75,6 +75,25 @@ class Course:
         observed, costs = self._with_results(design[:, None], result[:, None])
         return self._advance(observed, costs[:, 0])
 
+    def with_subject(self, covariates: Tensor) -> Self:
+        """A copy in which the next design of each real study is for a subject with these `covariates (B, V)`."""
+        course, state = copy(self), self.state.with_subject(covariates)
+        n_started = state.history_mask.sum(1) + state.n_pending()
+        steps_left = (self.task.layout.capacity - n_started).clamp_min(0)  # though the last subject was too dear
+        course.state = self.constraints.applied(state.but(steps_left=steps_left), self.budget, self.spent[:, None])
+        return course
+
+    def with_pending(self, design: Tensor) -> Self:
+        """A copy in which each study has run a `design`, as in `record`, whose result is still to come.
+
+        The design takes its step and is paid for. The belief and the decision stay as they are.
+        """
+        course = copy(self)
+        observed, costs = self._with_results(design[:, None], self.state.blank_results(1))
+        course.spent = self.spent + costs[:, 0].double()
+        course.state = self.constraints.after_step(observed.with_last_pending(), self.budget, course.spent[:, None])
+        return course
+
     def charge(self, cost: Tensor) -> Tensor:
         """Price x `cost (B,)`, in units of utility."""
         return self.charges.priced(self.state, cost)
@@ -88,7 +107,8 @@ class Course:
 
     def put(self, rows: Tensor, other: Self) -> None:
         """Replace the studies `rows (R,)` by the R studies of `other`. On a GPU it waits for the device."""
-        width = max(int(course.state.history_mask.sum(1).max()) for course in (self, other))
+        states = self.state, other.state
+        width = max(int((state.history_mask.sum(1) + state.n_pending()).max()) for state in states)
         self.state = self.state.packed(width).put(rows, other.state.packed(width))
         for name in self._batches:
             setattr(self, name, getattr(self, name).put(rows, getattr(other, name)))
@@ -113,8 +133,8 @@ class Course:
             priced_cost = self.charge(paid)
 
         # Close the designs that are no longer open, and decide again.
-        state = self.constraints.after_step(observed, self.budget, spent.unsqueeze(1), goes_on)
-        belief, decision, expected_utility = self._reassess(state, ran)
+        state, has_news = self._next_state(observed, spent.unsqueeze(1), goes_on)
+        belief, decision, expected_utility = self._reassess(state, has_news)
         gain = decision_utility_gain(self.expected_utility, expected_utility)
 
         # Harm is charged as it was expected before the result was known.
@@ -126,6 +146,10 @@ class Course:
         self.belief, self.decision, self.expected_utility = belief, decision, expected_utility
         return step_reward(gain, priced_cost, harm)
 
+    def _next_state(self, observed: State, spent: Tensor, goes_on: Tensor | None) -> tuple[State, Tensor]:
+        """The state in which the next design is chosen, and which studies `(B,)` have a new result in it."""
+        return self.constraints.after_step(observed, self.budget, spent, goes_on), observed.history_mask.select(1, -1)
+
     def _assess(self, state: State) -> tuple[Belief, Tensor, Tensor]:
         """The belief given a state's history, the best decision under it (Eq. 4), and that one's expected utility."""
         with torch.set_grad_enabled(False):  # in a third of the time of `no_grad`
@@ -133,28 +157,28 @@ class Course:
             decision, expected_utility = self.task.utility.decide(state, belief)
         return belief, decision, expected_utility
 
-    def _reassess(self, state: State, ran: Tensor) -> tuple[Belief, Tensor, Tensor]:
-        """`_assess`, except that a study keeps its expected utility unless it `ran (B,)` an experiment.
+    def _reassess(self, state: State, has_news: Tensor) -> tuple[Belief, Tensor, Tensor]:
+        """`_assess`, except that a study keeps its expected utility unless it `has_news (B,)`: a new result.
 
         A learned predictor may depend on the number of steps left, and a wasted step must still earn nothing.
         """
         costed = self.task.layout.costed
-        cases = set(ran.tolist()) if ran.is_cpu else {True, False}  # on a GPU, looking would wait for the device
+        cases = set(has_news.tolist()) if has_news.is_cpu else {True, False}  # a GPU would wait to look
         if cases == {False} and costed:
             return self.belief, self.decision, self.expected_utility
         belief, decision, expected_utility = self._assess(state)
         if cases == {True}:
             return belief, decision, expected_utility
         if costed:  # a study that has ended keeps the decision that it ended with
-            decision = decision.where(ran.view(-1, *[1] * (decision.dim() - 1)), self.decision)
-        return belief, decision, expected_utility.where(ran, self.expected_utility)
+            decision = decision.where(has_news.view(-1, *[1] * (decision.dim() - 1)), self.decision)
+        return belief, decision, expected_utility.where(has_news, self.expected_utility)
 
     def _with_results(self, designs: Tensor, results: Tensor) -> tuple[State, Tensor]:
         """The state with the `results (B, P, ...)` of rows `(B, P)` or points `(B, P, ...)`, and their costs."""
         state = self.state.keeping_digits() if results.dtype == torch.float64 else self.state
         if designs.dim() == 3:
             costs = self.cost_model.spending(state, self.task.readable_points(designs))
-            return state.with_results(designs, results), costs
+            return state.with_results(state.for_subject(designs), results), costs
         unmasked = state.but(action_mask=state.action_mask.scatter(1, designs, True))
         observed = unmasked.with_row_results(designs, results, self.task.layout.repeats)
         return observed, self.cost_model.spending(state, designs)

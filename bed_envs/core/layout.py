@@ -42,6 +42,8 @@ class Layout:
         restricted: the task's `allowed` rules out designs by the history.
         has_harm: running a design loses utility, by the task's `harm`.
         exact_results: float32 would lose what a result says, so observations also have `exact_y`, in float64.
+        delay: the steps after which a design's result arrives. Until then the design is pending.
+        covariate_dim: V, the number of covariates that each step's subject has. They follow a design's D columns.
     """
 
     design_dim: int
@@ -63,16 +65,21 @@ class Layout:
     restricted: bool = False
     has_harm: bool = False
     exact_results: bool = False
+    delay: int = 0
+    covariate_dim: int = 0
 
     def __post_init__(self) -> None:
         check_int("the number of design columns", self.design_dim, 1, MAX_COLUMNS)
         check_int("n_candidates", self.n_candidates, 0, MAX_POOL)
         check_int("horizon", self.horizon, 1, MAX_HORIZON)
         check_int("n_initial", self.n_initial, 0, MAX_HISTORY)
-        check_int("candidates x design columns", self.n_candidates * self.design_dim, 0, MAX_CELLS)
+        check_int("delay", self.delay, 0, MAX_HORIZON)
+        check_int("the number of covariates", self.covariate_dim, 0, MAX_COLUMNS)
+        check_int("candidates x design columns", self.n_candidates * self.n_columns, 0, MAX_CELLS)
         if self.budget is not None:
             check_number("budget", self.budget, 0, MAX_MAGNITUDE)
         vars(self).update(price=_checked_price(self.price), result_shape=tuple(self.result_shape))  # JSON gives lists
+        vars(self).update(delay=int(self.delay))
         for size in self.result_shape:
             check_int("the numbers in one result", size, 1, MAX_COLUMNS)
         n_open = self.n_candidates - (self.n_initial if self.ranks or self.by_row else 0)
@@ -99,6 +106,11 @@ class Layout:
     def continuous(self) -> bool:
         """Whether actions are points of a box."""
         return self.n_candidates == 0
+
+    @property
+    def n_columns(self) -> int:
+        """The columns of a design in a history or a pool: its own D, and then its subject's V covariates."""
+        return self.design_dim + self.covariate_dim
 
     @property
     def ranks(self) -> bool:
@@ -143,7 +155,7 @@ class Layout:
     @property
     def largest_batch(self) -> int:
         """The most problems whose pools and kernel matrices fit in a few gigabytes."""
-        cells = (self.n_candidates + self.capacity) * self.design_dim + 16 * self.capacity**2
+        cells = (self.n_candidates + self.capacity) * self.n_columns + 16 * self.capacity**2
         return max(4 * MAX_CELLS // cells, 1)
 
     def outcome_units(self, state: State) -> tuple[Tensor | float, Tensor | float]:

@@ -55,7 +55,10 @@ class Probes:
         rng = stream(0, "fingerprint designs")
         in_a_box = layout.continuous
         designs = uniform(rng, len(state), _TYPICAL_POINTS, layout.design_dim, low=-1) if in_a_box else state.candidates
+        designs = state.for_subject(designs)
         parts = {"prior": truth.values, "designs": torch.cat([designs.flatten(1), state.context], 1)}
+        if layout.covariate_dim:
+            parts["covariates"] = truth.subjects[:, :, 0]
         states = []
         for step in range(min(_TYPICAL_STEPS, layout.horizon)):
             action = designs[:, step] if in_a_box else categorical(rng, state.action_mask.float().log())
@@ -95,7 +98,9 @@ class Probes:
 
     def _designs(self, state: State) -> Tensor:
         """Each problem's candidates, or the fixed points of the box, `(B, P, D)`."""
-        return box_points(self.layout).expand(len(state), -1, -1) if self.layout.continuous else state.candidates
+        if not self.layout.continuous:
+            return state.candidates
+        return state.for_subject(box_points(self.layout).expand(len(state), -1, -1))
 
     def _cost_probes(self, state: State) -> NamedProbes:
         """The candidates, and what each design costs."""
@@ -105,7 +110,7 @@ class Probes:
         if layout.has_costs and state.costs.shape[1]:
             yield "costs: of each row", lambda: in_rounding_units(state.costs.reshape(-1, 1))
         elif layout.has_costs:
-            designs = state.candidates if layout.n_candidates else box_points(layout)[None]
+            designs = state.candidates if layout.n_candidates else self._designs(state[:1])
             yield "costs: of each design", lambda: in_rounding_units(task.cost_of(designs).reshape(-1, 1))
         if layout.shares_costs:
             shares_done = torch.linspace(0, 1, _SUBSETS, dtype=torch.float32)[:, None] ** 2
@@ -144,7 +149,7 @@ class Probes:
         for step, action in enumerate(self._actions(state).unbind(1)):
             if layout.restricted:
                 designs = state.candidates if action.dim() == 1 else torch.cat([points, action[:, None]], 1)
-                checksums.append(self.task.allowed(state, designs).double() @ weights)
+                checksums.append(self.task.permits(state, designs).double() @ weights)
             state = observe(state, step, action).but(steps_left=state.steps_left - 1)
         return state, torch.stack(checksums) / FORMULA_ROUNDING if checksums else torch.zeros(0)
 

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from bed_envs.core.layout import Layout
 
 _EMPTY: Any = None  # the default of a field that most tasks don't use; it becomes a tensor with no columns
+_PENDING = ("pending_x", "pending_row", "pending_mask")
+_OPTIONAL = ("costs", "budget_left", "price", "exact_x", "exact_y", "covariates", *_PENDING)
 
 
 @dataclass(frozen=True)
@@ -33,11 +35,11 @@ class State(Batch):
     used row is picked again, the slot is masked and holds zeros. A state is never changed: its methods return another.
 
     Attributes:
-        history_x: the designs that were run, `(B, C, D)`.
+        history_x: the designs that were run, `(B, C, D)`. With covariates, each is followed by its subject's V.
         history_y: their results, `(B, C)`; or `(B, C, R)` if a result is several numbers.
         history_mask: which slots hold a result, `(B, C)`.
         history_row: each result's row in the pool, or -1, `(B, C)`.
-        candidates: the pool of designs, `(B, N, D)`. A box has none.
+        candidates: the pool of designs, `(B, N, D)`, each followed by any `covariates`. A box has none.
         action_mask: which rows of the pool can be queried now, `(B, N)`.
         context: what else is known of the problem, such as the patient x* to decide for, `(B, G)`.
         steps_left: how many more experiments may be run, `(B,)`. It is 0 once the episode has ended.
@@ -47,6 +49,10 @@ class State(Batch):
         exact_x: the points of a box in the user's units and in float64, `(B, C, D)`, once a user has given one so.
             It is NaN for the others.
         exact_y: the results in float64, `(B, C, R)`, if they have digits that float32 lacks.
+        covariates: those of the subject who gets the next design, `(B, V)`, if the task has subjects.
+        pending_x: the designs that were run and have no result yet, `(B, Q, D)`, oldest first.
+        pending_row: their rows in the pool, or -1, `(B, Q)`.
+        pending_mask: which of those slots hold a design, `(B, Q)`.
     """
 
     history_x: Tensor
@@ -62,11 +68,14 @@ class State(Batch):
     price: Tensor = _EMPTY
     exact_x: Tensor = _EMPTY
     exact_y: Tensor = _EMPTY
+    covariates: Tensor = _EMPTY
+    pending_x: Tensor = _EMPTY
+    pending_row: Tensor = _EMPTY
+    pending_mask: Tensor = _EMPTY
 
     def __post_init__(self) -> None:
-        for name in ("costs", "budget_left", "price", "exact_x", "exact_y"):
-            if vars(self)[name] is None:
-                vars(self)[name] = self.history_x.new_empty(self.history_x.shape[0], 0)
+        absent = self.history_x.new_empty(self.history_x.shape[0], 0)
+        vars(self).update({name: absent for name in _OPTIONAL if vars(self)[name] is None})
 
     @classmethod
     def start(
@@ -137,23 +146,99 @@ class State(Batch):
         """`with_row_results`, with the results looked up in the `outcomes (B, N, ...)` of the whole pool."""
         return self.with_row_results(rows, take(outcomes, rows), again)
 
+    # Subjects.
+
+    @property
+    def design_dim(self) -> int:
+        """D, the columns of a design that the agent chooses. Any covariates follow them."""
+        return self.history_x.shape[2] - self.covariates.shape[1]
+
+    def with_subject(self, covariates: Tensor) -> State:
+        """The state in which the next design is for a subject with these `covariates (B, V)`."""
+        state = self.but(covariates=covariates)
+        return state.but(candidates=state.for_subject(self.candidates))
+
+    def for_subject(self, designs: Tensor) -> Tensor:
+        """`designs (B, P, D)` followed by the present subject's covariates, in the place of any that they have.
+
+        Those that carry their exact values, as in `with_results`, are complete already.
+        """
+        if not self.covariates.shape[1] or designs.shape[2] > self.history_x.shape[2]:
+            return designs
+        covariates = self.covariates[:, None].expand(-1, designs.shape[1], -1)
+        return torch.cat([designs[..., : self.design_dim], covariates.to(designs)], 2)
+
+    # Pending designs. The three fields have no columns while there are no slots.
+
+    def n_pending(self) -> Tensor:
+        """How many designs wait for their results, `(B,)`."""
+        return self.pending_mask.count_nonzero(1)
+
+    def pending_runs(self) -> Tensor:
+        """How many pending designs each pool row has, `(B, N)`."""
+        return self._sum_by_row(self.pending_mask.long(), self.pending_row.long())
+
+    def with_last_pending(self) -> State:
+        """The state in which the history's last slot has moved to the end of the pending ones, without its result."""
+        last = [self.history_x[:, -1:], self.history_row[:, -1:], self.history_mask[:, -1:]]
+        if self.pending_mask.shape[1]:
+            last = [torch.cat([vars(self)[name], new], 1) for name, new in zip(_PENDING, last, strict=True)]
+        return self._resized(self.history_mask.shape[1] - 1).but(**dict(zip(_PENDING, last, strict=True)))
+
+    def with_pending_slots(self, n_slots: int) -> State:
+        """The same state with `n_slots` pending slots. Empty ones are added before the oldest, or those are cut."""
+        extra = n_slots - self.pending_mask.shape[1]
+        if not extra:
+            return self
+        if not n_slots:
+            return self.but(**dict.fromkeys(_PENDING, self.history_x.new_empty(len(self), 0)))
+        x = self.pending_x.reshape(*self.pending_mask.shape, self.history_x.shape[2])
+        return self.but(
+            pending_x=pad(x, (0, 0, extra, 0)),
+            pending_row=pad(self.pending_row.long(), (extra, 0), value=-1),
+            pending_mask=pad(self.pending_mask.bool(), (extra, 0)),
+        )
+
+    def with_pending_packed(self) -> State:
+        """The same state with any empty pending slots before the designs, which keep their order."""
+        order = self.pending_mask.byte().argsort(dim=1, stable=True)
+        return self.but(**{name: take(vars(self)[name], order) for name in _PENDING})
+
+    def with_pending_results(self, y: Tensor) -> State:
+        """The state in which the oldest P pending slots have joined the history, with the results `y (B, P, ...)`."""
+        count = y.shape[1]
+        state = self.with_results(
+            self.pending_x[:, :count], y, self.pending_mask[:, :count], self.pending_row[:, :count]
+        )
+        return state.with_pending_slots(self.pending_mask.shape[1] - count)
+
+    def blank_results(self, count: int) -> Tensor:
+        """Zeros in the place of `count` results of each problem, `(B, count, ...)`."""
+        results = self.exact_history()[1]
+        return results.new_zeros(len(self), count, *results.shape[2:])
+
     # Reading the history.
 
     def runs(self) -> Tensor:
         """How many results each pool row has, `(B, N)`."""
-        return self._sum_by_row(self.history_mask.long())
+        return self._sum_by_row(self.history_mask.long(), self.history_row)
+
+    def started(self) -> Tensor:
+        """How often each pool row has been run, whether or not the result has come, `(B, N)`."""
+        return self.runs() + self.pending_runs() if self.pending_mask.shape[1] else self.runs()
 
     def observed(self) -> tuple[Tensor, Tensor]:
         """For each pool row, whether it has a result `(B, N)`, and the mean of its one-number results `(B, N)`."""
         count = self.runs()
-        return count > 0, self._sum_by_row(self.history_y) / count.clamp_min(1)
+        return count > 0, self._sum_by_row(self.history_y, self.history_row) / count.clamp_min(1)
 
     def untried(self) -> Tensor:
-        """The rows `(B, N)` that are neither padding nor used, whether or not the budget still covers them."""
+        """The rows `(B, N)` that are not padding and have no result, though they may be pending or too dear."""
+        untried = self.action_mask | (self.pending_runs() > 0) if self.pending_mask.shape[1] else self.action_mask
         if not self.costs.shape[1]:
-            return self.action_mask
+            return untried
         too_dear = self.costs > self.budget_left
-        return self.action_mask | (too_dear & (self.runs() == 0))
+        return untried | (too_dear & (self.runs() == 0))
 
     def dearest_cost(self) -> Tensor:
         """The highest cost in the pool, `(B, 1)`, to measure costs in. It is above 0, and 1 if rows have no costs."""
@@ -174,10 +259,10 @@ class State(Batch):
         count = self.history_mask.sum(1, keepdim=True)
         return best_first.gather(1, count.clamp(1, k) - 1).where(count > 0, 0.0)
 
-    def _sum_by_row(self, values: Tensor) -> Tensor:
-        """The sum `(B, N)` of the history's `values (B, C)` that belong to each pool row."""
+    def _sum_by_row(self, values: Tensor, rows: Tensor) -> Tensor:
+        """The sum `(B, N)` of the `values (B, C)` that belong to each pool row, by their `rows (B, C)`."""
         sums = values.new_zeros(len(self), 1 + self.action_mask.shape[1])  # the first column collects row -1
-        return sums.scatter_add(1, self.history_row + 1, values)[:, 1:]
+        return sums.scatter_add(1, rows + 1, values)[:, 1:]
 
     # Changing the number of slots.
 
@@ -277,6 +362,8 @@ class Truth(Batch):
         parameters: whatever else the task needs, such as a function's coefficients, `(B, P)`.
         repeats: what the first R runs of each row would return, `(B, N, R)`, if rows can be run again.
         seed: the seed of each problem's noise, `(B, 1)`, if that is drawn as the experiments are run.
+        subjects: the covariates of K subjects for each step, `(B, T, K, V)`, if the task has any. The step is given to
+            the first of them for whom a design is open.
     """
 
     outcomes: Tensor
@@ -285,9 +372,10 @@ class Truth(Batch):
     parameters: Tensor
     repeats: Tensor = _EMPTY
     seed: Tensor = _EMPTY
+    subjects: Tensor = _EMPTY
 
     def __post_init__(self) -> None:
-        for name in ("repeats", "seed"):
+        for name in ("repeats", "seed", "subjects"):
             if vars(self)[name] is None:
                 vars(self)[name] = self.outcomes[:, :0]
 

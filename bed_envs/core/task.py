@@ -55,6 +55,22 @@ class Brief:
         """Which of `designs (B, P, D)` the history permits, `(B, P)`. Overriding it needs `layout.restricted`."""
         return torch.ones_like(designs[..., 0], dtype=torch.bool)
 
+    def permits(self, state: State, designs: Tensor) -> Tensor:
+        """Which of `designs (B, P, D)` the rule `allowed` lets the present subject have, `(B, P)`.
+
+        While designs are pending, it must allow one both on the results so far, and with the pending designs added to
+        the history at a result of 0. So a limit on runs counts them, and no unknown result opens a design.
+        """
+        designs, n_slots = state.for_subject(designs), state.pending_mask.shape[1]
+        is_allowed = self.allowed(state, designs)
+        if not n_slots:
+            return is_allowed
+        return is_allowed & self.allowed(state.with_pending_results(state.blank_results(n_slots)), designs)
+
+    def typical_subjects(self, count: int) -> Tensor:
+        """The covariates `(count, V)` of subjects who stand for all that may come, if `layout.covariate_dim`."""
+        raise NotImplementedError
+
     def expected_harm(self, state: State, belief: Belief, designs: Tensor) -> Tensor:
         """The utility `(B, P)` that running `designs (B, P, D)` is expected to lose, if `layout.has_harm`."""
         return torch.zeros_like(designs[..., 0])
@@ -65,7 +81,7 @@ class Brief:
 
     def readable_points(self, points: Tensor) -> Tensor:
         """Points `(B, P, D or 2 D)` as the task's methods take them: by default, without the exact values."""
-        dim = self.layout.design_dim
+        dim = self.layout.n_columns
         return points if points.shape[2] == dim else points[..., :dim].float()
 
 

@@ -57,6 +57,8 @@ class Vocabulary:
     Attributes:
         design: a name for each column of a design in a log. By default "design", or "design_1" and so on.
         result: likewise for the numbers of a result.
+        covariates: likewise for a subject's covariates.
+        encode_covariates: a subject's covariates `(V,)` in float64 to those that a `State` holds. By default, rounded.
         rows: what each row of the pool is called: text, a number, or a list of numbers. By default its place, from 0.
         aliases: other names for the rows, by the heading that they have in the user's table, such as an item's id.
         bounds: `(D, 2)`, the user's units at the ends of the action box. By default -1 and 1.
@@ -73,6 +75,8 @@ class Vocabulary:
 
     design: Sequence[str] = ()
     result: Sequence[str] = ()
+    covariates: Sequence[str] = ()
+    encode_covariates: Callable[[Tensor], Tensor] = Tensor.float
     rows: Sequence[Any] | None = None
     aliases: Mapping[str, Sequence[str]] = field(default_factory=dict)
     bounds: Tensor | None = None

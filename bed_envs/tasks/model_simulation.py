@@ -1,5 +1,6 @@
 """The episodes of a `ModelTask`: truths, results, costs, harms, and the designs that are allowed."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,6 +8,8 @@ import torch
 from torch import Tensor
 
 from bed_envs.core.batch import take
+from bed_envs.core.constraints import Constraints
+from bed_envs.core.covariates import subjects_per_step, with_eligible_subject
 from bed_envs.core.draws import Draws
 from bed_envs.core.functions import Precision, checked_call, name_of, required_precision, tolerance_along
 from bed_envs.core.mechanistic.model import chunk_size
@@ -17,6 +20,7 @@ from bed_envs.core.state import Belief, Problem, State, Truth
 from bed_envs.support.errors import BedError
 from bed_envs.support.numbers import format_number
 from bed_envs.support.seeding import stream, uniform
+from bed_envs.tasks.model_covariates import GivenCovariates
 from bed_envs.utilities.parameters import (
     Labelled,
     ParameterUtility,
@@ -44,6 +48,7 @@ class ModelSimulation(Mechanistic):
     cost: Callable[[Tensor], Tensor] | None
     rule: Callable[[History, Tensor], Tensor] | None
     harm_function: Callable[[Any, Tensor], Tensor] | None
+    covariates: GivenCovariates | None = None
     precision: Precision | None = None
     _precisions: dict[str, Precision]  # the floating types of the cost, the harm and the rule
     _max_runs: int  # how often one design can be run
@@ -59,11 +64,20 @@ class ModelSimulation(Mechanistic):
         rows = max(self.layout.n_candidates, 1)
         n_runs = rows * self._max_runs
         noise = uniform(rng, size, n_runs if n_runs <= MAX_RUNS else rows + self._max_runs, *shape)
-        candidates = self.candidates.to(rng.device).expand(size, -1, -1)
+        candidates = self.with_covariates(self.candidates).to(rng.device).expand(size, -1, -1)
         state = State.start(candidates, self.layout.horizon, result_shape=shape)
         state = state.keeping_digits() if self.model.precision is Precision.DOUBLE else state
         parameters = prior.flatten(prior.values(points))
-        return Problem(state, Truth.of(points[:, :0], points, parameters=parameters, repeats=noise))
+        problem = Problem(state, Truth.of(points[:, :0], points, parameters=parameters, repeats=noise))
+        return problem if self.covariates is None else self._with_subjects(problem, self.covariates, rng)
+
+    def typical_subjects(self, count: int) -> Tensor:
+        """A stratified sample `(count, V)` of the covariates."""
+        return (
+            torch.empty(count, 0, dtype=torch.float32, device="cpu")
+            if self.covariates is None
+            else self.covariates.typical(count)
+        )
 
     def sample_training(self, size: int, rng: torch.Generator, pool: int | None) -> Problem:
         """Draw problems whose results need not be paired, which a `seed` marks. A simulator then runs once a batch."""
@@ -134,6 +148,16 @@ class ModelSimulation(Mechanistic):
     def fingerprint_probes(self) -> ModelProbes:
         """A model is fingerprinted by calling its functions, and not by playing episodes."""
         return ModelProbes(self)
+
+    def _with_subjects(self, problem: Problem, covariates: GivenCovariates, rng: torch.Generator) -> Problem:
+        """The problems with subjects for every step, and the first step's in their state."""
+        (state, truth), constraints = problem, Constraints.of(self)
+        shape = len(state), self.layout.horizon, subjects_per_step(self.layout)
+        subjects = covariates.sample(math.prod(shape), rng).unflatten(0, shape)
+        state = with_eligible_subject(
+            state, subjects[:, 0], lambda tried: constraints.any_open(constraints.start(tried))
+        )
+        return Problem(state, truth.but(subjects=subjects))
 
     def _noise(self, state: State, truth: Truth, chosen: Tensor) -> Tensor:
         """The uniform level that was drawn for this experiment: for the step in a box, and for the row's run in a pool.

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from bed_envs.core.functions import Precision
 from bed_envs.core.layout import Layout
-from bed_envs.core.mechanistic.designs import Pool
+from bed_envs.core.mechanistic.designs import Box, Pool, WithCovariates
 from bed_envs.core.mechanistic.model import Likelihood, Model, Run
 from bed_envs.core.mechanistic.parts import NamedValues
 from bed_envs.core.mechanistic.prior import MAX_STATES, Prior, cpu_float32_defaults, is_dataframe
@@ -29,6 +29,7 @@ from bed_envs.predictors.sampled.rare_regions import Stakes
 from bed_envs.support.errors import BedError, check_choice, check_flag, check_int
 from bed_envs.support.figures import COLOURS
 from bed_envs.support.seeding import integers, sobol, stream, uniform
+from bed_envs.tasks.model_covariates import GivenCovariates
 from bed_envs.tasks.model_inputs import GivenDecisions, GivenDesigns, unknowns_of
 from bed_envs.tasks.model_priors import ParsedPrior, single_precision_prior
 from bed_envs.tasks.model_simulation import History, ModelSimulation
@@ -62,10 +63,12 @@ class ModelTask(ModelSimulation):
         simulate: in place of `likelihood`, `(parameters, design, rng)` to results. A TNDP's head is then the predictor.
         bounds: a (low, high) pair for each design column, perhaps by name. An action in [-1, 1] maps linearly to them.
         candidates: in place of `bounds`, a pool of designs `(N, D)`, perhaps as a DataFrame.
+        covariates: a distribution or a table, in any form of a prior, from which each step's subject is drawn. They are
+            seen before the design is chosen, and follow its columns wherever a function gets a design.
         utility: `(decision, parameters)` to a payoff, for each of `decisions`; or "information".
         decisions: the options to choose among, `(K,)` or `(K, A)`; or their names, for which `utility` gets 0 to K - 1.
         estimate: in place of those two, `parameters` to the numbers to estimate, under squared error.
-        cost: `design` to its cost, which is 1 otherwise. `gym.make` takes a `budget` and a `price`.
+        cost: `design` to its cost, which is 1 otherwise. `gym.make` takes a `budget`, a `price` and a `delay`.
         allowed: `(history, designs (B, N, D))` to booleans `(B, N)`: which designs a `History` permits.
         harm: `(parameters, design)` to the utility that running the design loses.
         repeats: a row of the pool can be run again, with fresh noise.
@@ -86,6 +89,7 @@ class ModelTask(ModelSimulation):
         simulate: Run | None = None,
         bounds: Any = None,
         candidates: Any = None,
+        covariates: Any = None,
         utility: Callable[[Tensor, Any], Tensor] | str = "decision",
         decisions: Any = None,
         estimate: Callable[[Any], Tensor] | None = None,
@@ -110,9 +114,11 @@ class ModelTask(ModelSimulation):
             self._parsed_prior = ParsedPrior.of(prior, enumerate_prior, held_out)
         self.learns_prior = self._parsed_prior.is_learned
         prior = Prior(self._parsed_prior.prior, check_flag("exchangeable", exchangeable), max_states)
-        model = Model(prior, likelihood, self.designs.space, simulate, fixed_precision=self.precision)
+        self.covariates = None if covariates is None else GivenCovariates(covariates)
+        model = Model(prior, likelihood, self._design_space(), simulate, fixed_precision=self.precision)
         box = model.bounds
         designs = self.candidates if box is None else (2.4 * sobol(_BOX_POINTS, len(box)).float() - 1.2).clamp(-1, 1)
+        designs = self._for_many_subjects(designs)
         self._test_designs = designs[integers(rng, len(designs), _TEST_PROBLEMS, _TEST_DESIGNS)]
         self.model = model.inspected(self._test_designs, rng)
         self.layout = Layout(
@@ -125,6 +131,7 @@ class ModelTask(ModelSimulation):
             restricted=allowed is not None,
             has_harm=harm is not None,
             exact_results=self.model.needs_exact_results(self._test_designs),
+            covariate_dim=designs.shape[1] - self.candidates.shape[1],
         )
         self._max_runs = horizon if self.layout.actions.reusable else 1
         self._precisions = self._needed_precisions()
@@ -140,8 +147,9 @@ class ModelTask(ModelSimulation):
             self.identity = {**self.identity, "prior": "learned"}
         costs = self.cost_of(designs[None])[0]
         cheapest, row = costs.min(0)
-        self.row_costs = costs if box is None and costs.dtype == torch.float64 else None
-        self.cheapest, self.cheapest_design = float(cheapest), designs[row]
+        has_row_costs = box is None and covariates is None and costs.dtype == torch.float64
+        self.row_costs = costs if has_row_costs else None
+        self.cheapest, self.cheapest_design = float(cheapest), designs[row, : self.layout.design_dim]
         self._check_functions(rng)
         if self._parsed_prior.held_out is not None:
             self._held_out = checked_truths(prior, self._parsed_prior.held_out)
@@ -202,7 +210,7 @@ class ModelTask(ModelSimulation):
 
     def vocabulary(self) -> Vocabulary:
         """The designs, decisions and parameters as the user gave them."""
-        return Vocabulary(
+        vocabulary = Vocabulary(
             design=self.designs.names,
             rows=self.designs.rows,
             bounds=self.model.bounds,
@@ -211,6 +219,9 @@ class ModelTask(ModelSimulation):
             unknowns=lambda state, belief: unknowns_of(self.model.prior, self._posterior_draws(state, belief)),
             joint=self._parameter_draws,
         )
+        if self.covariates is None:
+            return vocabulary
+        return replace(vocabulary, covariates=self.covariates.names, encode_covariates=self.covariates.encode)
 
     def propose(self, points: Tensor, rng: torch.Generator) -> Tensor:
         """Where a search of the box starts: an action `(B, S, D)` for each of the posterior's `points (B, S, P)`.
@@ -232,6 +243,20 @@ class ModelTask(ModelSimulation):
         """For pictures: `count` posterior draws of the first problem's parameters, and the true ones as one draw."""
         prior, draws = self.model.prior, self._posterior_draws(state[:1], None)
         return prior.constrain(draws.thinned(count)[0]), prior.as_argument(self.parameters(truth[:1]))
+
+    def _design_space(self) -> Box | Pool | WithCovariates:
+        """The designs that the user's functions get."""
+        if self.covariates is None:
+            return self.designs.space
+        if shared := set(self.covariates.names) & set(self.designs.columns):
+            raise BedError(f"{min(shared)!r} names both a design column and a covariate. Rename one.")
+        return WithCovariates(self.designs.space, self.covariates.known)
+
+    def _for_many_subjects(self, designs: Tensor) -> Tensor:
+        """The `designs (N, D)` as the model takes them. With covariates, a few are repeated for many subjects."""
+        if self.covariates is None:
+            return designs
+        return self.with_covariates(designs.repeat(math.ceil(_BOX_POINTS / len(designs)), 1))
 
     def _with_model(self, model: Model) -> ModelTask:
         """A copy that simulates and scores by another `model`. Its predictor is still this task's."""

@@ -61,6 +61,8 @@ _UNSUPPORTED = {
     "has_harm": "the designs do harm",
     "result_shape": "a result is several numbers",
     "exact_results": "the results are kept in float64",
+    "delay": "the results come late",
+    "covariate_dim": "each step has a subject with covariates",
 }
 
 

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar, NoReturn
 
 import torch
 from torch import Tensor
 
 from bed_envs.core.limits import MAX_MAGNITUDE
 from bed_envs.core.rounding import LARGEST_WHOLE, NARROW_RANGE, SMALLEST_NORMAL, is_narrow, needs_float64
+from bed_envs.support.errors import BedError
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +52,7 @@ class Pool:
     """The designs `rows (N, D)` in float64. A state holds the `candidates`, by which their digits are looked up."""
 
     rows: Tensor
+    bounds: ClassVar[None] = None
 
     @cached_property
     def needs_float64(self) -> bool:
@@ -89,6 +92,48 @@ class Pool:
         """Each column of the candidates and of the rows in rising order, `(D, N)` each."""
         exact, order = self.rows.T.contiguous().sort(1)
         return self.candidates.T.gather(1, order), exact
+
+
+@dataclass(frozen=True, eq=False)
+class WithCovariates:
+    """The designs of a `chosen` space, each followed by a subject's covariates in the user's own units.
+
+    Attributes:
+        known: the covariates `(N, V)` of a table or of a sample, by which their digits are looked up.
+    """
+
+    chosen: Box | Pool
+    known: Pool
+
+    @property
+    def bounds(self) -> Tensor | None:
+        """The ends `(D, 2)` of the chosen columns, if those are a box."""
+        return self.chosen.bounds
+
+    @property
+    def needs_float64(self) -> bool:
+        """Whether float32 would make designs or subjects equal that differ."""
+        return self.chosen.needs_float64 or self.known.needs_float64
+
+    def has_exact_values(self, x: Tensor) -> bool:
+        """Whether `x` is `(..., 2 (D + V))`: all columns in float32, and then the values that a user gave, or NaN."""
+        return x.shape[-1] > self._n_chosen + self.known.rows.shape[1]
+
+    def design(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        """The designs `(..., D + V)` in the user's units."""
+        if self.has_exact_values(x):
+            rounded, exact = x.chunk(2, -1)
+            return self.design(rounded, dtype).where(exact.isnan(), exact.to(dtype))
+        chosen, covariates = x.tensor_split([self._n_chosen], -1)
+        return torch.cat([self.chosen.design(chosen, dtype), self.known.design(covariates, dtype)], -1)
+
+    def encode(self, design: Tensor) -> NoReturn:
+        """Not available: a design that is fixed beforehand has no subject."""
+        raise BedError("A fixed list of designs has no covariates, which this model needs. Give an agent instead.")
+
+    @property
+    def _n_chosen(self) -> int:
+        return len(self.chosen.bounds) if isinstance(self.chosen, Box) else self.chosen.rows.shape[1]
 
 
 def _distinct_in_float32(column: Tensor) -> Tensor:

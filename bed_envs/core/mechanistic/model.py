@@ -13,7 +13,7 @@ from torch.distributions import Distribution
 from bed_envs.core.batch import take
 from bed_envs.core.functions import Precision, broadcasts_to, call_in_dtype, name_of, required_precision
 from bed_envs.core.limits import MAX_MAGNITUDE
-from bed_envs.core.mechanistic.designs import Box, Pool
+from bed_envs.core.mechanistic.designs import Box, Pool, WithCovariates
 from bed_envs.core.mechanistic.parts import NamedValues
 from bed_envs.core.mechanistic.prior import Prior
 from bed_envs.core.rounding import is_narrow
@@ -63,7 +63,7 @@ class Model:
 
     prior: Prior
     likelihood: Likelihood | None
-    space: Box | Pool
+    space: Box | Pool | WithCovariates
     run: Run | None = None
     result_shape: tuple[int, ...] = ()
     precision: Precision = Precision.SINGLE
@@ -72,7 +72,7 @@ class Model:
     @property
     def bounds(self) -> Tensor | None:
         """The ends `(D, 2)` of a box of designs, or None for a pool."""
-        return self.space.bounds if isinstance(self.space, Box) else None
+        return self.space.bounds
 
     def inspected(self, x: Tensor, rng: torch.Generator) -> "Model":
         """The model with its `precision` and its `result_shape` filled in, by calling it at `x (B, Q, D)`."""
@@ -104,8 +104,8 @@ class Model:
 
     def action(self, design: Tensor) -> Tensor:
         """The nearest point of the action box to `design (..., D)`."""
-        assert isinstance(self.space, Box)
-        return self.space.action(design)
+        assert self.bounds is not None
+        return Box(self.bounds).action(design)
 
     def true_values(self, flat: Tensor) -> NamedValues:
         """A truth's `parameters (..., V)` by name. The real ones stay in float64."""

@@ -69,6 +69,8 @@ class ModelProbes(Probes):
         task, layout, prior = self.task, self.layout, self.task.model.prior
         points = _prior_points(prior)
         designs = _some_rows(task.candidates) if layout.n_candidates else box_points(layout)
+        if layout.covariate_dim:
+            designs = task.with_covariates(cycled(designs, max(len(designs), _SIMULATIONS)))
         grids = {
             "many designs": (designs, points.within[-_FEW_POINTS:]),
             "many parameters": (designs[:FEW_DESIGNS], points.within[:_MANY_POINTS]),

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from bed_envs.core.mechanistic.model import Model
 from bed_envs.core.task import Task
+from bed_envs.support.seeding import stream
 
 
 class Mechanistic(Task):
@@ -15,6 +16,14 @@ class Mechanistic(Task):
     model: Model
     candidates: Tensor  # (N, D), with no rows in a box
     cheapest_design: Tensor  # (D,)
+
+    def with_covariates(self, designs: Tensor) -> Tensor:
+        """`designs (N, D)` as the model takes them, each for another typical subject: `(N, D + V)`."""
+        subjects = self.typical_subjects(len(designs))
+        if not subjects.shape[1]:
+            return designs
+        order = torch.randperm(len(designs), generator=stream(0, "subjects"), device="cpu")
+        return torch.cat([designs, subjects[order].to(designs)], 1)
 
     @abstractmethod
     def propose(self, points: Tensor, rng: torch.Generator) -> Tensor:
