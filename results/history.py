@@ -1,4 +1,4 @@
-"""What past campaigns are worth to a new one: on real histories, with a useless or a reversed past, and on Table-v0.
+"""What past campaigns are worth to a new one: on real histories, and with a useless or a reversed past.
 
 The model's constants were chosen on the campaigns at even places in sorted order, so the others are also shown alone.
 """
@@ -15,10 +15,9 @@ import numpy as np
 import pandas as pd
 import torch
 
-from bed_agents import TNDP, Experiment, make_agent
+from bed_agents import Experiment
 from bed_agents.experiment.advice.backtest import regrets, replay
 from bed_agents.experiment.report.charts import save_backtest
-from bed_envs.adapters.registry import make_env
 from bed_envs.data import hpob
 from bed_envs.predictors.gaussian.history import HistoryGP, PastCampaign
 from bed_eval.statistics import Estimate, estimate
@@ -41,10 +40,11 @@ from results.history_replays import (
     unrelated_past,
     with_past,
 )
+from results.history_spaces import space_table
+from results.history_table_task import table_task_table
 from results.replays import cached
 
 OBOE_FOLDS, OBOE_STEPS = 4, (1, 3, 5, 10)
-REPLAYED_SETS, TRAINING_STEPS = ("arylation", "buchwald"), 100_000  # on Table-v0
 BACKTESTED = 24
 TIMED_CAMPAIGNS, TIMED_ROWS = (50, 500), 200
 
@@ -175,28 +175,6 @@ def backtest_figure(data: Path) -> None:
     save_backtest(backtest, page.ROOT / "docs" / "figures" / "backtest.png")
 
 
-def table_task_row(data: Path, name: str) -> list[str]:
-    """On Table-v0's held-out campaigns: the best yield of one random row and nine picks, by TNDP and by the rules."""
-    rows = read_rows(data, name)
-    options = {"data": rows, "outcome": "yield", "task_column": "substrate", "k": 1, "recommend": "observed"}
-    make = partial(make_env, "Table-v0", n_initial=1, horizon=PICKS - 1, **options)
-    test, informed = make(split="test"), make(split="test", history=True)
-    agents = {rule: make_agent(rule, test) for rule in ("random", "table-ei")}
-    agents["tndp"] = TNDP("TNDPPolicy", make(split="train"), seed=0).learn(TRAINING_STEPS)
-    agents |= {f"{rule}, history": make_agent(rule, informed) for rule in ("ei", "table-ei")}
-    comparison = page.run(f"history-{name}", test, agents)
-    means = {agent: comparison.values(agent, "utility")[:, 1:].mean(1) for agent in agents}
-    cells = [with_error(comparison.estimate(each)) for each in means.values()]
-    return [name, *cells, with_interval(comparison.estimate(means["table-ei, history"] - means["tndp"]))]
-
-
-def table_task_table(data: Path) -> None:
-    """The table of Table-v0."""
-    rows = [cached(f"history-table-{name}", partial(table_task_row, data, name)) for name in REPLAYED_SETS]
-    agents = ["`random`", "`table-ei`", "`tndp`", "`ei`, history", "`table-ei`, history"]
-    page.table("history-table", ["Best yield", *agents, "The last minus `tndp`"], rows)
-
-
 def timed(n_campaigns: int) -> list[str]:
     """The CPU seconds of the first suggestion and of the slowest of nine more, and this process's peak memory."""
     torch.set_num_threads(1)
@@ -230,6 +208,7 @@ def redraw(data: Path) -> None:
     """Publish the tables and the figure of docs/history.md."""
     speed_table()
     regret_tables(data)
+    space_table(data)
     oboe_table(data)
     advice_tables(data)
     table_task_table(data)

@@ -25,6 +25,7 @@ SETS = ("arylation", "deoxyfluorination", "buchwald", "deepar")
 N_PAST, SHOWN, PICKS = 12, 30, 10
 MIN_EPISODES = 60  # of a set. One with fewer campaigns visits each several times, with another past.
 MAX_HPOB_ROWS = 500
+_LEAF_SIZE = 3  # of the fixed order's forest
 
 
 class Family(NamedTuple):
@@ -120,6 +121,7 @@ def reversed_past(episode: Episode) -> list[int]:
 def fixed_order(episode: Episode) -> list[int]:
     """The past's order of merit, never updated: by a forest that is fitted to each campaign's normal scores."""
     shares = np.concatenate([(pd.Series(each.y).rank() - 0.5) / len(each.y) for each in episode.past])
-    forest = ExtraTreesRegressor(30, min_samples_leaf=3, max_features=0.5, random_state=0)
+    leaf_size = min(len(episode.past), _LEAF_SIZE)  # a level may have only one result in each campaign
+    forest = ExtraTreesRegressor(30, min_samples_leaf=leaf_size, max_features=0.5, random_state=0)
     forest.fit(np.vstack([each.x for each in episode.past]), torch.special.ndtri(torch.tensor(shares)).numpy())
     return (-forest.predict(episode.new.x)).argsort(kind="stable")[:PICKS].tolist()

@@ -19,11 +19,15 @@ from bed_envs.support.errors import BedError
 
 MAX_RUNS = 100
 _MAX_REPLAYS, _MAX_PAST = 100, 50  # campaigns that are replayed, and that each of them learns from
-_MAX_REGRET = 2.0  # so that one disaster doesn't swamp the mean
+MAX_REGRET = 2.0  # so that one disaster doesn't swamp the mean
 
 
 def replay_campaigns(campaigns: Sequence[PastCampaign], widths: Sequence[int], n_runs: int) -> Backtest:
-    """Each campaign's regret after 1 to `n_runs` of its own rows, picked one by one as an `Experiment` would."""
+    """Each campaign's regret after 1 to `n_runs` of its own rows, picked one by one as an `Experiment` would.
+
+    Neither the campaigns' names nor their order plays a part.
+    """
+    campaigns = sorted(campaigns, key=_content)
     campaigns = [campaigns[index] for index in shuffled(len(campaigns))]
     rng = np.random.default_rng(0)
     pools = [_distinct_designs(each, rng) for each in campaigns[:_MAX_REPLAYS]]
@@ -40,6 +44,13 @@ def replay_campaigns(campaigns: Sequence[PastCampaign], widths: Sequence[int], n
     return Backtest([pool.name for pool in pools], sizes, np.array(with_past), np.array(without_past))
 
 
+def _content(campaign: PastCampaign) -> tuple[bytes, bytes, list[float]]:
+    """A key to sort campaigns by: their designs, then their results' ranks, which have no units, then the results."""
+    order = np.lexsort([campaign.y, *campaign.x.T])
+    _, ranks = np.unique(campaign.y, return_inverse=True)
+    return campaign.x[order].tobytes(), ranks[order].tobytes(), campaign.y[order].tolist()
+
+
 def _distinct_designs(campaign: PastCampaign, rng: np.random.Generator) -> PastCampaign:
     """The campaign with each design once, at its mean result. The order is random, since it breaks ties."""
     x, design_of = np.unique(campaign.x, axis=0, return_inverse=True)
@@ -52,7 +63,7 @@ def regrets(y: np.ndarray, rows: Sequence[int], n_runs: int) -> np.ndarray:
     """The regret `(n_runs,)` of the best of the `rows` so far, from 0 for the best of `y (N,)` to 1 for its median."""
     found = np.maximum.accumulate(y[list(rows)])[:n_runs]
     found = np.pad(found, (0, n_runs - len(found)), "edge")
-    return ((y.max() - found) / (y.max() - np.median(y))).clip(max=_MAX_REGRET)
+    return ((y.max() - found) / (y.max() - np.median(y))).clip(max=MAX_REGRET)
 
 
 @torch.no_grad()

@@ -1,9 +1,9 @@
 """Reading the files, sheets and DataFrames of past campaigns, and telling their campaigns apart."""
 
 import os
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -38,7 +38,7 @@ class PastTable(NamedTuple):
         """The table's own spelling of a column's name; None if it has no such column."""
         if plain(name) in map(plain, self.table.fields):
             return self.table.find(name)
-        return respellings([name], self.table.fields).get(name)
+        return respellings([str(name)], self.table.fields).get(str(name))
 
 
 @contextmanager
@@ -121,11 +121,17 @@ def _past_table(title: str, table: Table, results: Results, campaign: str | None
 
 
 def _named_apart(tables: list[PastTable]) -> list[PastTable]:
-    """The tables, in which a name that an earlier table has used gets a number, as in "A (2)"."""
-    uses, renamed = Counter[str](), []
+    """The tables, in which a name that an earlier table has used gets a number that none has, as in "A (2)"."""
+    given = {name for each in tables for name in each.campaigns}
+    used, renamed = set[str](), []
     for each in tables:
-        uses.update(set(each.campaigns))
-        names = [name if uses[name] == 1 else f"{name} ({uses[name]})" for name in each.campaigns]
-        given_names = dict(zip(names, each.campaigns, strict=True))
-        renamed.append(each._replace(campaigns=np.array(names, object), given_names=given_names))
+        new_names = {name: _numbered(name, given | used) if name in used else name for name in set(each.campaigns)}
+        used.update(new_names.values())
+        campaigns = np.array([new_names[name] for name in each.campaigns], object)
+        renamed.append(each._replace(campaigns=campaigns, given_names={new: old for old, new in new_names.items()}))
     return renamed
+
+
+def _numbered(name: str, taken: set[str]) -> str:
+    """The first of "A (2)", "A (3)" and so on that is not `taken`."""
+    return next(numbered for number in count(2) if (numbered := f"{name} ({number})") not in taken)

@@ -64,10 +64,15 @@ class CampaignReader:
             raise BedError("A cheap assay screens a list of candidates. Give a table of them, and no space.")
         if self.source is None and not self.space:
             raise BedError("Give a table of candidates, or a space of factors.")
+        if not isinstance(self.campaign, str | int | None):
+            raise BedError(f"campaign must name one column, not {self.campaign!r:.80}. Join several into one.")
         if self.history is None and self.campaign is not None:
             raise BedError("campaign names a column of the history. Give the past campaigns too, as history.")
         if self.history is not None and (self.decision is not None or self.cheap):
-            raise BedError("A history serves a search for the best runs, with no treatment or cheap assay.")
+            remedy = "Leave out the history or the cheap assay."
+            if self.decision is not None:
+                remedy = "To use past cases, add them to the table as rows."
+            raise BedError(f"A history serves a search for the best runs, with no treatment or cheap assay. {remedy}")
 
     def read(self) -> tuple[Setup, TableLedger, list[str]]:
         """The setup, the ledger, and notes on how the table was read."""

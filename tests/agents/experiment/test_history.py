@@ -130,6 +130,12 @@ def test_its_own_name_is_left_out_of_every_table(clean):
     assert runs_of(begun(past, NEW.assign(substrate="D"))) == clean
 
 
+def test_a_name_that_two_tables_use_is_never_given_to_a_third_campaign(clean):
+    past = [PAST[:32].replace({"B": "A (2)"}), PAST[32:].assign(substrate="A")]
+    experiment = begun(past)
+    assert runs_of(experiment) == clean and set(experiment.setup.history.campaigns) == {"A", "A (2)", "A (3)"}
+
+
 def test_campaigns_whose_names_differ_only_in_case_are_noted():
     assert "differ only in letter case" in " ".join(begun(PAST.replace({"B": "a"})).notes)
 
@@ -199,6 +205,8 @@ def test_labels_that_all_differ_are_an_input_if_the_past_has_them_or_nothing_els
         (PAST.assign(y=1.0), {}, "two results of 'y' differ"),
         (PAST, {"table": PAST}, "'substrate' of the table names several campaigns"),
         (PAST, {"cheap": "heat", "cheap_cost": 0.1}, "no treatment or cheap assay"),
+        (PAST, {"decision": "ligand", "target": {"heat": 60}}, "add them to the table as rows"),
+        (PAST, {"campaign": ["substrate", "ligand"]}, "campaign must name one column"),
         (None, {}, "Give the past campaigns too"),
         (7, {}, "history takes a DataFrame or a path"),
         (pd.DataFrame({"substrate": range(1001), "y": 1.0}), {}, "limit of 1,000 campaigns"),
@@ -253,6 +261,15 @@ def test_the_command_names_the_most_alike_and_draws_a_backtest(tmp_path, monkeyp
     assert answer["backtest"]["regret_with_past"][0] < answer["backtest"]["regret_without_past"][0]
     assert (tmp_path / "backtest.png").read_bytes().startswith(b"\x89PNG")
     assert main(["new.csv", "--outcome", "y", "--history", "past.csv", "--write", "past.csv", "--overwrite"]) == 2
+
+
+def test_a_backtest_depends_on_neither_names_nor_order_nor_units():
+    past = pd.concat([measured(seed, 40 + 30 * seed).assign(substrate=name) for seed, name in enumerate("ABC")])
+    names = {"A": "z", "B": "x", "C": "y"}
+    other = past.replace(names).assign(y=past["y"] / 64)[::-1]
+    first, second = begun(past).backtest(3), begun(other).backtest(3)
+    assert [names[name] for name in first.campaigns] == second.campaigns
+    assert np.array_equal(first.with_past, second.with_past) and np.array_equal(first.without_past, second.without_past)
 
 
 def test_regret_and_the_runs_to_plan():
