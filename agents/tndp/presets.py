@@ -15,10 +15,13 @@ from bed_agents.tndp.aids.tries import Tries
 from bed_agents.tndp.checks import check_settings
 from bed_agents.tndp.encoders.arms import ArmEncoder
 from bed_agents.tndp.encoders.base import Encoder
+from bed_agents.tndp.encoders.columns import ColumnEncoder
 from bed_agents.tndp.encoders.landmarks import LandmarkEncoder
+from bed_agents.tndp.encoders.sites import SiteEncoder, sites_and_levels
 from bed_agents.tndp.encoders.summed import SummedEncoder
 from bed_agents.tndp.encoders.transformer import TransformerEncoder
 from bed_agents.tndp.extensions.action_values import ActionValues
+from bed_agents.tndp.extensions.gain_regression import GainRegression
 from bed_agents.tndp.extensions.hindsight import Hindsight
 from bed_agents.tndp.extensions.points import DrawsPoints
 from bed_agents.tndp.heads.arms import ArmOutcomeHead, ArmPolicyHead
@@ -28,6 +31,7 @@ from bed_agents.tndp.heads.parameters import EstimateAndParameterHead, Parameter
 from bed_agents.tndp.heads.points import AnchoredMixtureHead, MixtureHead
 from bed_agents.tndp.heads.quantities import EstimateHead, PayoffHead
 from bed_agents.tndp.heads.rows import DotProductHead, QueryHead
+from bed_agents.tndp.heads.sites import SiteGainHead
 from bed_agents.tndp.heads.value import LossRatioValueHead, RelativeValueHead, ValueHead
 from bed_agents.tndp.network import Network
 from bed_agents.tndp.settings import Settings, Sizes, aids_used
@@ -36,7 +40,6 @@ from bed_envs.core.layout import Layout
 from bed_envs.core.task import Brief, Task
 from bed_envs.predictors.gaussian.model import Surrogate
 from bed_envs.support.errors import BadOption, BedError, check_choice, unknown_name_message
-from bed_envs.support.seeding import stream
 
 Recipe = dict[str, Any]
 
@@ -58,6 +61,8 @@ _SUMMED |= dict(batch_size=128, n_minibatches=4, n_epochs=2, learning_rate=4e-3,
 _FOR_PAYOFFS = _SUMMED | dict(label_lambda=0.8, policy_coef=0.1, vf_coef=0.2, ent_coef=0.6)
 # Every result improves an estimate, so once the head has learned a little, the immediate gain is a good guide.
 _FOR_ESTIMATES = _FOR_PAYOFFS | dict(warmup=0.1, myopic=0.7)
+_FOR_MANY_ESTIMATES = _SUMMED | dict(tokens="sites", width=160, algo="greedy", policy_coef=0.1, vf_coef=0.02)
+_FOR_MANY_ESTIMATES |= dict(batch_size=512, n_minibatches=4, n_epochs=1, n_states=10, label_lambda=0.9, gae_lambda=0.8)
 _FOR_PARAMETERS = _WHOLE_PROBLEMS | dict(policy_coef=1.0, n_epochs=3)
 # Small gains among much noise need large batches. PPO's clipping keeps a long run safe.
 _FOR_TREATMENTS = _SUMMED | dict(tokens="arms", width=32, algo="ppo", batch_size=256, n_minibatches=8, n_epochs=1)
@@ -164,6 +169,10 @@ def _unaided_recipe(task: Brief, kind: str) -> Recipe:
     """What trains a kind of head best with no aid, where that differs from the defaults of `Settings`."""
     if kind == "parameters":
         return _FOR_PARAMETERS | dict(n_minibatches=max(2 * task.layout.horizon // 3, 1))  # of about 48 states each
+    if kind == "estimates" and traits.estimates_many_from_a_pool(task):
+        return _FOR_MANY_ESTIMATES
+    if kind == "payoffs" and traits.has_a_column_for_each_state(task):
+        return _FOR_PAYOFFS | dict(tokens="columns")
     if kind != "outcomes":
         return {"treatments": _FOR_TREATMENTS, "payoffs": _FOR_PAYOFFS, "estimates": _FOR_ESTIMATES}[kind]
     if traits.has_gp(task) or traits.has_targets(task) or task.layout.continuous:
@@ -176,7 +185,7 @@ def _aided_recipe(task: Brief, kind: str) -> Recipe:
     recipe = _unaided_recipe(task, kind)
     if kind == "parameters" and traits.has_likelihood(task):
         return recipe | _WITH_A_TEACHER
-    if kind in ("payoffs", "estimates"):
+    if kind in ("payoffs", "estimates") and recipe["tokens"] != "sites":
         return recipe | _WITH_TRIES | dict(exact_labels=traits.has_exact_posterior(task))
     if kind == "outcomes" and traits.has_gp(task):
         return recipe | _WITH_THE_GP
@@ -187,8 +196,10 @@ def sizes_of(task: Any, settings: Settings) -> Sizes:
     """What the network must know of the task beside its layout."""
     sizes, kind = Sizes(), head_class(settings.head).kind
     if kind in ("payoffs", "estimates"):
-        truth = task.sample_training(1, stream(0, "sizes"), None).truth
-        sizes = replace(sizes, labels=task.utility.true_labels(truth).shape[1])
+        sizes = replace(sizes, labels=traits.n_labels(task))
+    if settings.tokens == "sites":
+        n_sites, n_levels = (sites_and_levels(task.candidates).amax(0) + 1).tolist()
+        sizes = replace(sizes, sites=n_sites, levels=n_levels)
     if traits.is_model(task) and (kind == "parameters" or not traits.has_likelihood(task)):
         sizes = replace(sizes, parameters=task.model.prior.dim, relabellings=len(task.model.prior.relabellings))
     return sizes
@@ -276,6 +287,15 @@ def _arms(blueprint: Blueprint, head: type[PredictionHead]) -> tuple[Encoder, ty
     return ArmEncoder(blueprint.layout, blueprint.settings, head.n_features(blueprint.sizes)), ArmPolicyHead
 
 
+def _sites(blueprint: Blueprint, head: type[PredictionHead]) -> tuple[Encoder, type[PolicyHead]]:
+    layout, settings, sizes, _ = blueprint
+    return SiteEncoder(layout, settings, sizes, head.n_features(sizes)), SiteGainHead
+
+
+def _columns(blueprint: Blueprint, head: type[PredictionHead]) -> tuple[Encoder, type[PolicyHead]]:
+    return ColumnEncoder(blueprint.layout, blueprint.settings, head.n_features(blueprint.sizes)), QueryHead
+
+
 class EncoderEntry(NamedTuple):
     """How to use an encoder."""
 
@@ -288,6 +308,8 @@ ENCODERS = {  # by the setting `tokens`
     "summed": EncoderEntry(_summed, ("outcomes", "payoffs", "estimates", "parameters")),
     "landmarks": EncoderEntry(_landmarks, ("payoffs", "estimates", "parameters")),
     "arms": EncoderEntry(_arms, ("treatments",)),
+    "sites": EncoderEntry(_sites, ("estimates",)),
+    "columns": EncoderEntry(_columns, ("payoffs",)),
 }
 
 
@@ -302,6 +324,7 @@ def make_trainer(task: Task, network: Network, optimizer: torch.optim.Optimizer,
         ExactLabels: settings.exact_labels,
         Tries: settings.tries > 1,
         ActionValues: settings.algo == "q",
+        GainRegression: settings.algo == "greedy",
         Hindsight: settings.hindsight_coef,
         DrawsPoints: task.layout.continuous and not network.policy_head.scores_candidates,
     }

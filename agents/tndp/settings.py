@@ -21,6 +21,8 @@ class Sizes:
     labels: int = 0  # how many options have a payoff, or how many quantities are estimated
     parameters: int = 0  # how many a mechanistic model has, if they are predicted
     relabellings: int = 1  # how many orders of the parameters describe the same model
+    sites: int = 0  # how many sites a fixed pool has, if the encoder reads them
+    levels: int = 0  # and how many levels
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +52,7 @@ class Objective:
     REINFORCE, on whole discounted returns, is `baseline=False, gae_lambda=1, myopic=0`.
     """
 
-    algo: Literal["reinforce", "ppo", "q"] = "reinforce"  # "q" learns the logits as Q-values
+    algo: Literal["reinforce", "ppo", "q", "greedy"] = "reinforce"  # the last two learn Q-values, and immediate gains
     gamma: Share = 0.99  # the discount, the paper's alpha
     gae_lambda: Share = 0.0  # 0 for one-step returns, and 1 for whole ones
     baseline: bool = True  # subtract a learned value, and normalise the advantages
@@ -82,6 +84,7 @@ class Optimiser:
     clip_range: Weight = 0.2  # PPO's
     n_epochs: Count = 1  # passes over a batch
     n_minibatches: Count = 1  # steps of the optimiser in each pass
+    n_states: Count | None = None  # of each episode that a minibatch learns from, at random; None for all
 
 
 @dataclass(frozen=True, kw_only=True)

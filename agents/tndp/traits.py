@@ -1,9 +1,14 @@
 """What a task offers a TNDP. The presets pick parts by these, and never by a task's id."""
 
+from typing import Any
+
 from bed_envs.core.mechanistic.task import Mechanistic
 from bed_envs.core.protocols import ComparesArms, Labels
 from bed_envs.core.task import Brief, Task
 from bed_envs.predictors.gaussian.table.model import storable_gp
+from bed_envs.support.seeding import stream
+
+_MANY_QUANTITIES, _LARGEST_POOL = 10, 4096
 
 
 def is_model(task: Brief) -> bool:
@@ -36,6 +41,34 @@ def picks_a_few_tests(task: Brief) -> bool:
     """Whether an episode runs a fixed number of a pool's rows, each once, so that all its skill is in which ones."""
     layout = task.layout
     return not (layout.actions.reusable or layout.costed)
+
+
+def estimates_many_from_a_pool(task: Brief) -> bool:
+    """Whether many quantities are estimated from results of one number, on a fixed pool whose rows do no harm."""
+    if not (isinstance(task, Mechanistic) and most_direct_prediction(task) == "estimates" and has_fixed_pool(task)):
+        return False
+    return n_labels(task) >= _MANY_QUANTITIES and not task.layout.has_harm
+
+
+def has_fixed_pool(task: Brief) -> bool:
+    """Whether the task is a model with a pool of modest size, which is all that a problem shows, and plain results."""
+    layout = task.layout
+    return (
+        is_model(task) and 0 < layout.n_candidates <= _LARGEST_POOL and not (layout.result_shape or layout.context_dim)
+    )
+
+
+def has_a_column_for_each_state(task: Brief) -> bool:
+    """Whether each problem brings its own pool, whose columns line up with those of the context."""
+    layout = task.layout
+    lines_up = layout.context_dim == layout.design_dim - layout.n_arms > 1 and not layout.context_is_design
+    return lines_up and not (is_model(task) or layout.continuous or layout.result_shape or layout.unknown_scale)
+
+
+def n_labels(task: Any) -> int:
+    """How many options have a payoff, or how many quantities are estimated."""
+    truth = task.sample_training(1, stream(0, "sizes"), None).truth
+    return task.utility.true_labels(truth).shape[1]
 
 
 def has_endless_problems(task: Brief) -> bool:

@@ -43,7 +43,6 @@ class ArmEncoder(Encoder):
     def __init__(self, layout: Layout, settings: Architecture, n_prediction_features: int) -> None:
         super().__init__(layout, settings)
         width = settings.width
-        n_clock = 2 + bool(self.price_range) + (layout.budget is not None)
         self.shares_history = not layout.unknown_scale
         self.summary_width = 2 * width
         self.distances, self.results = Scales(1), Scales(1)
@@ -52,7 +51,7 @@ class ArmEncoder(Encoder):
         self.kernels = mlp(2, width // 2, _N_KERNELS, settings.embedder_depth, nn.SiLU)
         self.read_sum = mlp(n_features, width, width, kind=nn.SiLU)
         self.skip = nn.Linear(n_features, width, bias=False)
-        self.planner = mlp(n_prediction_features + 1 + n_clock, width, width, kind=nn.SiLU)
+        self.planner = mlp(n_prediction_features + 1 + self.clock_width, width, width, kind=nn.SiLU)
 
     def forward(self, inputs: Inputs) -> Encoding:
         """Embed the results, and sum those of each arm in each state."""
@@ -116,7 +115,7 @@ class ArmEncoder(Encoder):
             queries=pool,
             context=zero[:, :0],
             mask=state.history_mask,
-            clock=self._clock(state),
+            clock=self.clock(state),
             outcome_centre=zero + centre,
             outcome_scale=zero + scale,
             rule_logits=zero[:, :0],
@@ -134,14 +133,6 @@ class ArmEncoder(Encoder):
         """The `designs (B, P, D)` with their covariates counted from x*, in typical distances."""
         covariates, arm = designs.split([self.layout.context_dim, self.layout.n_arms], -1)
         return torch.cat([(covariates - state.context[:, None]) / self.distances.spread, arm], -1)
-
-    def _clock(self, state: State) -> Tensor:
-        """`(B, F)`: the steps left in two forms, any price, and any share of the budget that is left."""
-        steps_left = state.steps_left[:, None]
-        parts = [(steps_left / self.layout.horizon).clamp_max(1), 1 / (steps_left + 1), self.price_feature(state)]
-        if self.layout.budget is not None:
-            parts.append(state.budget_left / max(self.layout.budget, 1e-30))
-        return torch.cat(parts, 1)
 
 
 class _RunningSums:

@@ -197,6 +197,19 @@ class Encoder(nn.Module, ABC):
             return state.history_y if state.history_y.dim() == 3 else state.history_y[..., None]
         return (state.keeping_digits().exact_y - self.origin).float() * state.history_mask[..., None]
 
+    def clock(self, state: State) -> Tensor:
+        """`(B, F)`: the steps left in two forms, any price, and any share of the budget that is left."""
+        steps_left = state.steps_left[:, None]
+        parts = [(steps_left / self.layout.horizon).clamp_max(1), 1 / (steps_left + 1), self.price_feature(state)]
+        if self.layout.budget is not None:
+            parts.append(state.budget_left / max(self.layout.budget, 1e-30))
+        return torch.cat(parts, 1)
+
+    @property
+    def clock_width(self) -> int:
+        """How many features `clock` gives."""
+        return 2 + bool(self.price_range) + (self.layout.budget is not None)
+
     def price_feature(self, state: State) -> Tensor:
         """The log price, from -1 to 1 over the range of training: `(B, 1)`, or `(B, 0)` if it never varied."""
         if self.price_range is None:

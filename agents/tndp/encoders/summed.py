@@ -59,7 +59,6 @@ class SummedEncoder(Encoder):
         width, depth = settings.width, settings.embedder_depth
         n_numbers = math.prod(layout.result_shape)
         n_columns, n_context = layout.design_dim * settings.designs, layout.context_dim * settings.designs
-        n_clock = 3 + bool(self.price_range) + 3 * (layout.budget is not None)
         self.shares_history = not (settings.layers or layout.unknown_scale)
         self.root_capacity = layout.capacity**0.5
         self.log_rule_weight = nn.Parameter(torch.zeros(())) if scores_rows else None
@@ -76,7 +75,7 @@ class SummedEncoder(Encoder):
 
         self.read_sum = nn.Linear(2 * width, 2 * width)
         self.refine = nn.Linear(width, 2 * width)
-        self.planner = mlp(2 * width + n_prediction_features + n_clock, width, width, kind=nn.SiLU)
+        self.planner = mlp(2 * width + n_prediction_features + self.clock_width, width, width, kind=nn.SiLU)
         nn.init.normal_(self.read_sum.weight, std=(2 * width) ** -0.5)
 
     def _initialise_embedders(self, n_columns: int) -> None:
@@ -182,6 +181,11 @@ class SummedEncoder(Encoder):
             n_covered = (state.budget_left / state.dearest_cost() + 1e-5).clamp_max(1000)
             parts += [n_covered.log1p(), 1 / (n_covered.floor() + 1), n_covered.frac()]
         return torch.cat(parts, 1)
+
+    @property
+    def clock_width(self) -> int:
+        """How many features `clock` gives."""
+        return 3 + bool(self.price_range) + 3 * (self.layout.budget is not None)
 
     def _columns(self, designs: Tensor) -> Tensor:
         return self.designs(designs[..., : len(self.designs.centre)])

@@ -95,7 +95,16 @@ class Passes:
             for start in range(stride):
                 steps = slice(start, None, stride)
                 part = Rollout(rollout.inputs[steps], rollout.labels[episodes, steps], rollout.credit[episodes, steps])
+                part = self._thinned(part, rng)
                 yield Minibatch(self._chunks(part, episodes), part.credit.is_live.numel())
+
+    def _thinned(self, part: Rollout, rng: torch.Generator) -> Rollout:
+        """`n_states` of the steps: the last, which holds the whole history, and others at random."""
+        n_states, last = self.settings.n_states, len(part.inputs) - 1
+        if n_states is None or n_states > last or self._kept:
+            return part
+        steps = [*sorted(uniform(rng, last).argsort()[: n_states - 1].tolist()), last]
+        return Rollout([part.inputs[step] for step in steps], part.labels[:, steps], part.credit[:, steps])
 
     def _chunks(self, part: Rollout, episodes: Tensor | slice) -> Iterator[tuple[Outputs, Labels, Credit]]:
         """Any kept outputs, and then new passes over as many steps as fit the cache."""
