@@ -17,7 +17,6 @@ from bed_envs.core.layout import Layout
 from bed_envs.core.state import State
 
 _SMALL = 16  # the width of the MLPs that read one column
-_SCORE_SCALE = 3.0  # so that one result can soon rule a state out
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,6 @@ class ColumnEncoder(Encoder):
         self.score_result = mlp(3, _SMALL, 1, depth, nn.SiLU)
         self.score_context = mlp(1, _SMALL, 1, depth, nn.SiLU)
         self.read_weights = nn.Linear(self.n_states, width)
-        self.refine = mlp(width, width, width, kind=nn.SiLU)
         self.planner = mlp(width + n_prediction_features + self.clock_width, width, width, kind=nn.SiLU)
         self.read_row = nn.Linear(2 * self.n_states + 2, width)
         self.compare_rows = nn.Linear(3 * width, 2 * width)
@@ -52,14 +50,15 @@ class ColumnEncoder(Encoder):
     def forward(self, inputs: Inputs) -> ColumnEncoding:
         """The states' weights, and a summary of them."""
         columns, result = torch.broadcast_tensors(inputs.history, inputs.outcomes)
-        scores = self.score_result(torch.stack([columns, result, columns * result], 3))[..., 0]
+        agreement = columns * result
+        scores = agreement + self.score_result(torch.stack([columns, result, agreement], 3))[..., 0]
         n_episodes, n_slots = scores.shape[:2]
         masks = inputs.mask.view(n_episodes, len(inputs.mask) // n_episodes, n_slots).float()
         totals = self.score_context(inputs.context[..., None]).mT + masks @ scores
-        weights = (_SCORE_SCALE * totals.flatten(0, 1)).softmax(1)
-        hidden = self.read_weights(self.n_states * weights - 1)
+        weights = totals.flatten(0, 1).softmax(1)
+        hidden = self.read_weights(self.n_states**0.5 * weights)
         none = hidden[:, None][:, :0]
-        return ColumnEncoding(hidden + self.refine(hidden), none, none, weights=weights)
+        return ColumnEncoding(hidden, none, none, weights=weights)
 
     def with_prediction(self, encoding: Encoding, features: Tensor, inputs: Inputs) -> Encoding:
         """A vector for each row of the pool, and a new summary, which holds the open rows'."""
