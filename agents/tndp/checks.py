@@ -32,6 +32,15 @@ def check_settings(task: Brief, settings: Settings, kind: str, changed: Collecti
         raise BedError("stop_logit=True has no effect here: it is for a stock algorithm, and TNDP stops by its value.")
     if kind == "outcomes" and (layout.result_shape or (settings.tokens == "summed" and traits.has_targets(task))):
         raise BedError('head="outcomes" needs results of one number, and with summed tokens a decision about rows.')
+    if (settings.algo == "greedy") != (settings.tokens == "sites"):
+        raise BedError('algo="greedy" and tokens="sites" need each other. They are for estimates from a fixed pool.')
+    if settings.tokens == "sites" and not traits.has_fixed_pool(task):
+        raise BedError(
+            f'tokens="sites" needs a ModelTask with at most {traits.LARGEST_FIXED_POOL:,} candidates, '
+            "no harm, and results of one number."
+        )
+    if settings.tokens == "columns" and not traits.has_a_column_for_each_state(task):
+        raise BedError('tokens="columns" needs a pool whose designs have the same columns as the context.')
     if layout.can_stop and not settings.vf_coef:
         raise BedError("With a price TNDP stops by its value, so vf_coef must be above 0.")
     n_steps = min(settings.horizon or layout.horizon, layout.horizon)
@@ -48,7 +57,7 @@ def _needs(task: Brief, settings: Settings, kind: str) -> list[_Need]:
     has_time_to_teach = settings.myopic > settings.warmup
     return [
         _Need(["head"], kind in possible_kinds, "another task"),
-        _Need(["layers"], settings.tokens != "arms", "an encoder with attention"),
+        _Need(["layers"], settings.tokens not in ("arms", "sites", "columns"), "an encoder with attention"),
         _Need(["gp_features"], traits.has_gp(task) and is_paper, "paper tokens, and a task with a GP"),
         _Need(["relative"], is_paper, "paper tokens"),
         _Need(["hints"], is_summed and is_plain_pool, "summed tokens, and a pool that is no ModelTask"),
@@ -64,6 +73,7 @@ def _needs(task: Brief, settings: Settings, kind: str) -> list[_Need]:
         _Need(["explore"], settings.tries > 1 or settings.algo == "q", 'tries above 1, or algo="q"'),
         _Need(["algo"], settings.algo != "q" or can_learn_q, "a pool, one design in each state, and no teacher"),
         _Need(["policy_coef", "baseline"], settings.algo != "q", "a policy gradient"),
+        _Need(["baseline", "ent_coef", "explore", "myopic"], settings.algo != "greedy", "a policy gradient"),
         _Need(["clip_range"], settings.algo == "ppo", 'algo="ppo"'),
         _Need(["myopic", "gae_lambda"], settings.gamma or settings.teacher, "gamma above 0"),
         _Need(["pool"], traits.draws_smaller_pools(task), "a task that can draw smaller pools"),

@@ -95,6 +95,9 @@ _OF_THE_TRANSFORMER = (
     "bf16",
     "designs",
 )
+# Settings that the encoder of sites or that of columns can't use. To give one is to ask for the plain sum.
+_OF_THE_SUM = ("layers", "hints", "designs")
+_OF_A_POLICY_GRADIENT = ("algo", "baseline", "clip_range", "ent_coef", "explore", "myopic", "teacher")
 
 
 def make_settings(task: Brief, preset: str = "default", aids: bool | None = None, **overrides: Any) -> Settings:
@@ -130,9 +133,10 @@ def _defaults(task: Brief, preset: str, aids: bool | None, overrides: Recipe) ->
         chosen |= dict(n_minibatches=2, n_epochs=2)
     if preset != "paper":
         kind = head_class(head).kind
-        declines_gp = traits.has_gp(task) and overrides.get("gp_features") is False
-        is_aided = aids is not False and not declines_gp
-        chosen |= _aided_recipe(task, kind) if is_aided else _unaided_recipe(task, kind)
+        chosen |= _recipe(task, kind, overrides)
+        is_aided = _is_aided_by_default(task, chosen, overrides) if aids is None else aids
+        if is_aided:
+            chosen |= _aids(task, kind, chosen)
         plans_alone = not is_aided and kind == "payoffs" and traits.picks_a_few_tests(task)
         if overrides.get("algo", "q" if plans_alone and "tries" not in overrides else None) == "q":
             chosen |= _Q_LEARNING
@@ -165,31 +169,48 @@ def _default_head(task: Brief, preset: str, aids: bool | None, overrides: Recipe
     return "outcomes" if wants_gp or wants_transformer else head
 
 
-def _unaided_recipe(task: Brief, kind: str) -> Recipe:
+def _recipe(task: Brief, kind: str, overrides: Recipe) -> Recipe:
     """What trains a kind of head best with no aid, where that differs from the defaults of `Settings`."""
     if kind == "parameters":
         return _FOR_PARAMETERS | dict(n_minibatches=max(2 * task.layout.horizon // 3, 1))  # of about 48 states each
-    if kind == "estimates" and traits.estimates_many_from_a_pool(task):
-        return _FOR_MANY_ESTIMATES
-    if kind == "payoffs" and traits.has_a_column_for_each_state(task):
-        return _FOR_PAYOFFS | dict(tokens="columns")
-    if kind != "outcomes":
-        return {"treatments": _FOR_TREATMENTS, "payoffs": _FOR_PAYOFFS, "estimates": _FOR_ESTIMATES}[kind]
+    if kind == "treatments":
+        return _FOR_TREATMENTS
+    if kind == "estimates":
+        is_many = traits.estimates_many_from_a_pool(task)
+        sets_gradient = overrides.get("algo") != "greedy" and overrides.keys() & _OF_A_POLICY_GRADIENT
+        return _FOR_MANY_ESTIMATES if _takes("sites", is_many and not sets_gradient, overrides) else _FOR_ESTIMATES
+    if kind == "payoffs":
+        takes_columns = _takes("columns", traits.has_a_column_for_each_state(task), overrides)
+        return _FOR_PAYOFFS | (dict(tokens="columns") if takes_columns else {})
     if traits.has_gp(task) or traits.has_targets(task) or task.layout.continuous:
         return {}
     return _FOR_ROWS | (_WITH_COSTS if task.layout.has_costs else {})
 
 
-def _aided_recipe(task: Brief, kind: str) -> Recipe:
-    """That recipe with the aids that the task has."""
-    recipe = _unaided_recipe(task, kind)
+def _takes(tokens: str, suits_task: bool, overrides: Recipe) -> bool:
+    """Whether an encoder stands in for the plain sum: it is asked for, or it suits the task and the settings."""
+    if "tokens" in overrides:
+        return overrides["tokens"] == tokens
+    return suits_task and not overrides.keys() & _OF_THE_SUM
+
+
+def _is_aided_by_default(task: Brief, recipe: Recipe, overrides: Recipe) -> bool:
+    """Whether a recipe takes its aids unasked. It does where three minutes of training without them do worse."""
+    declines_gp = traits.has_gp(task) and overrides.get("gp_features") is False
+    return not declines_gp and recipe["tokens"] != "sites"
+
+
+def _aids(task: Brief, kind: str, recipe: Recipe) -> Recipe:
+    """What the aids that a task has add to its recipe."""
     if kind == "parameters" and traits.has_likelihood(task):
-        return recipe | _WITH_A_TEACHER
-    if kind in ("payoffs", "estimates") and recipe["tokens"] != "sites":
-        return recipe | _WITH_TRIES | dict(exact_labels=traits.has_exact_posterior(task))
+        return _WITH_A_TEACHER
+    if recipe["tokens"] == "sites":
+        return dict(tries=_WITH_TRIES["tries"])
+    if kind in ("payoffs", "estimates"):
+        return _WITH_TRIES | dict(exact_labels=traits.has_exact_posterior(task))
     if kind == "outcomes" and traits.has_gp(task):
-        return recipe | _WITH_THE_GP
-    return recipe | _WITH_HINTS if kind == "outcomes" and recipe.get("tokens") == "summed" else recipe
+        return _WITH_THE_GP
+    return _WITH_HINTS if kind == "outcomes" and recipe["tokens"] == "summed" else {}
 
 
 def sizes_of(task: Any, settings: Settings) -> Sizes:

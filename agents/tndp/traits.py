@@ -8,7 +8,8 @@ from bed_envs.core.task import Brief, Task
 from bed_envs.predictors.gaussian.table.model import storable_gp
 from bed_envs.support.seeding import stream
 
-_MANY_QUANTITIES, _LARGEST_POOL = 10, 4096
+LARGEST_FIXED_POOL = 4096
+_MANY_QUANTITIES = 10
 
 
 def is_model(task: Brief) -> bool:
@@ -44,18 +45,15 @@ def picks_a_few_tests(task: Brief) -> bool:
 
 
 def estimates_many_from_a_pool(task: Brief) -> bool:
-    """Whether many quantities are estimated from results of one number, on a fixed pool whose rows do no harm."""
-    if not (isinstance(task, Mechanistic) and most_direct_prediction(task) == "estimates" and has_fixed_pool(task)):
-        return False
-    return n_labels(task) >= _MANY_QUANTITIES and not task.layout.has_harm
+    """Whether the decision estimates many quantities, from the results of a fixed pool."""
+    return has_fixed_pool(task) and most_direct_prediction(task) == "estimates" and n_labels(task) >= _MANY_QUANTITIES
 
 
 def has_fixed_pool(task: Brief) -> bool:
-    """Whether the task is a model with a pool of modest size, which is all that a problem shows, and plain results."""
+    """Whether a model's problems all show the same pool of modest size, whose rows give one number and do no harm."""
     layout = task.layout
-    return (
-        is_model(task) and 0 < layout.n_candidates <= _LARGEST_POOL and not (layout.result_shape or layout.context_dim)
-    )
+    is_plain = not (layout.result_shape or layout.context_dim or layout.has_harm)
+    return is_model(task) and 0 < layout.n_candidates <= LARGEST_FIXED_POOL and is_plain
 
 
 def has_a_column_for_each_state(task: Brief) -> bool:

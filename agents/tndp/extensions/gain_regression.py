@@ -28,8 +28,8 @@ _SHARPEST_FROM = 0.25  # the share of training from which some episodes follow t
 class GainCredit(Credit):
     """A state's credit, with what its design gave."""
 
-    gain: Tensor  # (B, 1), the squared move of the estimates, for each unit of the design's cost
-    result: Tensor  # (B, 1), from 0 to 1
+    gain: Tensor  # (B, K), the squared move of the estimates, for each unit of the design's cost
+    result: Tensor  # (B, K), from 0 to 1
 
 
 class GainRegression(Trainer):
@@ -42,19 +42,21 @@ class GainRegression(Trainer):
         self._results: list[Tensor] = []
         return super().start_batch()
 
-    def choose(self, now: Situation) -> Choice:
-        """Sample the next design from the flattened policy."""
-        rows = Softmax.over(self._sharpness * now.outputs.policy.logits, now.inputs.available).sample(self.rng, 1)
-        return Choice(rows, torch.ones_like(self._sharpness))
+    def sample(self, now: Situation, count: int) -> Choice:
+        """Draw `count` rows from the flattened policy. Those that are open weigh alike."""
+        available = now.inputs.available
+        rows = Softmax.over(self._sharpness * now.outputs.policy.logits, available).sample(self.rng, count)
+        return Choice(rows, available.gather(1, rows) / rows.shape[1])
 
     def run(self, now: Situation, actions: Tensor) -> tuple[Situation, Feedback]:
         """Run the designs, and note their gains and results."""
         later, feedback = super().run(now, actions)
         move = later.outputs.prediction.mean - now.outputs.prediction.mean
-        self._gains.append((move.square().mean(1, keepdim=True) / self.reward_unit).float() / feedback.duration)
+        gain = (move.square().mean(1, keepdim=True) / self.reward_unit).float() / feedback.duration
+        self._gains.append(gain.view(self.settings.batch_size, -1))
         encoder = self.network.encoder
         assert isinstance(encoder, SiteEncoder)
-        self._results.append(encoder.newest_share(later.state)[:, None])
+        self._results.append(encoder.newest_share(later.state).view(self.settings.batch_size, -1))
         return later, feedback
 
     def credit(self, steps: Step, is_live: Tensor) -> GainCredit:

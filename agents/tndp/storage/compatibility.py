@@ -48,9 +48,10 @@ def model_mismatch(card: Mapping[str, Any], task: Brief) -> str | None:
     if card["env_id"] != task.env_id:
         return f"they were made for {card['env_id']}, not {task.env_id}"
     trained = Layout(**card["layout"])
+    unread = () if card["settings"]["designs"] else ("design_dim", "context_dim")
     for name in ("design_dim", "n_arms", "context_dim", "result_shape", "restricted", "has_harm"):
         was, now = getattr(trained, name), getattr(task.layout, name)
-        if was != now and (card["settings"]["designs"] or name != "design_dim"):
+        if was != now and name not in unread:
             return f"they were made for {name}={was}, and this task has {now}"
     if reason := _identity_mismatch(card, task):
         return reason
