@@ -62,7 +62,8 @@ _FOR_PAYOFFS = _SUMMED | dict(label_lambda=0.8, policy_coef=0.1, vf_coef=0.2, en
 # Every result improves an estimate, so once the head has learned a little, the immediate gain is a good guide.
 _FOR_ESTIMATES = _FOR_PAYOFFS | dict(warmup=0.1, myopic=0.7)
 _FOR_MANY_ESTIMATES = _SUMMED | dict(tokens="sites", width=160, algo="greedy", policy_coef=0.1, vf_coef=0.02)
-_FOR_MANY_ESTIMATES |= dict(batch_size=512, n_minibatches=4, n_epochs=1, n_states=10, label_lambda=0.9, gae_lambda=0.8)
+_FOR_MANY_ESTIMATES |= dict(learning_rate=0.01)
+_FOR_MANY_ESTIMATES |= dict(batch_size=512, n_minibatches=8, n_epochs=1, n_states=16, label_lambda=0.9, gae_lambda=0.8)
 _FOR_PARAMETERS = _WHOLE_PROBLEMS | dict(policy_coef=1.0, n_epochs=3)
 # Small gains among much noise need large batches. PPO's clipping keeps a long run safe.
 _FOR_TREATMENTS = _SUMMED | dict(tokens="arms", width=32, algo="ppo", batch_size=256, n_minibatches=8, n_epochs=1)
