@@ -18,6 +18,7 @@ from bed_envs.support.dtypes import default_dtype
 DEFINING_METHODS = "sample", "rsample", "log_prob", "cdf", "icdf"
 _ASYMPTOTIC_BELOW = -12.0  # below this, erfc leaves float32
 _MIN_LOG_MASS = -700.0  # of a tail, below which float64 can't tell
+_FLOAT32 = torch.finfo(torch.float32)
 _COUNT_TOLERANCE = 1e-3  # what rounding may leave of a count that was scaled and shifted, and back
 
 
@@ -117,6 +118,23 @@ def bounds_of(support: Constraint) -> tuple[Any, Any]:
     return getattr(support, "lower_bound", -math.inf), getattr(support, "upper_bound", math.inf)
 
 
+def nudged_inside(values: Tensor, support: Constraint) -> Tensor:
+    """`values`, off the ends of a continuous support, where rounding may put them and the density may be infinite.
+
+    They stay off 0 and 1 in float32 too, in which an observation shows them.
+    """
+    if support.is_discrete:
+        return values
+    low, high = bounds_of(support)
+    if torch.is_tensor(low) or math.isfinite(low):
+        low = torch.as_tensor(low).to(values)
+        values = values.maximum(low.nextafter(low.new_tensor(math.inf)).where(low != 0, _FLOAT32.tiny))
+    if torch.is_tensor(high) or math.isfinite(high):
+        high = torch.as_tensor(high).to(values)
+        values = values.minimum(high.nextafter(high.new_tensor(-math.inf)).where(high != 1, 1 - _FLOAT32.eps / 2))
+    return values
+
+
 def log_density(distribution: Distribution, value: Tensor) -> Tensor:
     """The log density or chance of `value` in float32, which is minus infinity where it is impossible."""
     if value.dtype == torch.float64:  # digits that the distribution lacks would set a value beside an end of it
@@ -203,7 +221,7 @@ def _mixture_support(support: Constraint) -> Constraint:
     low = low.amin(axis) if torch.is_tensor(low) and low.dim() > support.event_dim else low
     high = high.amax(axis) if torch.is_tensor(high) and high.dim() > support.event_dim else high
     discrete = _Lattice if isinstance(support, _Lattice) else constraints.integer_interval
-    hull = discrete(low, high) if support.is_discrete else _interval(low, high)
+    hull = discrete(low, high) if support.is_discrete else interval_between(low, high)
     return constraints.independent(hull, support.event_dim) if support.event_dim else hull
 
 
@@ -219,11 +237,12 @@ def _transformed_support(distribution: Any) -> Constraint:
     for transform in transforms:
         ends = [transform(end) for end in ends]
     low, high = torch.minimum(*ends), torch.maximum(*ends)
-    support = _Lattice(low, high) if inner.is_discrete else _interval(low, high)
+    support = _Lattice(low, high) if inner.is_discrete else interval_between(low, high)
     return constraints.independent(support, len(distribution.event_shape)) if distribution.event_shape else support
 
 
-def _interval(low: Any, high: Any) -> Constraint:
+def interval_between(low: Any, high: Any) -> Constraint:
+    """The support from `low` to `high`, either of which may be infinite."""
     below, above = (end.isfinite().all() if torch.is_tensor(end) else math.isfinite(end) for end in (low, high))
     if below and above:
         return constraints.interval(low, high)

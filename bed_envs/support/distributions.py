@@ -30,17 +30,18 @@ from bed_envs.support.densities import (
     log_density,
     log_tail,
     matches_sampler,
+    nudged_inside,
     on_device,
     support_of,
     uses_torch_sampler,
 )
 from bed_envs.support.dtypes import TORCH_SETTINGS, default_dtype
 from bed_envs.support.errors import BedError
+from bed_envs.support.scipy_distributions import from_scipy
 from bed_envs.support.seeding import integers
 
 _TAIL_DEVIATIONS = 8  # deviations, and as many units again, beyond which a count's tail is not listed
 _ROUNDING_STEPS = 4  # of a floating type, by which a reading may miss an end and still be at it
-_FLOAT32 = torch.finfo(torch.float32)
 
 
 class Censored(Distribution):
@@ -52,6 +53,8 @@ class Censored(Distribution):
     arg_constraints: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, base: Distribution, low: Any = -math.inf, high: Any = math.inf) -> None:
+        base = from_scipy(base)
+        low, high = (torch.tensor(end) if isinstance(end, np.ndarray) else end for end in (low, high))
         ordered = low < high
         if not (ordered.all() if torch.is_tensor(ordered) else ordered):
             raise BedError(f"Censored needs low < high, not low={low} and high={high}.")
@@ -246,24 +249,7 @@ def quantile(distribution: Distribution, level: Tensor, thorough: bool = True) -
         if not thorough:
             raise
         values = by_scipy("ppf", distribution, level)
-    return _nudged_inside(values, support_of(distribution))
-
-
-def _nudged_inside(values: Tensor, support: constraints.Constraint) -> Tensor:
-    """`values`, off the ends of a continuous support, where rounding may put them and the density may be infinite.
-
-    They stay off 0 and 1 in float32 too, in which an observation shows them.
-    """
-    if support.is_discrete:
-        return values
-    low, high = bounds_of(support)
-    if torch.is_tensor(low) or math.isfinite(low):
-        low = torch.as_tensor(low).to(values)
-        values = values.maximum(low.nextafter(low.new_tensor(math.inf)).where(low != 0, _FLOAT32.tiny))
-    if torch.is_tensor(high) or math.isfinite(high):
-        high = torch.as_tensor(high).to(values)
-        values = values.minimum(high.nextafter(high.new_tensor(-math.inf)).where(high != 1, 1 - _FLOAT32.eps / 2))
-    return values
+    return nudged_inside(values, support_of(distribution))
 
 
 def _is_at(value: Tensor, end: Any) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Any
 
 FIRST_LINE_AFTER, LONGEST_SILENCE = 2.0, 30.0  # seconds
 _PAUSE = 2.0  # seconds without a call, after which the next call starts a new piece of work
+_BUSY_SHARE = 0.5  # of the time, which the function must take for the wait to be its own
 
 
 class CallCounter:
@@ -23,13 +24,15 @@ class CallCounter:
     @contextmanager
     def calling(self, n_waiting: int = 0) -> Iterator[None]:
         """Count one call, made inside. `n_waiting` more are known to follow."""
-        if monotonic() - self._last_call > _PAUSE:
-            self._start, self._n_calls, self._next_line = monotonic(), 0, FIRST_LINE_AFTER
+        called = monotonic()
+        if called - self._last_call > _PAUSE:
+            self._start, self._n_calls, self._busy, self._next_line = called, 0, 0.0, FIRST_LINE_AFTER
         yield
         self._last_call = monotonic()
         self._n_calls += 1
+        self._busy += self._last_call - called
         elapsed = self._last_call - self._start
-        if elapsed >= self._next_line:
+        if elapsed >= self._next_line and self._busy > _BUSY_SHARE * elapsed:
             waiting = f", and at least {n_waiting:,} to go" if n_waiting else ""
-            print(f"{self.name}: {self._n_calls:,} calls in {elapsed:.0f} s{waiting}", file=sys.stderr, flush=True)
+            print(f"{self.name}: call {self._n_calls:,} after {elapsed:.0f} s{waiting}", file=sys.stderr, flush=True)
             self._next_line = elapsed + min(elapsed, LONGEST_SILENCE)

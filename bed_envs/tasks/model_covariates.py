@@ -12,6 +12,7 @@ from bed_envs.core.vocabulary import column_names
 from bed_envs.support.densities import support_of
 from bed_envs.support.errors import BedError
 from bed_envs.support.numbers import as_typed, named_columns, numbers_of
+from bed_envs.support.scipy_distributions import from_scipy
 from bed_envs.support.seeding import stream
 
 _SAMPLE_SIZE = 1024  # subjects among whom the typical ones are found
@@ -73,12 +74,14 @@ class GivenCovariates:
 
 
 def _as_prior(covariates: Any) -> Any:
-    """A list of subjects as columns or an array, and anything else as it is."""
+    """A list of subjects as columns or an array, SciPy's distributions as torch's, and anything else as it is."""
+    if isinstance(covariates, dict):
+        return {name: from_scipy(entry) for name, entry in covariates.items()}
     if isinstance(covariates, list | tuple | range):
         return named_columns(covariates) or numbers_of("covariates", covariates)
     if getattr(covariates, "name", None) and hasattr(covariates, "to_frame"):  # one column of a DataFrame
         return covariates.to_frame()
-    return covariates
+    return from_scipy(covariates)
 
 
 def _lexical_order(rows: Tensor) -> Tensor:

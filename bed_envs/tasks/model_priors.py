@@ -21,6 +21,7 @@ from bed_envs.predictors.learned.prior import LearnedPrior, learned_from
 from bed_envs.predictors.learned.weights import weights_column, weights_in
 from bed_envs.support.densities import on_device
 from bed_envs.support.errors import BedError, check_flag
+from bed_envs.support.scipy_distributions import from_scipy
 from bed_envs.support.seeding import stream
 
 MIN_ROWS_TO_LEARN = 500  # distinct rows, below which a table is enumerated by default
@@ -61,12 +62,13 @@ class ParsedPrior:
         if isinstance(prior, LearnedPrior) and prior.table.is_named:
             parsed = cls._of_table(prior.table, enumerate_prior or False)
             return parsed._with_held_out(held_out, list(prior.table.columns))
+        prior = from_scipy(prior)
         is_named = is_dataframe(prior) or isinstance(prior, Mapping)
         if not (is_named or isinstance(prior, Distribution | LearnedPrior) or hasattr(prior, "__array__")):
             return cls(prior)  # which `Prior` refuses
         if is_named and len(set(prior)) < len(list(prior)):
             raise BedError(f"The table of draws has two columns of one name: {list(prior)}.")
-        entries = dict(prior.items()) if is_named else {UNNAMED: prior}
+        entries = {name: from_scipy(entry) for name, entry in prior.items()} if is_named else {UNNAMED: prior}
         for name, entry in entries.items():
             _check_digits(name, entry)
         parsed = cls._of_entries(entries, enumerate_prior, held_out)
@@ -80,8 +82,8 @@ class ParsedPrior:
 
     @classmethod
     def _of_entries(cls, entries: dict[Any, Any], enumerate_prior: bool | None, held_out: Any) -> Self:
-        """Parse named entries, each a distribution, a learned prior or a column. The columns are one table."""
-        columns = {name: each for name, each in entries.items() if not isinstance(each, Distribution | LearnedPrior)}
+        """Parse named entries, each a distribution, a function, a learned prior or a column of one table."""
+        columns = {name: each for name, each in entries.items() if _is_column(each)}
         tables = [_named(name, each) for name, each in entries.items() if isinstance(each, LearnedPrior)]
         parsed_tables = [cls._of_table(table, enumerate_prior or False) for table in tables]
         if isinstance(held_out, float):
@@ -173,6 +175,10 @@ def single_precision_prior(prior: Prior) -> Prior:
         else:
             by_name[part.name] = part
     return Prior(prior.as_argument(by_name))
+
+
+def _is_column(entry: Any) -> bool:
+    return not (isinstance(entry, Distribution | LearnedPrior) or callable(entry))
 
 
 def _check_digits(name: Any, entry: Any) -> None:

@@ -1,4 +1,4 @@
-"""What the independent parts of a prior share. The parts themselves are in `continuous` and `discrete`."""
+"""What the parts of a prior share. The parts themselves are in `continuous`, `discrete` and `conditional`."""
 
 import math
 
@@ -11,7 +11,7 @@ NamedValues = dict[str, Tensor]  # parameters by name, each `(..., *shape)`
 
 
 class PriorPart:
-    """One independent factor of a prior: a density over unconstrained coordinates, and their map to its parameters.
+    """One factor of a prior: a density over unconstrained coordinates of its own, and their map to its parameters.
 
     Attributes:
         shape: the shape of one draw's coordinates.
@@ -30,6 +30,10 @@ class PriorPart:
     def values(self, coordinates: Tensor) -> NamedValues:
         """The parameters that any finite `coordinates (..., *shape)` stand for."""
         raise NotImplementedError
+
+    def values_given(self, coordinates: Tensor, earlier: NamedValues) -> NamedValues:
+        """The same, given the values of the `earlier` parts. Only a level of a hierarchy depends on those."""
+        return self.values(coordinates)
 
     def log_density(self, coordinates: Tensor) -> Tensor:
         """The log density `(...)` of `coordinates (..., *shape)`."""

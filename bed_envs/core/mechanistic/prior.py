@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Categorical, Distribution, Independent
 
+from bed_envs.core.mechanistic.conditional import ConditionalPart, conditional_parts
 from bed_envs.core.mechanistic.continuous import continuous_part
 from bed_envs.core.mechanistic.discrete import DiscretePart, TablePart, checked_draws, discrete_part
 from bed_envs.core.mechanistic.parts import NamedValues, PriorPart
@@ -19,6 +20,7 @@ from bed_envs.support.densities import on_device, support_of
 from bed_envs.support.distributions import seeded
 from bed_envs.support.dtypes import default_dtype
 from bed_envs.support.errors import BedError, check_int
+from bed_envs.support.scipy_distributions import Listed
 
 MAX_PARAMETERS, MAX_EXCHANGEABLE = 1000, 4
 MAX_STATES = 4096  # of a finite prior that is enumerated by default; a table always is
@@ -30,13 +32,14 @@ _CPU = torch.device("cpu")
 
 
 class Prior:
-    """A prior over a model's parameters: one distribution, a table of draws, or independent ones by name.
+    """A prior over a model's parameters: one distribution, a table of draws, or several by name.
 
     Its draws are "points" in unconstrained coordinates. `constrain` turns them into what a user's functions take.
 
     Attributes:
         dim: P, the number of coordinates.
         names: the parameters' names, or None if the prior is one distribution or array.
+        is_hierarchical: whether any parameter's distribution depends on others. Its coordinates still don't.
         example_draw: one draw of each parameter by name, which shows its shape and type. A lone one is called "theta".
         atoms: `(S, P)`, a point for each state, if the prior is a table or has at most `max_states`; else None.
         classes: for each parameter that is one Categorical of up to 20 classes, how many it has.
@@ -51,8 +54,9 @@ class Prior:
 
     def __init__(self, prior: Any, exchangeable: bool = False, max_states: int = MAX_STATES) -> None:
         with cpu_float32_defaults():
-            parts, self.names = _independent_parts(prior)
+            parts, self.names = _parts_of(prior)
             self._parts_on = {_CPU: parts}
+            self.is_hierarchical = any(isinstance(part, ConditionalPart) for part in parts)
             self._sizes = [part.shape.numel() for part in parts]
             self.dim = check_int("the number of parameters", sum(self._sizes), 1, MAX_PARAMETERS)
             self.discrete = torch.tensor([part.discrete for part in parts]).repeat_interleave(torch.tensor(self._sizes))
@@ -81,9 +85,9 @@ class Prior:
 
     def values(self, points: Tensor) -> NamedValues:
         """The parameters at `points (..., P)`, always by name."""
-        values = {
-            name: value for part, coordinates in self._split(points) for name, value in part.values(coordinates).items()
-        }
+        values: NamedValues = {}
+        for part, coordinates in self._split(points):
+            values |= part.values_given(coordinates, values)
         return {name: values[name] for name in self.names or values}
 
     def as_argument(self, values: NamedValues) -> Any:
@@ -118,7 +122,7 @@ class Prior:
         return scalar_names(self.example_draw)
 
     def parts(self, device: torch.device = _CPU) -> list[tuple[PriorPart, slice]]:
-        """The independent parts on a device, each with the coordinates that it has in a point."""
+        """The parts on a device, each with the coordinates that it has in a point."""
         if device not in self._parts_on:
             self._parts_on[device] = [part.to(device) for part in self._parts_on[_CPU]]
         places = [slice(start, end) for start, end in pairwise(accumulate(self._sizes, initial=0))]
@@ -188,19 +192,23 @@ def refuse_path(table: Any) -> None:
 
 def _part_for(name: str, distribution: Distribution) -> PriorPart:
     """The part for one of a user's distributions."""
+    if isinstance(distribution, Listed):
+        return TablePart({name: distribution.values}, on_device(distribution.rows, _CPU))
     inner = on_device(distribution, _CPU)
     while isinstance(inner, Independent):
         inner = inner.base_dist
     return discrete_part(name, inner) if support_of(inner).is_discrete else continuous_part(name, distribution)
 
 
-def _independent_parts(prior: Any) -> tuple[list[PriorPart], list[str] | None]:
-    """The independent parts of a user's prior, in which all columns of draws are one table; and its names, if any."""
+def _parts_of(prior: Any) -> tuple[list[PriorPart], list[str] | None]:
+    """The parts of a user's prior, in which all columns of draws are one table; and its names, if any."""
     if isinstance(prior, Distribution | PriorPart) or (hasattr(prior, "__array__") and not is_dataframe(prior)):
-        return _independent_parts({UNNAMED: prior})[0], None
+        return _parts_of({UNNAMED: prior})[0], None
     refuse_path(prior)
     if not (isinstance(prior, Mapping) or is_dataframe(prior)) or not list(prior):
-        raise BedError(f"prior must be a torch distribution, a dict of them, or a table of draws, not {prior!r:.200}.")
+        raise BedError(
+            f"prior must be a torch distribution or SciPy's, a dict of them, or a table of draws, not {prior!r:.200}."
+        )
     names = list(prior)
     if len(set(names)) < len(names):
         raise BedError(f"The table of draws has two columns of one name: {names}.")
@@ -208,5 +216,9 @@ def _independent_parts(prior: Any) -> tuple[list[PriorPart], list[str] | None]:
     parts += dict.fromkeys(
         prior[name] for name in names if isinstance(prior[name], PriorPart)
     )  # each has its own names
-    columns = {name: prior[name] for name in names if not isinstance(prior[name], Distribution | PriorPart)}
-    return [*parts, TablePart(checked_draws(columns))] if columns else parts, names
+    others = {name: prior[name] for name in names if not isinstance(prior[name], Distribution | PriorPart)}
+    if columns := {name: entry for name, entry in others.items() if not callable(entry)}:
+        parts.append(TablePart(checked_draws(columns)))
+    with seeded(0, _CPU):
+        parts += conditional_parts({name: entry for name, entry in others.items() if callable(entry)}, parts)
+    return parts, names

@@ -14,6 +14,7 @@ from bed_envs.support.densities import on_device
 from bed_envs.support.distributions import seeded
 from bed_envs.support.errors import BedError, unknown_name_message
 from bed_envs.support.numbers import numbers_of
+from bed_envs.support.scipy_distributions import from_scipy
 
 _CPU = torch.device("cpu")
 
@@ -58,6 +59,7 @@ def _by_name(prior: Prior, scenario: Any) -> dict[str, Any]:
 
 def _drawn(name: str, given: Any, size: int) -> Tensor:
     """`size` draws of a distribution, or as many copies of a fixed value."""
+    given = from_scipy(given)
     if isinstance(given, Distribution):
         return on_device(given, _CPU, None).sample((size,))
     value = numbers_of(f"The true {name}", given)

@@ -1,8 +1,9 @@
 """The Metropolis moves of sequential Monte Carlo, which separate the copies that resampling has made of a particle.
 
 There are three kinds: independence proposals from a fitted mixture, a differential-evolution random walk, and
-preconditioned Crank-Nicolson (pCN) steps. Episodes share the random numbers, so that none depends on the rest of its
-batch. Shapes: G episodes, P coordinates, S particles.
+preconditioned Crank-Nicolson (pCN) steps. A hierarchical prior adds a walk in its centred form. Episodes share the
+random numbers, so that none depends on the rest of its batch.
+Shapes: G episodes, P coordinates, S particles.
 """
 
 import math
@@ -16,6 +17,7 @@ from bed_envs.core.mechanistic.model import Model, chunk_size
 from bed_envs.core.mechanistic.prior import NEGLIGIBLE_LOG_DENSITY
 from bed_envs.predictors.sampled.chains import IMPOSSIBLE, Chains
 from bed_envs.predictors.sampled.crank_nicolson import CrankNicolson
+from bed_envs.predictors.sampled.interweaving import CentredWalk
 from bed_envs.predictors.sampled.mixture import ProposalMixture, degrees_of_freedom
 from bed_envs.predictors.sampled.reference import LazyReference
 from bed_envs.predictors.sampled.tilting import ImportanceTilt, log_tilt
@@ -47,7 +49,17 @@ class Moves:
     device: torch.device
 
     def __call__(self, chains: Chains) -> Tensor:
-        """Move the `chains` in place, and return the share `(G,)` of the particles that went far.
+        """Move the `chains` in place, and return the share `(G,)` of the particles that went far."""
+        moved = self._move_all(chains)
+        if self.model.prior.is_hierarchical:
+            walk = CentredWalk(self.model.prior)
+            for part in self._chunks(chains, torch.arange(len(chains), device=self.device)):
+                rng = stream(self.key[0], "centred steps", *self.key[1:])
+                chains.set(part, walk(chains.of(part), self._metropolis, rng))
+        return moved
+
+    def _move_all(self, chains: Chains) -> Tensor:
+        """The moves of all coordinates, in place, and the share `(G,)` of the particles that went far.
 
         With many coordinates, or far out in the prior's tail, they take Crank-Nicolson steps. The other moves follow
         only where those get nowhere, as among several peaks, or leave a rare region's particles behind.

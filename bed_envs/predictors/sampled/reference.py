@@ -9,6 +9,7 @@ from torch import Tensor
 from torch import distributions as td
 
 from bed_envs.core.batch import Batch
+from bed_envs.core.mechanistic.conditional import ConditionalPart
 from bed_envs.core.mechanistic.continuous import ContinuousPart, DirichletPart
 from bed_envs.core.mechanistic.parts import PriorPart
 from bed_envs.core.mechanistic.prior import Prior, cpu_float32_defaults
@@ -150,7 +151,7 @@ def _own_gaussians(part: PriorPart) -> GaussianMixture | None:
 def _is_elementwise(part: PriorPart) -> bool:
     """Whether its coordinates are independent, as those of a Dirichlet's broken stick are too."""
     if not isinstance(part, ContinuousPart):
-        return part.discrete
+        return part.discrete or isinstance(part, ConditionalPart)
     inner = part.distribution
     while isinstance(inner, td.Independent):
         inner = inner.base_dist
