@@ -1,5 +1,6 @@
 """Calling a user's function: in the precision that its numbers need, and with checks on what it returns."""
 
+import inspect
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -47,8 +48,14 @@ class _WidenToFloat64(TorchFunctionMode):
 
 def name_of(function: Any) -> str:
     """A user's function as an error message names it."""
+    function = inspect.unwrap(function)
     name, code = getattr(function, "__qualname__", type(function).__name__), getattr(function, "__code__", None)
     return name if code is None else f"{name} ({code.co_filename}, line {code.co_firstlineno})"
+
+
+def is_slow(function: Any) -> bool:
+    """Whether a model's function takes Python's time for each draw, so that what can do with fewer draws should."""
+    return getattr(function, "is_slow", False)
 
 
 def call_in_dtype(function: Callable[..., Any], dtype: torch.dtype, *arguments: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -47,7 +47,6 @@ class ModelSimulation(Mechanistic):
     utility: ParameterUtility
     cost: Callable[[Tensor], Tensor] | None
     rule: Callable[[History, Tensor], Tensor] | None
-    harm_function: Callable[[Any, Tensor], Tensor] | None
     covariates: GivenCovariates | None = None
     precision: Precision | None = None
     _precisions: dict[str, Precision]  # the floating types of the cost, the harm and the rule

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from bed_envs.core.functions import Precision
+from bed_envs.core.functions import Precision, is_slow
 from bed_envs.core.layout import Layout
 from bed_envs.core.mechanistic.designs import Box, Pool, WithCovariates
 from bed_envs.core.mechanistic.model import Likelihood, Model, Run
@@ -33,6 +33,7 @@ from bed_envs.tasks.model_covariates import GivenCovariates
 from bed_envs.tasks.model_inputs import GivenDecisions, GivenDesigns, unknowns_of
 from bed_envs.tasks.model_priors import ParsedPrior, single_precision_prior
 from bed_envs.tasks.model_simulation import History, ModelSimulation
+from bed_envs.tasks.numpy_code.adapter import NumpyAdapter
 from bed_envs.utilities.parameters import (
     Choice,
     Estimate,
@@ -53,12 +54,14 @@ class ModelTask(ModelSimulation):
     """Learn about a mechanistic model's parameters, in order to decide.
 
     The functions get tensors with leading axes that broadcast, so they index from the end, as in `design[..., 0]`.
+    The likelihood, the utility, the estimate and the harm may instead be NumPy or SciPy code, even for one draw alone.
     The predictor is exact if the prior is finite, and otherwise a particle posterior. Each function gets float32 if
     that changes none of its values, and else float64, unless a subclass states one `precision` for all.
 
     Args:
-        prior: a torch distribution, continuous or discrete; a dict of independent ones; or a table of draws, as a
-            DataFrame or a dict of tensors, or what `learn_prior` made of one. `parameters` then has the same form.
+        prior: a distribution of torch's or a frozen one of SciPy's; a dict of them, in which a function such as
+            `lambda mu, tau: Normal(mu, tau)` depends on the entries that it names; or a table of draws, as a DataFrame
+            or a dict of tensors, or what `learn_prior` made of one. `parameters` then has the same form.
         likelihood: `(parameters, design)` to the distribution of a result: one number, or an event of shape `(R,)`.
         simulate: in place of `likelihood`, `(parameters, design, rng)` to results. A TNDP's head is then the predictor.
         bounds: a (low, high) pair for each design column, perhaps by name. An action in [-1, 1] maps linearly to them.
@@ -115,11 +118,12 @@ class ModelTask(ModelSimulation):
         self.learns_prior = self._parsed_prior.is_learned
         prior = Prior(self._parsed_prior.prior, check_flag("exchangeable", exchangeable), max_states)
         self.covariates = None if covariates is None else GivenCovariates(covariates)
-        model = Model(prior, likelihood, self._design_space(), simulate, fixed_precision=self.precision)
+        model = Model(prior, likelihood, self._design_space(), simulate)
         box = model.bounds
         designs = self.candidates if box is None else (2.4 * sobol(_BOX_POINTS, len(box)).float() - 1.2).clamp(-1, 1)
         designs = self._for_many_subjects(designs)
         self._test_designs = designs[integers(rng, len(designs), _TEST_PROBLEMS, _TEST_DESIGNS)]
+        model, utility, estimate = self._adapt_numpy_code(model, utility, estimate)
         self.model = model.inspected(self._test_designs, rng)
         self.layout = Layout(
             design_dim=self.candidates.shape[1],
@@ -258,6 +262,19 @@ class ModelTask(ModelSimulation):
             return designs
         return self.with_covariates(designs.repeat(math.ceil(_BOX_POINTS / len(designs)), 1))
 
+    def _adapt_numpy_code(self, model: Model, utility: Any, estimate: Any) -> tuple[Model, Any, Any]:
+        """The model and the two functions, callable on tensors where they are NumPy code. So is the harm afterwards."""
+        adapter = NumpyAdapter(model.prior)
+        designs = model.design(self._test_designs, torch.float64).flatten(0, 1)
+        likelihood = adapter.likelihood(model.likelihood, designs)
+        self.harm_function = adapter.harm(self.harm_function, designs)
+        if self.decisions is not None:
+            utility = adapter.utility(utility, self.decisions.options)
+        estimate = adapter.estimate(estimate)
+        if adapter.needs_float64:
+            self.precision = self.precision or Precision.DOUBLE
+        return replace(model, likelihood=likelihood, fixed_precision=self.precision), utility, estimate
+
     def _with_model(self, model: Model) -> ModelTask:
         """A copy that simulates and scores by another `model`. Its predictor is still this task's."""
         task = copy(self)
@@ -285,9 +302,12 @@ class ModelTask(ModelSimulation):
         return Information(self.model) if utility == "information" else self.decision(estimate)
 
     def _stakes(self) -> Stakes:
-        """What the particles must not miss: the utility's labels, and the harms of some designs."""
-        harms = None if self.harm_function is None else self._some_harms
-        if isinstance(self.utility, Labelled):
+        """What the particles must not miss: the utility's labels, and the harms of some designs.
+
+        The search for what is rare tries them on some 100,000 draws, so those that are slow are left out.
+        """
+        harms = None if self.harm_function is None or is_slow(self.harm_function) else self._some_harms
+        if isinstance(self.utility, Labelled) and not is_slow(self.utility):
             return Stakes(self.utility.labels, self.utility.picks, harms)
         return Stakes(harms=harms)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from bed_envs.core.draws import Draws, weighted_moments
-from bed_envs.core.functions import Precision, checked_call, required_precision, tolerance_along
+from bed_envs.core.functions import Precision, checked_call, is_slow, required_precision, tolerance_along
 from bed_envs.core.mechanistic.model import Model, chunk_size
 from bed_envs.core.mechanistic.parts import NamedValues
 from bed_envs.core.protocols import Predictor
@@ -211,6 +211,11 @@ class Estimate(Labelled):
     label: str = "minus the mean squared error"
     picks: ClassVar[bool] = False
 
+    @property
+    def is_slow(self) -> bool:
+        """Whether the quantities take Python's time for each draw."""
+        return is_slow(self.quantity)
+
     def labels_of(self, values: NamedValues) -> Tensor:
         """The quantities `(B, S, M)`."""
         shape = next(iter(values.values())).shape[:2]
@@ -241,6 +246,11 @@ class Choice(Labelled):
     payoff: Callable[[Tensor, Any], Tensor]
     options: Tensor
     picks: ClassVar[bool] = True
+
+    @property
+    def is_slow(self) -> bool:
+        """Whether the payoffs take Python's time for each draw."""
+        return is_slow(self.payoff)
 
     @cached_property
     def decisions(self) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from bed_envs.core.draws import Draws
+from bed_envs.core.functions import is_slow
 from bed_envs.core.mechanistic.prior import Prior
 from bed_envs.core.mechanistic.task import Mechanistic
 from bed_envs.core.probes import (
@@ -33,6 +34,7 @@ _AXES, _DIRECTIONS = 50, 32  # along which the prior's most extreme draws are ta
 _STRETCH = 1.5  # takes those draws from about 4 deviations to 6
 _MAX_ROWS = 2048  # of a pool
 _FEW_POINTS, _MANY_POINTS = 8, 512  # of the prior
+_SLOW_POINTS = 32  # of the prior, for a function that takes Python's time for each
 _SIMULATIONS = 256
 _RULE_WORK = 2**24  # episodes x steps x history x designs, above which a rule is tried on fewer episodes
 
@@ -79,11 +81,15 @@ class ModelProbes(Probes):
         listed = points.within[:_MANY_POINTS] if prior.atoms is None else prior.atoms
         yield "prior: values", lambda: in_rounding_units(prior.flatten(prior.values(listed)))
         yield "prior: density", lambda: _in_density_units(prior.log_density(torch.cat([listed, points.beyond])))
-        yield "results: of many designs", partial(self._simulated_results, designs, points.within)
-        for name, grid in grids.items():
-            if task.model.likelihood is not None:
+        sparse_grids = {"a few of each": (designs[:_FEW_POINTS], points.within[:_SLOW_POINTS])}
+        is_slow_model = is_slow(task.model.likelihood)
+        if not is_slow_model:
+            yield "results: of many designs", partial(self._simulated_results, designs, points.within)
+        if task.model.likelihood is not None:
+            for name, grid in (sparse_grids if is_slow_model else grids).items():
                 yield f"likelihood: {name}", partial(self._log_likelihoods, *grid, points.within)
-            if layout.has_harm:
+        if layout.has_harm:
+            for name, grid in (sparse_grids if is_slow(task.harm_function) else grids).items():
                 yield f"harm: {name}", partial(self._harms, *grid)
         if isinstance(task.utility, Labels):
             yield from _payoff_probes(task.utility, prior, points)
@@ -129,6 +135,9 @@ def _payoff_probes(utility: Labels, prior: Prior, points: _PriorPoints) -> Named
     def labels(some: Tensor) -> Tensor:
         return utility.true_labels(_truth_at(prior, some))
 
+    if is_slow(utility):
+        yield "payoffs: a few parameters", lambda: in_rounding_units(labels(points.within[:_SLOW_POINTS]))
+        return
     first = labels(points.within[-1:])
     count = max(min(NUMBERS_PER_PROBE // first.shape[1], _MAX_DRAWS // 8), _FEW_POINTS)
     extreme = points.within[: min(count, _MANY_POINTS)]

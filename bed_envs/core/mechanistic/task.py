@@ -1,6 +1,8 @@
 """What agents may rely on in a task that is given by a mechanistic model."""
 
 from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +18,7 @@ class Mechanistic(Task):
     model: Model
     candidates: Tensor  # (N, D), with no rows in a box
     cheapest_design: Tensor  # (D,)
+    harm_function: Callable[[Any, Tensor], Tensor] | None = None  # the user's
 
     def with_covariates(self, designs: Tensor) -> Tensor:
         """`designs (N, D)` as the model takes them, each for another typical subject: `(N, D + V)`."""

@@ -1,0 +1,196 @@
+"""Finding out, by trying it, whether a user's function is NumPy or SciPy code, and how much one call of it can take."""
+
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+from torch.overrides import TorchFunctionMode
+
+from bed_envs.core.functions import call_in_dtype, map_tensors, name_of
+from bed_envs.support.distributions import validation
+from bed_envs.support.dtypes import default_dtype
+from bed_envs.support.errors import BedError
+from bed_envs.tasks.numpy_code.calls import Batching, Convention, Reader
+from bed_envs.tasks.numpy_code.function import CountedFunction, NumpyFunction, SlowFunction
+
+TRIAL_DRAWS, TRIAL_ITEMS = 11, 5  # which differ from each other, and from likely lengths of a parameter or a design
+_COMPARED_DRAWS = 3
+_LEAVING_TORCH = {"numpy", "__array__", "item", "tolist", "__float__", "__int__"}
+_SOLVER_TOLERANCE = 0.02  # of a number's range, within which two ways of calling agree
+_ROUNDING = 4  # steps of a floating type
+_AS_IN_TORCH = Convention(Batching.ALL, as_arrays=False)
+# From the one that is least likely to work by accident. Arrays are faster than tensors in scalar code.
+_CONVENTIONS = [Convention(batching, as_arrays) for batching in reversed(Batching) for as_arrays in (True, False)]
+
+
+class _MethodRecorder(TorchFunctionMode):
+    """Notes the names of the tensors' methods that are called inside."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: set[str] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.names.add(getattr(func, "__name__", ""))
+        return func(*args, **kwargs or {})
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """The trial of a `function` of `draws (S, ...)` and distinct `items (Q, ...)`, whose values `read` takes."""
+
+    function: Callable[..., Any]
+    read: Reader
+    draws: Any
+    items: Tensor
+
+    def adapted(self) -> tuple[Callable[..., Any], bool]:
+        """The function as a model can call it, and whether it had to be adapted to work at all.
+
+        One that is written in torch is returned as it is, even if it fails, since a later call says why.
+        """
+        with validation(False), warnings.catch_warnings(action="ignore"):
+            for dtype in (torch.float32, torch.float64):
+                with suppress(Exception):
+                    return self._working_as_it_is(dtype), False
+            with default_dtype(torch.float64):
+                found = self._by_another_convention()
+        return (self.function, False) if found is None else (found, True)
+
+    def _working_as_it_is(self, dtype: torch.dtype) -> Callable[..., Any]:
+        """The function, which takes tensors as a model gives them and returns torch's objects; or else it raises."""
+        with _MethodRecorder() as recorder:
+            returned = call_in_dtype(self.function, dtype, *self._arguments(_AS_IN_TORCH))
+        if not isinstance(returned, Distribution | Tensor):
+            raise TypeError
+        if not recorder.names & _LEAVING_TORCH:
+            return self.function
+        self.read(returned, _AS_IN_TORCH.leading(len(self.items), TRIAL_DRAWS))
+        return call_in_dtype(self._looping_with, dtype, self.draws, self.items) or CountedFunction(self.function)
+
+    def _looping_with(self, draws: Any, items: Tensor) -> SlowFunction | None:
+        """`_looping` on tensors, for the draws and the items in the floating type that the function works in."""
+        return replace(self, draws=draws, items=items)._looping(_AS_IN_TORCH)
+
+    def _by_another_convention(self) -> NumpyFunction | None:
+        """The function under the convention that takes most at once, of those that agree with the plainest."""
+        errors: dict[Convention, Exception] = {}
+        best, reference = None, None
+        for convention in _CONVENTIONS:
+            if best is not None and best.convention.batching is convention.batching:
+                continue
+            try:
+                candidate, table = self._tried(convention)
+            except Exception as error:
+                errors[convention] = error
+                continue
+            reference = table if reference is None else reference
+            if _agree(table, reference):
+                best = candidate
+        if self._is_torch_code(works_somehow=best is not None):
+            return None
+        if best is None:
+            raise self._failure(errors)
+        if best.convention.batching is not Batching.ALL:
+            return self._remembering(best)
+        return self._looping(best.convention) or NumpyFunction(self.function, best.convention, self.read)
+
+    def _is_torch_code(self, works_somehow: bool) -> bool:
+        """Whether it never asks a tensor for plain numbers, and so is torch code with a mistake in it."""
+        takes_tensors = False
+        for batching in reversed(Batching):
+            with _MethodRecorder() as recorder, suppress(Exception):
+                returned = self.function(*self._arguments(Convention(batching, as_arrays=False)))
+                if not isinstance(returned, Distribution | Tensor) and works_somehow:
+                    return False
+                takes_tensors = True
+            if recorder.names & {*_LEAVING_TORCH, "__bool__"}:
+                return False
+        return takes_tensors or not works_somehow
+
+    def _tried(self, convention: Convention) -> tuple[SlowFunction, np.ndarray]:
+        """The function under a convention, and its numbers `(Q, S, L)` at a few of the draws."""
+        candidate = SlowFunction(self.function, convention, self.read, (self._first(1), self.items[:1]))
+        n_draws = TRIAL_DRAWS if convention.batching is Batching.ALL else _COMPARED_DRAWS
+        return candidate, candidate.table(self._first(n_draws), self.items)[:, :_COMPARED_DRAWS]
+
+    def _looping(self, convention: Convention) -> SlowFunction | None:
+        """A function of whole batches as a slow one, if it loops over the draws, each apart from the others."""
+        with suppress(Exception):
+            if self._loops_over_draws(convention):
+                candidate, together = self._tried(convention)
+                candidate.forget()
+                if _are_equal(candidate.table(self._first(1), self.items), together[:, :1]):
+                    return self._remembering(candidate)
+        return None
+
+    def _loops_over_draws(self, convention: Convention) -> bool:
+        """Whether each further draw takes further calls in Python. Unlike a time, that is the same on every run."""
+        counts = []
+        for n_draws in (1, TRIAL_DRAWS):
+            arguments = convention.arguments(self._first(n_draws), self.items[:1])
+            with _counting_calls() as calls:
+                self.function(*arguments)
+            counts.append(len(calls))
+        return counts[1] - counts[0] >= TRIAL_DRAWS - 1
+
+    def _remembering(self, function: SlowFunction) -> SlowFunction:
+        """The `function`, having found out whether it gives an item the same value alone as among others."""
+        if function.convention.batching is not Batching.PAIR:
+            draw = self._first(1)
+            function.forget()
+            together = function.table(draw, self.items)
+            function.forget()
+            alone = np.concatenate([function.table(draw, item) for item in self.items.split(1)])
+            function.is_separable = _are_equal(alone, together)
+        function.forget()
+        return function
+
+    def _first(self, count: int) -> Any:
+        return map_tensors(lambda each: each[:count], self.draws)
+
+    def _arguments(self, convention: Convention) -> tuple[Any, Any]:
+        return convention.arguments(self.draws, self.items)
+
+    def _failure(self, errors: dict[Convention, Exception]) -> BedError:
+        """The error for NumPy code that works under no convention."""
+        plainest, as_in_torch = errors[_CONVENTIONS[0]], errors[_AS_IN_TORCH]
+        return BedError(
+            f"The function {name_of(self.function)} failed. On one draw at a time, as NumPy's numbers: "
+            f"{plainest!s:.400}. On tensors with leading axes that broadcast, where you index from the end: "
+            f"{as_in_torch!s:.400}. "
+            "Torch's distributions take an array as torch.as_tensor(array), and SciPy's take it as it is."
+        )
+
+
+def _are_equal(first: np.ndarray, second: np.ndarray) -> bool:
+    return np.allclose(first, second, rtol=_ROUNDING * torch.finfo(torch.get_default_dtype()).eps, atol=0)
+
+
+def _agree(table: np.ndarray, reference: np.ndarray) -> bool:
+    """Whether the numbers that vary in two tables `(Q, S, L)` are the same, as nearly as a solver's would be."""
+    table, reference = (each[..., np.ptp(each, (0, 1)) > 0] for each in (table, reference))
+    if table.shape != reference.shape:
+        return False
+    return bool((abs(table - reference) <= _SOLVER_TOLERANCE * np.ptp(reference, (0, 1))).all())
+
+
+@contextmanager
+def _counting_calls() -> Iterator[list[str]]:
+    """A list that gains an entry at each call of any function inside. It stays empty under a user's own profiler."""
+    calls: list[str] = []
+    if sys.getprofile() is not None:
+        yield calls
+        return
+    sys.setprofile(lambda frame, event, argument: calls.append(event) if event.endswith("call") else None)
+    try:
+        yield calls
+    finally:
+        sys.setprofile(None)
