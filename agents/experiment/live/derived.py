@@ -1,6 +1,7 @@
 """The posterior of quantities that a user derives from a study's unknowns, such as a difference or an ED50."""
 
 import math
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -65,7 +66,8 @@ def _evaluated(name: Any, function: Quantity, draws: JointDraws) -> _NamedDraws:
     errors = []
     for way, given in singly + together if is_ambiguous else together + singly:
         try:
-            found = way(name, function, given, count)
+            with warnings.catch_warnings(action="ignore"):  # NumPy's about tensors, and about what is checked below
+                found = way(name, function, given, count)
         except Exception as error:
             errors.append(error)
             continue

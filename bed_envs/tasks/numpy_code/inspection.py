@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ _COMPARED_DRAWS = 3
 _LEAVING_TORCH = {"numpy", "__array__", "item", "tolist", "__float__", "__int__"}
 _SOLVER_TOLERANCE = 0.02  # of a number's range, within which two ways of calling agree
 _ROUNDING = 4  # steps of a floating type
-_AS_IN_TORCH = Convention(Batching.ALL, as_arrays=False)
+_AS_IN_TORCH, _ON_ARRAYS = Convention(Batching.ALL, as_arrays=False), Convention(Batching.ALL, as_arrays=True)
 # From the one that is least likely to work by accident. Arrays are faster than tensors in scalar code.
 _CONVENTIONS = [Convention(batching, as_arrays) for batching in reversed(Batching) for as_arrays in (True, False)]
 
@@ -73,11 +74,17 @@ class Inspection:
         if not recorder.names & _LEAVING_TORCH:
             return self.function
         self.read(returned, _AS_IN_TORCH.leading(len(self.items), TRIAL_DRAWS))
-        return call_in_dtype(self._looping_with, dtype, self.draws, self.items) or CountedFunction(self.function)
+        uses_ufuncs = "__array_wrap__" in recorder.names
+        return call_in_dtype(partial(self._leaving_torch, uses_ufuncs), dtype, self.draws, self.items)
 
-    def _looping_with(self, draws: Any, items: Tensor) -> SlowFunction | None:
-        """`_looping` on tensors, for the draws and the items in the floating type that the function works in."""
-        return replace(self, draws=draws, items=items)._looping(_AS_IN_TORCH)
+    def _leaving_torch(self, uses_ufuncs: bool, draws: Any, items: Tensor) -> CountedFunction:
+        """The function, which works on these tensors. NumPy's ufuncs warn about those, so they get arrays if it can."""
+        trial = replace(self, draws=draws, items=items)
+        if uses_ufuncs:
+            with suppress(Exception):
+                if _agree(trial._tried(_ON_ARRAYS)[1], trial._tried(_AS_IN_TORCH)[1]):
+                    return trial._looping(_ON_ARRAYS) or NumpyFunction(self.function, _ON_ARRAYS, self.read)
+        return trial._looping(_AS_IN_TORCH) or CountedFunction(self.function)
 
     def _by_another_convention(self) -> NumpyFunction | None:
         """The function under the convention that takes most at once, of those that agree with the plainest."""
