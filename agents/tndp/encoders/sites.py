@@ -106,9 +106,9 @@ class SiteEncoder(Encoder):
         self.results.measure(results)
         self.result_range.copy_(torch.stack(results.aminmax()))
         self.designs.measure(state.candidates[0])
-        keys, order = self._keys(state.candidates[0]).sort()
+        keys, order = self._keys(state.candidates[0].to(self.codes.device)).sort()
         self.bounds.copy_((keys[1:] + keys[:-1]) / 2)
-        self.codes.copy_(sites_and_levels(state.candidates[0])[order])
+        self.codes.copy_(sites_and_levels(state.candidates[0]).to(order.device)[order])
 
     def read(self, state: State, targets: Tensor, whole: bool = True) -> Inputs:
         """The inputs for the pool, which every problem shares. It takes no targets."""

@@ -137,3 +137,22 @@ def test_q_learning_finds_a_plan_whose_first_test_gains_nothing():
     agent = TNDP("TNDPPolicy", env, aids=False, seed=0, batch_size=128, width=32)
     assert agent.algo == "q" and exact_value(env, "edug") < 0.9
     assert exact_value(env, agent.learn(40_000)) == pytest.approx(1.0)
+
+
+def test_reordering_a_panel_reorders_the_policy_and_changes_no_value():
+    network = TNDP("TNDPPolicy", gym.make("Panels-v0"), seed=0, device="cpu").policy.network
+    state, truth = make_task("Panels-v0").sample(3, stream(0, "test"))
+    state, order = state.with_rows(torch.tensor([[2, 5]] * 3), truth.outcomes), torch.randperm(10)
+    reordered = state.but(candidates=state.candidates[:, order], action_mask=state.action_mask[:, order])
+    before, after = (network.read(each)[1] for each in (state, reordered))
+    close((after.policy.logits, after.value.worth), (before.policy.logits[:, order], before.value.worth))
+
+
+def test_it_learns_bayes_rule_on_panels_that_it_has_never_seen():
+    task, agent = make_task("Panels-v0"), TNDP("TNDPPolicy", gym.make("Panels-v0"), aids=False, seed=0, width=16)
+    state, truth = task.sample(300, stream(0, "test"))
+    state = state.with_rows(torch.arange(3).expand(300, -1), truth.outcomes)
+    exact = task.utility.believe(state, task.predictor).mean
+    untrained = (agent.predictor(state).mean - exact).abs().mean()
+    agent.batch_size, agent.learning_rate = 128, 0.02
+    assert (agent.learn(15_000).predictor(state).mean - exact).abs().mean() < 0.04 < untrained / 3
