@@ -7,7 +7,8 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from bed_envs.adapters.own_samplers import contents, has_own_step, is_users, shares_a_draw
+from bed_envs.adapters.own_samplers import has_own_step, is_users, shares_a_draw
+from bed_envs.adapters.watch import Watch
 from bed_envs.core.protocols import Enumerates
 from bed_envs.core.state import Problem, State, Truth
 from bed_envs.core.task import Task
@@ -48,7 +49,7 @@ class ProblemSource:
         self.task, self.size, self.device, self.inference = task, size, device, inference
         self._max_batches = 1
         self._is_users = is_users(task)
-        self._contents: Any = None  # of a user's task, when the present draw was made
+        self._watch = Watch([])  # on a user's task, since the present draw was begun
         if draws_ahead and not has_own_step(task):
             most = _MAX_USERS_PROBLEMS if self._is_users else _MAX_PROBLEMS
             self._max_batches = max(min(most, _MAX_NUMBERS // _numbers_in_a_problem(task)) // size, 1)
@@ -64,13 +65,14 @@ class ProblemSource:
         if parameters is not None:
             return self._sample(rng, self.size, parameters), range(self.size)
         is_watched = self._is_users and self._max_batches > 1
-        now = contents(self.task) if is_watched else None
-        if is_watched and now != self._contents:  # the user has changed it, and may do so before every reset
+        if is_watched and self._watch.has_changed():  # the user has changed it, and may do so before every reset
             self._n_batches, self._n_drawn = min(self._n_batches, 1), self._n_used
         if self._draw is None or self._n_used == self._n_drawn:
             count = self.size * min(max(self._n_batches, 1), self._max_batches)
+            if is_watched:
+                self._watch = Watch([self.task], looks_inside=True)
             earlier, self._draw = self._draw, self._sample(rng, count)
-            self._n_drawn, self._n_used, self._contents = count, 0, now
+            self._n_drawn, self._n_used = count, 0
             if is_watched and not self._draws_independently(earlier, self._draw):
                 self._max_batches, self._n_drawn = 1, self.size
         self._n_used += self.size
@@ -79,7 +81,7 @@ class ProblemSource:
 
     def _draws_independently(self, earlier: Draw | None, draw: Draw) -> bool:
         """Whether a user's sampler, as far as two draws show, keeps nothing and gives unrelated problems."""
-        if contents(self.task) != self._contents:
+        if self._watch.has_changed():
             return False
         if earlier is None:
             return True

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from bed_envs.adapters.fast.metrics import MetricsKernel, lead, no_metrics, regret
+from bed_envs.adapters.watch import is_ours
 from bed_envs.core.charges import Charges
 from bed_envs.core.constraints import PoolConstraints
 from bed_envs.core.costs import CostModel, NoCosts
@@ -139,7 +140,7 @@ def _definer(part: Any, name: str) -> type:
     definer = next((base for base in kind.__mro__ if name in vars(base)), None)
     if definer is None or (part is not kind and name in vars(part)):
         raise NoKernel(f"`{kind.__name__}.{name}` is patched on the instance")
-    if _is_ours(definer.__module__) and not _is_original(vars(definer)[name], f"{definer.__qualname__}.{name}"):
+    if is_ours(definer.__module__) and not _is_original(vars(definer)[name], f"{definer.__qualname__}.{name}"):
         raise NoKernel(f"`{definer.__name__}.{name}` is patched")
     return definer
 
@@ -147,7 +148,7 @@ def _definer(part: Any, name: str) -> type:
 def _check_unpatched(part: Any) -> None:
     """Raise `NoKernel` if any method of one of the library's objects or classes has been patched."""
     kind = part if isinstance(part, type) else type(part)
-    for name in _method_names(base for base in kind.__mro__ if _is_ours(base.__module__)):
+    for name in _method_names(base for base in kind.__mro__ if is_ours(base.__module__)):
         _definer(part, name)
 
 
@@ -166,12 +167,8 @@ def _is_original(method: Any, qualified_name: str) -> bool:
     while inspect.isfunction(function):
         module = function.__globals__.get("__name__", "")  # `functools.wraps` copies `__module__`, but not this
         if not hasattr(function, "__wrapped__"):
-            return _is_ours(module) and function.__qualname__ == qualified_name
-        if not (_is_ours(module) or module.startswith("torch.")):
+            return is_ours(module) and function.__qualname__ == qualified_name
+        if not (is_ours(module) or module.startswith("torch.")):
             return False
         function = function.__wrapped__
     return False
-
-
-def _is_ours(module: str) -> bool:
-    return module.startswith("bed_envs.")
