@@ -1,7 +1,7 @@
 """Ask and tell on your own table, or in a space of factors."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from copy import copy
+from copy import copy, deepcopy
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -366,6 +366,10 @@ class Experiment:
 
         plan = list(runs) or explaining.suggestions(self.model, self.pending)
         page.write_page(path, overwrite, partial(campaign_page.build, self, plan, backtest))
+
+    def __copy__(self) -> Self:
+        """A copy with results and options of its own. It shares only the setup, which never changes."""
+        return deepcopy(self, {id(self.setup): self.setup})
 
     def _start(self, campaign: Campaign) -> None:
         self._campaign, self._store = campaign, ExperimentStore(campaign)

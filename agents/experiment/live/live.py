@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -189,6 +190,11 @@ class Live:
         live._start(codec, env, agent, saved.known_results(), saved.seed, saved.replayed)
         live._store.loaded_from(path, content, saved)
         return live
+
+    def __copy__(self) -> Self:
+        """A copy with rows of its own, as for trying what a result would change. It shares what never changes."""
+        shared = self.task, self.codec, self.progress, self._store.task
+        return deepcopy(self, {id(each): each for each in shared})
 
     def _start(
         self, codec: Codec, env: Any, agent: Any, known: Mapping[Any, Any], seed: int, episode_seed: int | None
