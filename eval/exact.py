@@ -38,6 +38,8 @@ def exact_value(env: Any, agent: Any) -> float:
         raise Unsupported(f"An exact value needs a panel or a trial of yes/no results, and {task.env_id} has none.")
     if task.layout.price_range:
         raise Unsupported(f"An exact value needs one price, not the range {task.layout.price}.")
+    if task.layout.delay:
+        raise Unsupported("An exact value needs results that come at once. With a delay, use compare.")
     if not task.well_specified:
         raise Unsupported(
             f"An exact value needs a predictor that knows the true prior, and this {task.env_id} hides it."

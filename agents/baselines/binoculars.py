@@ -21,7 +21,7 @@ from bed_agents.planning.acquisition import Optimised, gain_is_expected_improvem
 from bed_agents.planning.appraisal import Appraisal, Precision, appraise_best
 from bed_agents.planning.beam_search import best_batch
 from bed_agents.planning.boxes import maximise
-from bed_agents.planning.fantasies import FantasyPaths, n_listed_results
+from bed_agents.planning.fantasies import FantasyPaths
 from bed_agents.planning.limits import MEDIUM, WORK, clamped
 from bed_agents.planning.particle_plans import ParticlePlans
 from bed_agents.planning.planner import in_chunks
@@ -98,7 +98,7 @@ class Binoculars(EDUG):
 
     def appraise(self, state: State, precision: Precision = Precision.VALUE) -> Appraisal:
         """The next design and its batch's worth. That is infinite after gradient ascent, where nothing has a price."""
-        if self.uses_gradients:
+        if self.uses_gradients and not state.n_pending().any():
             return in_chunks(self._plan_by_gradients, state, self.plan_length(state), len(state))
         return super().appraise(state, precision)
 
@@ -220,7 +220,7 @@ class Binoculars(EDUG):
         return appraisal
 
     def _beam_size(self, state: State, futures: Futures, q: int) -> _BeamSize:
-        n_results = n_listed_results(futures)
+        n_results = futures.n_results
         n_combinations = n_results ** (q - 1)
         max_listed = max(self.samples, _MAX_COMBINATIONS) if n_results <= _FEW_RESULTS else self.samples
         samples = None if n_combinations <= max_listed else self.samples

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from bed_agents.baselines.standardisation import Standardiser, result_origin
 from bed_agents.baselines.static_pool import greedy_plan
 from bed_agents.core.agent import Agent, Unsupported
-from bed_agents.core.needs import BOX, IMAGINES, MODEL
+from bed_agents.core.needs import BOX, IMAGINES, LIKE_SUBJECTS, MODEL
 from bed_agents.planning.boxes import nearest_allowed
 from bed_envs.core.draws import take_points
 from bed_envs.core.fingerprint import changed, fingerprint
@@ -46,7 +46,7 @@ class Contrastive(Agent):
         card: the task, and the steps and CPU seconds of training.
     """
 
-    needs = (MODEL, BOX, IMAGINES)
+    needs = (MODEL, BOX, IMAGINES, LIKE_SUBJECTS)
     name: str
     learning_rate: float
 

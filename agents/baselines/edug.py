@@ -27,10 +27,6 @@ AppraiseOne = Callable[[ParticlePlans, Tensor, Precision], Appraisal]
 class EDUG(Planner):
     """`edug`: the largest expected Decision Utility Gain (Eq. 6 of the TNDP paper), less the price and the harm."""
 
-    def objective(self, scored: ScoredDesigns) -> Tensor:
-        """What designs are ranked by, `(B, P)`: here the net gain."""
-        return scored.net_gains
-
     def plan(self, state: State, precision: Precision) -> Appraisal:
         """The best design and its net gain. On particles, a gain that may be noise is valued on held-out ones."""
         tried, best = self.acquisition.optimise(state, self.objective)
@@ -76,7 +72,7 @@ class EDUGPerCost(EDUG):
 
     needs: tuple[Need, ...] = (IMAGINES, COSTS)
 
-    def objective(self, scored: ScoredDesigns) -> Tensor:
+    def merit(self, scored: ScoredDesigns) -> Tensor:
         """(gain - harm) / cost, `(B, P)`."""
         return (scored.gains - scored.harm) / scored.costs.clamp_min(1e-30)
 
@@ -97,7 +93,7 @@ class ModelEIG(EDUG):
         task.utility = Information(task.model)
         super().__init__(task, None, particles, candidates, rounds)
 
-    def objective(self, scored: ScoredDesigns) -> Tensor:
+    def merit(self, scored: ScoredDesigns) -> Tensor:
         """The expected information gain `(B, P)`, less the charges if they are in nats."""
         return scored.net_gains if self.charges_are_nats else scored.gains
 

@@ -6,6 +6,7 @@ from torch import Tensor
 from bed_agents.baselines.edug import edug_that_never_stops
 from bed_agents.core.agent import Agent
 from bed_agents.core.needs import IMAGINES, POOL, PRICE
+from bed_envs.core.pending import without_delay
 from bed_envs.core.simulator import Simulator
 from bed_envs.core.state import State
 from bed_envs.core.task import Brief, Task
@@ -19,6 +20,7 @@ class FixedSize(Agent):
     """`size` designs by `edug`, and then stop. By default, the size that does best on `tune` validation problems."""
 
     needs = (POOL, PRICE, IMAGINES)
+    reads_pending = True
 
     def __init__(self, task: Brief, size: int | None = None, tune: int = 200) -> None:
         self.edug, self.layout = edug_that_never_stops(task), task.layout
@@ -35,7 +37,7 @@ class FixedSize(Agent):
         """The size with the largest net utility on so many validation `episodes`."""
         if not isinstance(task, Task):
             raise BedError("fixed-size has no problems to tune on here. Give the size, as in fixed-size:size=10.")
-        task = task.validation()
+        task = without_delay(task.validation())  # a stop brings every result
         batch_size = max(_ROWS_PER_BATCH // task.layout.n_candidates, 1)
         totals = torch.zeros(self.layout.horizon + 1, dtype=torch.float64)
         for start in range(0, episodes, batch_size):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from bed_agents.core.agent import PoolAgent, Unsupported, best_row
-from bed_agents.core.needs import Need
+from bed_agents.core.needs import PROMPT_RESULTS, Need
 from bed_envs.core.charges import affordable, price_of
 from bed_envs.core.costs import CostModel
 from bed_envs.core.futures import Foresees, Shortlist
@@ -40,7 +40,7 @@ class _Level(NamedTuple):
 class Induction(PoolAgent):
     """`bellman` on a finite model: backward induction over the sets of results, for each problem."""
 
-    needs = (Need("a finite model whose tests are each run once", _has_plain_tests),)
+    needs = (Need("a finite model whose tests are each run once", _has_plain_tests), PROMPT_RESULTS)
 
     def __init__(self, task: Task) -> None:
         self.task, self.predictor = task, task.predictor

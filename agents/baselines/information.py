@@ -24,7 +24,7 @@ class Information(PoolAgent):
         """Each row's information in nats, `(B, N)`. Under a Gaussian belief it is log(1 + variance / noise) / 2."""
         if pays(self.task.utility):
             shortlist = self.acquisition.shortlist(state, count=state.action_mask.shape[1])
-            if isinstance(model := self.acquisition.futures(state, shortlist), Weighted):
+            if isinstance(model := self.acquisition.posterior(state, shortlist), Weighted):
                 learning = Learning(shortlist, model.weights, model.table, model.outcomes, model.stakes)
                 return learning.gains()[:, 0].round(decimals=12)  # a tie goes to the first
         belief = self.task.predictor(state, state.candidates)

@@ -8,11 +8,12 @@ from torch import Tensor
 from bed_agents.baselines.edug import EDUG
 from bed_agents.planning.acquisition import ModelAcquisition
 from bed_agents.planning.appraisal import SIGNIFICANT, Appraisal, Precision, appraise_best, appraise_plan
+from bed_agents.planning.counts import CountSearch
 from bed_agents.planning.horizon_plans import HorizonPlans
 from bed_agents.planning.noise_check import NoiseCheck
 from bed_agents.planning.particle_plans import ParticlePlans
-from bed_agents.planning.plans import ExactPlan, TreePlan
-from bed_agents.planning.scored_designs import ScoredDesigns, diverse_subset
+from bed_agents.planning.plans import ExactPlan, Plan
+from bed_agents.planning.scored_designs import diverse_subset
 from bed_agents.planning.search import SearchResult, SearchSize, search_plans
 from bed_agents.planning.unlocking import is_locked_out
 from bed_envs.core.charges import BUDGET_ROUNDING
@@ -20,7 +21,6 @@ from bed_envs.core.state import State
 from bed_envs.core.task import Brief
 from bed_envs.support.errors import check_int
 
-_TIE_BREAK = 1e-6  # of the largest net gain
 _MAX_HELD_OUT_LEAVES = 512  # of a tree that is valued on held-out particles
 _NUMBERS_PER_STEP = 24  # that a path's record of one step holds
 
@@ -56,14 +56,7 @@ class Lookahead(EDUG):
         self.fixed_sizes = {
             name: check_int(name, value, low, high) for name, value, low, high in options if value is not None
         }
-
-    def objective(self, scored: ScoredDesigns) -> Tensor:
-        """The net gain. In a model's box, where no single result may gain anything, informativeness breaks ties."""
-        if not self.layout.continuous or self.particle_model is None:
-            return scored.net_gains
-        informativeness = scored.informativeness / scored.informativeness.amax(1, keepdim=True).clamp_min(1e-300)
-        scale = scored.net_gains.abs().amax(1, keepdim=True).clamp_min(1e-200)
-        return scored.net_gains + _TIE_BREAK * informativeness * scale
+        self.breaks_ties |= self.layout.continuous and self.particle_model is not None
 
     def plan_length(self, state: State) -> Tensor:
         """The most steps `(B,)` that each problem can still take, within the `depth` if one was given."""
@@ -85,6 +78,8 @@ class Lookahead(EDUG):
         depth = min(n_steps, size.depth)
         if depth <= 1:
             return super().plan(state, precision)
+        if (exact := self._exact_appraisal(state, n_steps)) is not None:
+            return exact
         search = search_plans(self.acquisition, state, self.objective, self.sizing_futures(state), size, depth)
         in_sample = Appraisal.of(self.layout, search.first, search.worth.maximum(search.myopic.net_gains[:, 0]))
         if self.particle_model is not None:
@@ -96,6 +91,16 @@ class Lookahead(EDUG):
             best = self._with_opening(state[problem], search[problem], in_sample[problem], n_steps)
             appraisal = appraisal if best is None else appraisal.put(problem, best)
         return appraisal
+
+    def _exact_appraisal(self, state: State, n_steps: int) -> Appraisal | None:
+        """Optimal play under late results, if the posterior is exact and its counts can be listed for all `n_steps`."""
+        if self.particle_model is not None or not self.acquisition.is_scheduled(state):
+            return None
+        search = CountSearch.of(self.acquisition, state, n_steps, n_steps)
+        if search is None:
+            return None
+        rows, worth = search.best_batch(1)
+        return Appraisal(rows[:, 0], worth, torch.zeros_like(worth))
 
     def _search_size(self, state: State) -> SearchSize:
         return SearchSize.affordable(self.layout, state, self.sizing_futures(state), self.fixed_sizes)
@@ -179,9 +184,10 @@ class Lookahead(EDUG):
         if precision is not Precision.SIGN:
             return appraisal
         surely_pays = self.particle_model.noise_check(state, search.myopic).surely_pays() & (appraisal.worth > 0)
+        surely_pays &= (search.myopic.net_gains[:, 0] > 0) | (state.n_pending() == 0)  # that check knows none of them
         return self.reappraise(state, appraisal, ~(needs_value | surely_pays), precision, appraise_one)
 
-    def _short_plan(self, plans: ParticlePlans, search: SearchResult) -> TreePlan:
+    def _short_plan(self, plans: ParticlePlans, search: SearchResult) -> Plan:
         """The top of one problem's search tree, or else one myopic step."""
         max_depth = int(math.log(_MAX_HELD_OUT_LEAVES, max(search.branching, 2)))
         depth = min(search.depth, max_depth) if search.branching else 1

@@ -20,6 +20,8 @@ class Random(Agent):
     On a model it follows the task's own distribution of points, so that the figures match the published ones.
     """
 
+    reads_pending = True  # in the mask, which is all that it reads
+
     def __init__(self, task: Brief) -> None:
         self.task = task
 
@@ -30,11 +32,11 @@ class Random(Agent):
         if not (layout.continuous and layout.restricted):
             return actions
         substitutes = points_to_try(state)
-        is_allowed = task.allowed(state, substitutes)
+        is_allowed = task.permits(state, substitutes)
         priorities = uniform(self.rng, *is_allowed.shape).to(actions.device) + is_allowed
         priorities[:, :N_EVEN_POINTS] += is_allowed[:, :N_EVEN_POINTS]  # the rest crowd around the last design
         substitute = take(substitutes, priorities.argmax(1, keepdim=True))[:, 0]
-        return actions.where(task.allowed(state, actions[:, None]), substitute)
+        return actions.where(task.permits(state, actions[:, None]), substitute)
 
 
 class Nearest(PoolAgent):

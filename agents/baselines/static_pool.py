@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from bed_agents.core.agent import PoolAgent
-from bed_agents.core.needs import IMAGINES, MODEL, POOL
+from bed_agents.core.needs import IMAGINES, LIKE_SUBJECTS, MODEL, POOL
 from bed_envs.core.mechanistic.model import Model, chunk_size
 from bed_envs.core.mechanistic.task import Mechanistic
 from bed_envs.core.state import State
@@ -56,7 +56,7 @@ def greedy_plan(model: Model, designs: Tensor, steps: int, repeats: bool) -> Ten
 class StaticRows(PoolAgent):
     """`static` on a pool: a plan for information, built one row at a time."""
 
-    needs = (MODEL, POOL, IMAGINES)
+    needs = (MODEL, POOL, IMAGINES, LIKE_SUBJECTS)
 
     def __init__(self, task: Mechanistic) -> None:
         self.plan = greedy_plan(task.model, task.candidates, task.layout.horizon, task.layout.repeats)

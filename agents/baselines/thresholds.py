@@ -8,6 +8,7 @@ from torch import Tensor
 
 from bed_agents.core.agent import Agent
 from bed_envs.core.charges import price_of
+from bed_envs.core.pending import without_delay
 from bed_envs.core.simulator import Simulator
 from bed_envs.core.state import State
 from bed_envs.core.task import Brief, Task
@@ -46,7 +47,7 @@ def tune_threshold(task: Task, propose: Proposal, decide: Callable[[State], Tens
 
     A rule that makes its own decisions `(B,)`, in place of the posterior's best, passes `decide`.
     """
-    statistics, net_utilities = _play_without_stopping(task.validation(), propose, decide)
+    statistics, net_utilities = _play_without_stopping(without_delay(task.validation()), propose, decide)
     running_minimum = statistics.cummin(1).values  # an episode goes on while this is above the threshold
     thresholds = _threshold_grid(running_minimum[running_minimum.isfinite()])
     steps_taken = (running_minimum[..., None] > thresholds).sum(1)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from bed_agents.core.agent import Agent, Unsupported
-from bed_agents.core.needs import TRIAL
+from bed_agents.core.needs import PROMPT_RESULTS, TRIAL, Need
 from bed_agents.planning.stopping import design_or_stop
 from bed_envs.core.charges import price_of
 from bed_envs.core.protocols import CountsSuccesses
@@ -24,7 +24,7 @@ _TIE_DECIMALS = 12  # values are rounded, so that a tie goes to the first arm an
 class TrialAgent(Agent):
     """An agent that reads each arm's counts. It treats the arm with the largest margin, or stops if none is above 0."""
 
-    needs = (TRIAL,)
+    needs: tuple[Need, ...] = (TRIAL,)
 
     def __init__(self, task: Brief) -> None:
         assert isinstance(task.predictor, CountsSuccesses)
@@ -60,6 +60,8 @@ class TrialBellman(TrialAgent):
 
     A set of counts is stored as one key, whose digits in base `max_patients + 1` are the successes and the failures.
     """
+
+    needs = (TRIAL, PROMPT_RESULTS)
 
     def __init__(self, task: Brief) -> None:
         super().__init__(task)

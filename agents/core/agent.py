@@ -28,6 +28,7 @@ class Agent(ABC):
     """A design policy. In a comparison it decides with its `predictor`, or with the task's if that is None."""
 
     predictor: Predictor | None = None
+    reads_pending = False  # it allows for pending designs by itself; otherwise it is shown a fantasy of their results
     stop_coordinate = False  # the env's actions end in one, which `predict` adds for an agent that never stops
 
     def __init_subclass__(cls, **keywords: Any) -> None:

@@ -53,6 +53,7 @@ class ExternalAgent(Agent):
         takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
         self.accepted_keywords = {*parameters, *(_PREDICT_KEYWORDS if takes_any else ())}
         self.recurrent_state = None
+        self.reads_pending = bool(task.layout.delay)  # they are then in its observations
 
     def act(self, state: State, deterministic: bool = True) -> torch.Tensor:
         """The object's actions. Unless it is `batched`, the batch must be of one."""

@@ -110,6 +110,8 @@ def make_agent(name: PathLike, env: Any, seed: int = 0, device: str = "cpu", **o
                 agent.stop_coordinate = task.layout.continuous and task.layout.can_stop
                 agent.place(device)
                 agent.reseed(stream(seed, "agent"))
+                if task.layout.delay and isinstance(builder, str) and not agent.reads_pending:
+                    return import_object("bed_agents.baselines.believer:Believer")(task, agent)
             return agent
         unmet_by_builder.append(missing)
     fewest = min(map(len, unmet_by_builder))

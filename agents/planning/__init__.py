@@ -7,6 +7,11 @@ Choosing a design:
     `search`: the best adaptive plan, by the Bellman equation (`tree`) or by `rollout` of base `policies`.
     `openings`: first steps that no base policy would take, found by `complements` and `unlocking`.
 
+Studies as they are run:
+    `schedule` and `scheduled_futures`: any posterior under pending designs, late results and subjects who differ.
+    `batches`: several designs that are chosen together.
+    `counts`: the exact search for both, where designs and results are few.
+
 Deciding whether to go on:
     `plans`: what can be valued. `horizon_plans` and `particle_plans` make them.
     `appraisal`: picks one plan, and values it on draws that did not pick it.

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from bed_agents.planning.boxes import maximise, perturbed_points, raw_points, with_allowed_points
 from bed_agents.planning.limits import COARSE, FINE, MEDIUM, MEMORY, clamped
+from bed_agents.planning.schedule import Columns, Schedule, has_pending
+from bed_agents.planning.scheduled_futures import ScheduledFutures
 from bed_agents.planning.scored_designs import ScoredDesigns
 from bed_envs.core.charges import price_of
 from bed_envs.core.constraints import Constraints
@@ -37,6 +39,7 @@ _POINTS_PER_COLUMN = 24  # that a model's box proposes by default
 _MAX_ROWS_PER_ARM = 4  # on a shortlist, where a result bears on one target alone
 _SIZING_DESIGNS = 16
 _NUMBERS_PER_DESIGN = 1000  # that are held to score one design, at least
+_PENDING_FANTASIES = 1024  # on which the gain of pending designs is measured
 
 
 class Optimised(NamedTuple):
@@ -56,19 +59,57 @@ class Acquisition:
         search_detail: how finely a model's draws are valued while many designs are compared.
         candidates: the points of a box that are proposed at first, and about thrice those of each later round.
         rounds: of local search around a box's best points.
+        batch_size: how many designs each later batch of the study has.
     """
 
     task: Brief
     search_detail: Resolution = COARSE
     candidates: int | None = None
     rounds: int | None = None
+    batch_size: int = 1
 
     @staticmethod
     def of(task: Brief, **options: Any) -> "Acquisition":
         """The acquisition function of `task`, with any of the other attributes as `options`."""
         return ModelAcquisition(task, **options) if isinstance(task, Mechanistic) else Acquisition(task, **options)
 
-    def futures(self, state: State, shortlist: Shortlist, detail: Resolution = MEDIUM) -> Futures:
+    @property
+    def schedule(self) -> Schedule:
+        """When the study learns its results."""
+        return Schedule(self.task.layout.delay, self.batch_size)
+
+    def is_scheduled(self, state: State, looks_ahead: bool = True) -> bool:
+        """Whether a choice must allow for pending designs or, if it `looks_ahead`, for late results or subjects."""
+        later_steps_differ = bool(self.schedule.most_pending or self.task.layout.covariate_dim)
+        return has_pending(state) or (looks_ahead and later_steps_differ)
+
+    def scheduled(
+        self, state: State, shortlist: Shortlist, looks_ahead: bool = True
+    ) -> tuple[Shortlist, Callable[[Futures], Futures]]:
+        """The designs that a posterior must follow for a choice among the `shortlist`, and what to wrap it in."""
+        if not self.is_scheduled(state, looks_ahead):
+            return shortlist, lambda posterior: posterior
+        columns = Columns.of(self.task, state, shortlist, looks_ahead)
+        return columns.shortlist, partial(ScheduledFutures.of, shortlist, columns, self.schedule)
+
+    def futures(
+        self, state: State, shortlist: Shortlist, detail: Resolution = MEDIUM, looks_ahead: bool = True
+    ) -> Futures:
+        """The `posterior` for a choice among the `shortlist`, with any pending designs, late results and subjects."""
+        followed, wrap = self.scheduled(state, shortlist, looks_ahead)
+        return wrap(self.posterior(state, followed, detail))
+
+    def pending_gain(self, state: State) -> Tensor:
+        """What the pending results are expected to gain, `(B,)`."""
+        if not has_pending(state):
+            return torch.zeros_like(state.steps_left, dtype=torch.float64)
+        return self._pending_futures(state).pending_gain(_PENDING_FANTASIES)
+
+    def typical_pending_results(self, state: State) -> Tensor:
+        """One fantasy `(B, Q, ...)` of the results of Q pending designs."""
+        return self._pending_futures(state).typical_results()
+
+    def posterior(self, state: State, shortlist: Shortlist, detail: Resolution = MEDIUM) -> Futures:
         """The posterior, ready to fantasize results of the `shortlist`: by its own fast update, or by refitting."""
         task, layout = self.task, self.task.layout
         has_own_ranking = layout.continuous and layout.ranks and not gain_is_expected_improvement(task)
@@ -81,7 +122,9 @@ class Acquisition:
     def score(self, state: State, shortlist: Shortlist, detail: Resolution) -> ScoredDesigns:
         """The one-step values of the `shortlist`, computed in chunks that fit in memory."""
         chunk_size = clamped(4 * MEMORY // (self._numbers_per_design(detail) * len(state)), 1, _MAX_SHORTLIST)
-        chunks = zip(shortlist.designs.split(chunk_size, 1), shortlist.rows.split(chunk_size, 1), strict=True)
+        chunks = zip(
+            state.for_subject(shortlist.designs).split(chunk_size, 1), shortlist.rows.split(chunk_size, 1), strict=True
+        )
         return ScoredDesigns.extended(*(self._score_chunk(state, Shortlist(*chunk), detail) for chunk in chunks))
 
     def optimise(self, state: State, objective: Objective, steps: int = 1) -> Optimised:
@@ -107,7 +150,7 @@ class Acquisition:
 
     def sizing_futures(self, state: State) -> Futures:
         """A small posterior of the first problem, whose `work` and `size` tell how large a search is affordable."""
-        problem = state[:1]
+        problem = state[:1].with_pending_slots(0)
         if self.task.layout.continuous:
             points = 2 * sobol(_SIZING_DESIGNS, self.task.layout.design_dim) - 1
             return self.futures(problem, Shortlist.of_points(points[None].to(problem.history_x)))
@@ -121,6 +164,11 @@ class Acquisition:
     @property
     def _n_points(self) -> int:
         return self.candidates or _POINTS_PER_COLUMN * self.task.layout.design_dim
+
+    def _pending_futures(self, state: State) -> ScheduledFutures:
+        state = state.with_pending_packed()
+        newest = Shortlist(state.pending_x[:, -1:], state.pending_row[:, -1:])
+        return cast(ScheduledFutures, self.futures(state, newest, looks_ahead=False))
 
     def _numbers_per_design(self, detail: Resolution) -> int:
         return _NUMBERS_PER_DESIGN
@@ -149,7 +197,7 @@ class Acquisition:
         return tried
 
     def _score_chunk(self, state: State, shortlist: Shortlist, detail: Resolution) -> ScoredDesigns:
-        layout, futures = self.task.layout, self.futures(state, shortlist, detail)
+        layout, futures = self.task.layout, self.futures(state, shortlist, detail, looks_ahead=False)
         actions = layout.actions.select(shortlist.rows, shortlist.designs)
         costs = CostModel.of(self.task).costs(state, actions).double()
         harm = self._harm(state, futures).double() if layout.has_harm else torch.zeros_like(costs)
@@ -199,7 +247,7 @@ class ModelAcquisition(Acquisition):
         atoms = self.task.model.prior.atoms
         return atoms is None or len(atoms) > limit
 
-    def futures(self, state: State, shortlist: Shortlist, detail: Resolution = MEDIUM) -> Futures:
+    def posterior(self, state: State, shortlist: Shortlist, detail: Resolution = MEDIUM) -> Futures:
         """The draws, with a table of the likelihood of each result of the `shortlist`."""
         return reweighted(self.utility, self.draws(state), shortlist, detail, self.harms)
 

@@ -52,7 +52,7 @@ def perturbed_points(centres: Tensor, count: int, rng: torch.Generator) -> Tenso
 def allowed_points(task: Brief, state: State) -> tuple[Tensor, Tensor]:
     """The `points_to_try (B, P, D)` with the allowed ones first, and whether each is allowed `(B, P)`."""
     points = points_to_try(state)
-    allowed, order = task.allowed(state, points).sort(dim=1, descending=True, stable=True)
+    allowed, order = task.permits(state, points).sort(dim=1, descending=True, stable=True)
     return take(points, order), allowed
 
 
@@ -61,7 +61,7 @@ def with_allowed_points(task: Brief, state: State, points: Tensor) -> Tensor:
 
     The forbidden points stay, since the rule may allow them later in a plan.
     """
-    is_allowed = task.allowed(state, points)
+    is_allowed = task.permits(state, points)
     if is_allowed.all():
         return points
     substitutes, _ = allowed_points(task, state)
@@ -71,7 +71,7 @@ def with_allowed_points(task: Brief, state: State, points: Tensor) -> Tensor:
 
 def nearest_allowed(task: Brief, state: State, points: Tensor) -> Tensor:
     """`points (B, D)`, each moved to an allowed point near it if the task's rule forbids it."""
-    is_allowed = task.allowed(state, points[:, None])
+    is_allowed = task.permits(state, points[:, None])
     if is_allowed.all():
         return points
     substitutes, can_substitute = allowed_points(task, state)

@@ -2,16 +2,17 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from bed_agents.planning.scheduled_futures import ScheduledFutures
 from bed_agents.planning.scored_designs import ScoredDesigns
 from bed_envs.core.batch import take
 from bed_envs.core.charges import affordable, price_of
 from bed_envs.core.costs import CostModel
-from bed_envs.core.futures import Futures, Repeats, at
+from bed_envs.core.futures import Futures, Repeats, at, parent_index
 from bed_envs.core.state import State
 from bed_envs.core.task import Brief
 
@@ -52,7 +53,7 @@ class FantasyPaths:
             return root
         is_small = state.candidates[0].numel() <= _MAX_COPIED_POOL
         history = state if is_small else state.but(candidates=state.candidates[:, :0])
-        skipped = task.allowed(state, scored.designs) & ~scored.open
+        skipped = task.permits(state, scored.designs) & ~scored.open
         return replace(root, history=history, skipped=skipped[:, None])
 
     @property
@@ -91,7 +92,7 @@ class FantasyPaths:
         if not (self.task.layout.shares_costs and self.steps_taken):
             return self.scored.costs[:, None]
         rows = self.scored.rows[:, None].expand_as(self.run_counts)
-        real_counts = self.state.runs()[:, None].expand(-1, self.n_paths, -1)
+        real_counts = self.state.started()[:, None].expand(-1, self.n_paths, -1)
         has_run = real_counts.scatter_add(2, rows, self.run_counts) > 0
         return self.task.costs_after(has_run).gather(2, rows).double()
 
@@ -115,9 +116,9 @@ class FantasyPaths:
         is_single_use = not self.task.layout.actions.reusable
         if self.history is not None and self.skipped is not None:
             designs = self.scored.designs.repeat_interleave(self.n_paths, 0)
-            is_open = self.task.allowed(self.history, designs).view_as(self.run_counts) & ~self.skipped
+            is_open = self.task.permits(self.history, designs).view_as(self.run_counts) & ~self.skipped
             if is_single_use:
-                is_open = is_open & (self.state.runs().gather(1, self.scored.rows) == 0)[:, None]
+                is_open = is_open & (self.state.started().gather(1, self.scored.rows) == 0)[:, None]
         if is_single_use:
             is_open = is_open & (self.run_counts == 0)
         if self.task.layout.budget is not None:  # an infinite one would close nothing, but this is the inner loop
@@ -167,6 +168,13 @@ class FantasyPaths:
         futures, weights = self.futures.fresh_worlds(count, offset)
         return replace(self.copies(count), futures=futures), weights
 
+    def in_held_out(self, worlds: Any, count: int, offset: float) -> tuple[Self, Any]:
+        """The root once for each of `count` held-out `worlds`, and those once they have given any pending results."""
+        if not isinstance(self.futures, ScheduledFutures):
+            return self.copies(count), worlds
+        futures, worlds = self.futures.in_held_out(worlds, count, offset)
+        return replace(self.copies(count), futures=futures), worlds
+
     def fantasize(self, picks: Tensor, outcomes: Tensor) -> Self:
         """The paths one step later, once `picks (B, W)` gave `outcomes (B, W, ...)`."""
         history = self.history
@@ -208,15 +216,3 @@ class FantasyPaths:
             history=history,
             steps_taken=self.steps_taken + times,
         )
-
-
-def parent_index(chances: Tensor) -> Tensor:
-    """The parent `(B, W Z)` of each child, when W paths branch into results with these `chances (B, W, Z)`."""
-    n_problems, n_paths, n_results = chances.shape
-    return torch.arange(n_paths, device=chances.device).repeat_interleave(n_results).expand(n_problems, -1)
-
-
-def n_listed_results(futures: Futures) -> int:
-    """Z, the number of results that a root's posterior lists for one design."""
-    first_design = torch.zeros_like(futures.shortlist.rows[:, :1])
-    return futures.results(first_design).weights.shape[2]

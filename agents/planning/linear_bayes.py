@@ -85,6 +85,8 @@ class LinearBayes(Futures):
         signal = cov.diagonal(dim1=1, dim2=2)[:, : noise[0].numel()].view_as(noise)
         return cls(shortlist, mean, cov[:, None], noise.maximum(1e-9 * signal).clamp_min(_TINY), options)
 
+    n_results = 0
+
     @property
     def work(self) -> float:
         """One design's share of an update.

@@ -41,7 +41,7 @@ class NoiseCheck:
     """Checks of one `design (B, 1)` for each problem, which was chosen on the particles of this `state`."""
 
     def __init__(self, acquisition: ModelAcquisition, state: State, design: ScoredDesigns) -> None:
-        self.task, self.state, self.design = acquisition.task, state, design
+        self.acquisition, self.task, self.state, self.design = acquisition, acquisition.task, state, design
         self.is_sampled = acquisition.has_more_states_than(_MAX_DRAWS)
         sample = acquisition.sample(state).with_harms(acquisition.harms, design.shortlist)
         self.sample = sample.thinned(_MAX_DRAWS, stratified=False)
@@ -99,7 +99,8 @@ class NoiseCheck:
         """Each design's expected gain `(B, P)` under linear Bayes, which has far less noise."""
         positions = torch.arange(scored.n_designs, device=scored.rows.device).expand(len(scored), -1)
         chunks = (scored.shortlist.only(part) for part in positions.split(max_linear_designs(self.task.layout), 1))
-        return torch.cat([LinearBayes.of(self.sample, chunk).gains()[:, 0] for chunk in chunks], 1)
+        scheduled = (self.acquisition.scheduled(self.state, chunk, looks_ahead=False) for chunk in chunks)
+        return torch.cat([wrap(LinearBayes.of(self.sample, followed)).gains()[:, 0] for followed, wrap in scheduled], 1)
 
     def _fold(self, index: int) -> Weighted:
         """The posterior on one half of the particles."""

@@ -3,8 +3,11 @@
 A plan that is valued on its own particles takes their noise for gain, and all the more as the unknowns grow.
 """
 
+import math
 from collections.abc import Callable, Iterator
+from copy import copy
 from functools import cache
+from itertools import chain
 from typing import Self
 
 from torch import Tensor
@@ -13,12 +16,21 @@ from bed_agents.planning.acquisition import Acquisition, ModelAcquisition
 from bed_agents.planning.appraisal import SIGNIFICANT, Appraisal
 from bed_agents.planning.break_even import Calibration
 from bed_agents.planning.fantasies import FantasyPaths
-from bed_agents.planning.limits import FINE, MEDIUM
-from bed_agents.planning.linear_bayes import LinearBayes, SimulatedWorlds, suits_linear_bayes
+from bed_agents.planning.limits import FINE, MEDIUM, WORK
+from bed_agents.planning.linear_bayes import LinearBayes, SimulatedWorlds, max_linear_designs, suits_linear_bayes
 from bed_agents.planning.noise_check import NoiseCheck
-from bed_agents.planning.plans import TRAINING_ROUND, RolloutPlan, TreePlan, affordable_worlds, sampling_offset
-from bed_agents.planning.policies import Policy
+from bed_agents.planning.plans import (
+    TRAINING_ROUND,
+    ExactPlan,
+    Plan,
+    RolloutPlan,
+    TreePlan,
+    affordable_worlds,
+    sampling_offset,
+)
+from bed_agents.planning.policies import Policy, in_order_policy
 from bed_agents.planning.rollout import HeldOutWorlds
+from bed_agents.planning.schedule import has_pending
 from bed_agents.planning.scored_designs import ScoredDesigns
 from bed_agents.planning.simulation import MAX_STEPS, SimulatedStudies
 from bed_envs.core.futures import Futures, Shortlist
@@ -36,6 +48,7 @@ _TREE_RESULTS, _ROLLOUT_RESULTS = 64, 16  # that stand for all of a design's res
 _FEW_DESIGNS = 4  # with no more than this, a rollout can afford twice the results
 _MAX_ESTIMATES = 128  # quantities to estimate, beyond which reweighting is too slow
 _MIN_REWEIGHTING_WORLDS, _MIN_LINEAR_WORLDS = 128, 256
+_MAX_SUBJECT_RESULTS = 32  # numbers that linear Bayes follows where subjects differ, and each path has its covariance
 
 # Signs that the fast plans may have missed much, so that whole studies should be simulated.
 _SATURATED_NATS = 1.5  # from here on, the draws may be too few to hold what a plan learns
@@ -56,6 +69,13 @@ class ParticleModel:
         if isinstance(acquisition, ModelAcquisition) and acquisition.has_more_states_than(MEDIUM.draws):
             return cls(acquisition)
         return None
+
+    def with_acquisition(self, acquisition: Acquisition) -> Self:
+        """The same model and particles, for another schedule of the same task."""
+        assert isinstance(acquisition, ModelAcquisition)
+        model = copy(self)
+        model.acquisition = acquisition
+        return model
 
     def noise_check(self, state: State, design: ScoredDesigns) -> NoiseCheck:
         """Checks of a `design (B, 1)` that was chosen on the task's own particles."""
@@ -100,10 +120,11 @@ class ParticlePlans:
 
     def root(self, scored: ScoredDesigns) -> FantasyPaths:
         """The start of fantasy paths on the training particles, for a search of the `scored` designs."""
-        sample = self._thinned_training(scored.shortlist, MEDIUM.draws)
-        return self._root(scored, sample.futures(scored.shortlist, MEDIUM.results))
+        shortlist, wrap = self._scheduled(scored)
+        sample = self._thinned_training(shortlist, MEDIUM.draws)
+        return self._root(scored, wrap(sample.futures(shortlist, MEDIUM.results)))
 
-    def one_step(self, tried: ScoredDesigns, myopic: ScoredDesigns) -> TreePlan:
+    def one_step(self, tried: ScoredDesigns, myopic: ScoredDesigns) -> Plan:
         """The plan that runs only the `myopic` design.
 
         Near break-even, the particles that chose it may have seen no gain in any design that was `tried`. The most
@@ -111,7 +132,11 @@ class ParticlePlans:
         """
         if self.calibration is not None and not myopic.gains.any():
             myopic = tried.most_informative()
-        return self.tree(myopic, 1)
+        if not has_pending(self.state):
+            return self.tree(myopic, 1)
+        reweighting = self.reweighting(myopic, in_order_policy, [1], WORK, _TREE_DRAWS, may_stop=False)
+        linear = self.linear(myopic, in_order_policy, [1], WORK, may_stop=False)
+        return next(chain(reweighting, linear), None) or ExactPlan(myopic, myopic.net_gains[:, 0])
 
     def tree(self, scored: ScoredDesigns, depth: int) -> TreePlan:
         """The plan that runs the first of the `scored` designs, and then plays optimally among them all."""
@@ -134,12 +159,12 @@ class ParticlePlans:
         may_stop: bool = True,
     ) -> Iterator[RolloutPlan]:
         """A rollout that takes results in by reweighting `n_draws`. It suits any model, while enough of them fit."""
-        posterior, shortlist = self.training.posterior, scored.shortlist
+        posterior, (shortlist, wrap) = self.training.posterior, self._scheduled(scored)
         if isinstance(posterior, Estimating) and posterior.stakes.shape[2] > _MAX_ESTIMATES:
             return
         sample = self._thinned_training(shortlist, n_draws)
         results = sample.results_of(shortlist, _ROLLOUT_RESULTS * (2 if scored.n_designs <= _FEW_DESIGNS else 1))
-        root = self._root(scored, sample.futures(shortlist, results).reduced(n_draws))
+        root = self._root(scored, wrap(sample.futures(shortlist, results).reduced(n_draws)))
         n_worlds = affordable_worlds(work, root, len(strides), _MIN_REWEIGHTING_WORLDS, KEPT_DRAWS)
 
         def held_out(round_index: int) -> tuple[HeldOutWorlds, Tensor]:
@@ -154,12 +179,16 @@ class ParticlePlans:
         self, scored: ScoredDesigns, policy: Policy, strides: list[int], work: float, may_stop: bool = True
     ) -> Iterator[RolloutPlan]:
         """A rollout that takes results in by linear Bayes. It suits many unknowns, and results that tell much."""
-        if not suits_linear_bayes(self.training):
+        layout, (shortlist, wrap) = self.model.task.layout, self._scheduled(scored)
+        most = 2 * max_linear_designs(layout)
+        if layout.covariate_dim:
+            most, work = _MAX_SUBJECT_RESULTS // math.prod(layout.result_shape), 0.0
+        is_too_wide = shortlist.rows.shape[1] > max(most, scored.n_designs)
+        if is_too_wide or not suits_linear_bayes(self.training):
             return
-        shortlist = scored.shortlist
         posterior = LinearBayes.of(self._thinned_training(shortlist, FINE.draws), shortlist)
         self._linear_posterior = self._linear_posterior or posterior
-        root = self._root(scored, posterior)
+        root = self._root(scored, wrap(posterior))
         n_worlds = affordable_worlds(work, root, len(strides), _MIN_LINEAR_WORLDS, _HELD_OUT_DRAWS)
 
         def held_out(round_index: int) -> tuple[HeldOutWorlds, Tensor]:
@@ -181,7 +210,7 @@ class ParticlePlans:
 
         That is so if reweighting ran out of draws, on results that do tell something, and linear Bayes can't stand in.
         """
-        if self._reweighting_plan is None:
+        if self._reweighting_plan is None or self.model.acquisition.is_scheduled(self.state):
             return None
         seeks_information = isinstance(self.training.posterior, Learning)
         if seeks_information:
@@ -202,6 +231,9 @@ class ParticlePlans:
         """Whether any design's result bears on the decision, beyond the draws' noise."""
         futures = self.training.thinned(MEDIUM.draws, stratified=False).futures(shortlist, _ROLLOUT_RESULTS)
         return bool(futures.informativeness().amax() > _ABOVE_NOISE * futures.unrelated().informativeness().amax())
+
+    def _scheduled(self, scored: ScoredDesigns) -> tuple[Shortlist, Callable[[Futures], Futures]]:
+        return self.model.acquisition.scheduled(self.state, scored.shortlist)
 
     def _calibrated(self, sample: Sample) -> Sample:
         return sample if self.calibration is None else self.calibration.applied(sample)

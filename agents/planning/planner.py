@@ -3,7 +3,9 @@
 from abc import abstractmethod
 from collections.abc import Callable
 from copy import copy
+from dataclasses import replace
 from functools import partial
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -14,6 +16,7 @@ from bed_agents.planning.acquisition import Acquisition, ModelAcquisition
 from bed_agents.planning.appraisal import Appraisal, Precision
 from bed_agents.planning.limits import COARSE, MEMORY
 from bed_agents.planning.particle_plans import ParticleModel
+from bed_agents.planning.scored_designs import ScoredDesigns
 from bed_agents.planning.stopping import design_or_stop
 from bed_envs.core.futures import Futures
 from bed_envs.core.mechanistic.task import Mechanistic
@@ -38,6 +41,7 @@ class Planner(Agent):
     """
 
     needs: tuple[Need, ...] = (IMAGINES,)
+    reads_pending = True
     how_to_shrink = "Use fewer decisions or draws."
     _sizing: Futures | None = None
 
@@ -71,10 +75,32 @@ class Planner(Agent):
             rounds=None if rounds is None else check_int("rounds", rounds, 0, 100),
         )
         self.particle_model = ParticleModel.of(self.acquisition)
+        self.breaks_ties = bool(task.layout.delay or task.layout.covariate_dim)
+
+    def in_batches_of(self, size: int) -> Self:
+        """The same planner for a study that runs `size` designs at a time, and stops only between such batches."""
+        planner = copy(self)
+        planner.acquisition, planner._sizing = replace(self.acquisition, batch_size=size), None
+        planner.particle_model = self.particle_model and self.particle_model.with_acquisition(planner.acquisition)
+        planner.breaks_ties = True
+        return planner
+
+    def merit(self, scored: ScoredDesigns) -> Tensor:
+        """What each design is worth for one step, `(B, P)`: by default its net gain."""
+        return scored.net_gains
+
+    def objective(self, scored: ScoredDesigns) -> Tensor:
+        """What designs are ranked by, `(B, P)`: their `merit`, and among equals perhaps their informativeness."""
+        return scored.with_ties_broken(self.merit(scored)) if self.breaks_ties else self.merit(scored)
+
+    @torch.no_grad()
+    def myopic_design(self, state: State) -> Tensor:
+        """The rows `(B,)` or points `(B, D)` with the largest `objective`."""
+        return self.acquisition.optimise(state, self.objective).best.actions(self.layout)[:, 0]
 
     @abstractmethod
     def plan(self, state: State, precision: Precision) -> Appraisal:
-        """Appraise a chunk of problems that fits in memory, and whose `plan_length` is the same."""
+        """Appraise a chunk of problems that fits in memory. They share their `plan_length` and `n_pending`."""
 
     def plan_length(self, state: State) -> Tensor:
         """How many steps `(B,)` each problem's plan has."""
@@ -110,7 +136,8 @@ class Planner(Agent):
             raise BedError(f"This search would hold {memory:.1g} numbers for one problem. {self.how_to_shrink}")
         chunk_size = int(max(MEMORY * (1 if state.context.is_cpu else _GPU_MEMORY_FACTOR) // memory, 1))
         unique, inverse = self._unique_problems(state)
-        return in_chunks(partial(self.plan, precision=precision), unique, self.plan_length(unique), chunk_size)[inverse]
+        groups = self.plan_length(unique) * (1 + state.pending_mask.shape[1]) + unique.n_pending()
+        return in_chunks(partial(self.plan, precision=precision), unique, groups, chunk_size)[inverse]
 
     def _unique_problems(self, state: State) -> tuple[State, Tensor]:
         """The problems that differ, and the index `(B,)` of each problem among them.

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from bed_agents.planning.break_even import Calibration
-from bed_agents.planning.fantasies import FantasyPaths, parent_index
+from bed_agents.planning.fantasies import FantasyPaths
 from bed_agents.planning.limits import WORK, clamped
 from bed_agents.planning.policies import Policy
 from bed_agents.planning.rollout import HeldOutWorlds, fresh_noise, rollout
@@ -21,7 +21,7 @@ from bed_agents.planning.scored_designs import ScoredDesigns
 from bed_agents.planning.stopping import Returns, StoppingRule, path_returns
 from bed_agents.planning.tree import best_continuation
 from bed_envs.core.batch import Batch, take
-from bed_envs.core.futures import at
+from bed_envs.core.futures import at, parent_index
 from bed_envs.core.weighted import Weighted
 
 TRAINING_ROUND = 0  # a plan's stopping rule is fitted in this round; the later ones are held out
@@ -216,7 +216,7 @@ class RolloutPlan(Plan):
             paths, weights = self.root.in_fresh_worlds(self.n_worlds, sampling_offset(round_index))
         else:
             worlds, weights = self.held_out(round_index)
-            paths = self.root.copies(weights.shape[1])
+            paths, worlds = self.root.in_held_out(worlds, weights.shape[1], sampling_offset(round_index))
         noise = fresh_noise(weights.shape[1], sum(self.strides), round_index, weights.device)
         steps = rollout(paths, self.policy, self.strides, noise, worlds)
         stopping = self._training[0] if self._stops_early else None

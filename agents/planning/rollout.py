@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, Protocol, Self
 
 import torch
@@ -9,15 +10,14 @@ from torch import Tensor
 
 from bed_agents.planning.fantasies import FantasyPaths
 from bed_agents.planning.policies import Policy
-from bed_envs.core.futures import Repeats, at
+from bed_agents.planning.quantiles import EDGE, sobol_columns
+from bed_envs.core.futures import Futures, Repeats, at
 from bed_envs.support.seeding import sobol, stream, uniform
 
 # The noise of fantasized results. From paths, their picks (B, W) and a number n of runs, to quantiles (B, W, n).
 Noise = Callable[[FantasyPaths, Tensor, int], Tensor]
 
 _QUASI_RANDOM_STEPS = 32  # of `fresh_noise`; later steps are pseudo-random
-_MAX_SOBOL_COLUMNS = 1000
-_EDGE = 1e-9  # quantiles keep this far from 0 and 1
 
 
 class Step(NamedTuple):
@@ -30,6 +30,15 @@ class Step(NamedTuple):
     charge: Tensor
     informativeness: Tensor  # of the first run's design
     regret: Tensor | None  # expected before the step, if the posterior gives it
+
+    def followed_by(self, later: "Step") -> "Step":
+        """This step and a `later` one as one, between which a path can't stop."""
+        sums = {
+            name: getattr(self, name) + getattr(later, name).where(later.alive, 0.0)
+            for name in ("reward", "control", "expected_reward", "charge")
+            if getattr(self, name) is not None
+        }
+        return self._replace(**sums)
 
 
 class HeldOutWorlds(Protocol):
@@ -54,13 +63,14 @@ class HeldOutWorlds(Protocol):
 def rollout(
     paths: FantasyPaths, policy: Policy, strides: Iterable[int], noise: Noise, held_out: HeldOutWorlds | None = None
 ) -> Iterator[Step]:
-    """Follow `policy` and never stop, with one `Step` for each of the `strides`.
+    """Follow `policy` and never stop, with one `Step` for each of the `strides`, or for each batch if that is longer.
 
     A stride is a number of runs, between which the designs are not scored again. With `held_out` worlds, the results
     and the rewards come from those, and the paths' posterior only makes the choices.
     """
     alive = paths.open.any(2)
-    for n_runs in strides:
+    unfinished: Step | None = None  # the present batch so far
+    for n_runs in _cut_at_batches(paths.futures, strides):
         futures = paths.futures
         gains, informativeness = futures.gains(), futures.informativeness()
         stride = _take_stride(paths, held_out, policy, gains, informativeness, n_runs, noise)
@@ -68,11 +78,10 @@ def rollout(
         first_gain = at(gains, stride.first_picks)
         regret = -futures.value() if futures.steady else None
         if held_out is None or stride.held_out is None:
-            gain = first_gain if n_runs == 1 else stride.paths.futures.gain_since(futures)
-            control = None if regret is None else stride.paths.futures.value() + regret - gain
+            gain, control = _own_gain(futures, stride, n_runs, first_gain, regret)
         else:
             gain, control = _held_out_gain(paths, held_out, stride.paths, stride.held_out)
-        yield Step(
+        step = Step(
             alive=alive,
             reward=gain - stride.charge if control is None else gain + control - stride.charge,
             control=control,
@@ -81,10 +90,16 @@ def rollout(
             informativeness=at(informativeness, stride.first_picks),
             regret=regret,
         )
+        unfinished = step if unfinished is None else unfinished.followed_by(step)
+        if futures.ends_batch(n_runs):
+            yield unfinished
+            unfinished = None
         paths, held_out = stride.paths, stride.held_out
         alive = alive & paths.open.any(2)
         if not alive.any():
-            return
+            break
+    if unfinished is not None:
+        yield unfinished
 
 
 def paired_rollout(paths: FantasyPaths, policy: Policy, depth: int, n_worlds: int) -> list[Step]:
@@ -93,7 +108,7 @@ def paired_rollout(paths: FantasyPaths, policy: Policy, depth: int, n_worlds: in
     It uses common random numbers: the n-th run of a design has the same noise in each copy of a world.
     """
     n_designs = paths.n_designs
-    quantiles = _sobol_columns(n_worlds, n_designs * depth, paths.device).repeat(paths.n_paths // n_worlds, 1)
+    quantiles = sobol_columns(n_worlds, n_designs * depth, paths.device).repeat(paths.n_paths // n_worlds, 1)
     quantiles = quantiles.expand(len(paths.run_counts), -1, -1)
 
     def noise(paths: FantasyPaths, picks: Tensor, _: int) -> Tensor:
@@ -107,7 +122,7 @@ def fresh_noise(n_worlds: int, n_steps: int, seed: int, device: torch.device) ->
     """Noise that no other `seed` shares. All problems of a batch get the same."""
     early = _early_quantiles(n_worlds, seed)[:, :n_steps]
     late = uniform(stream(seed, "fresh worlds"), max(n_steps - _QUASI_RANDOM_STEPS, 0), n_worlds).T
-    quantiles = torch.cat([early, late.double().clamp(_EDGE, 1 - _EDGE)], 1).to(device)
+    quantiles = torch.cat([early, late.double().clamp(EDGE, 1 - EDGE)], 1).to(device)
 
     def noise(paths: FantasyPaths, picks: Tensor, times: int) -> Tensor:
         return quantiles[:, paths.steps_taken : paths.steps_taken + times].expand(len(picks), -1, -1)
@@ -123,6 +138,13 @@ def geometric_strides(n_steps: int, max_strides: int) -> list[int]:
         strides.append(min(max(round(taken * (growth - 1)), 1), n_steps - taken))
         taken += strides[-1]
     return strides
+
+
+def _cut_at_batches(futures: Futures, strides: Iterable[int]) -> list[int]:
+    """The `strides`, each cut back to the last end of a batch within it. The next one takes over the rest."""
+    ends = list(accumulate(strides, initial=0))
+    cut = [next(filter(futures.ends_batch, range(end, start, -1)), end) for start, end in pairwise(ends)]
+    return [end - start for start, end in pairwise(dict.fromkeys([0, *cut, ends[-1]]))]
 
 
 class _Stride(NamedTuple):
@@ -161,10 +183,11 @@ def _take_stride(
         if held_out is None:
             outcomes = _own_outcomes(paths, picks, quantiles)
         else:
+            columns = paths.futures.column_of(picks)
             if (true_harm := held_out.harm()) is not None:
-                charge = charge + times * (at(true_harm, picks) - at(paths.harm, picks))
-            outcomes = held_out.draw_runs(picks, quantiles)
-            held_out = held_out.told_runs(picks, outcomes)
+                charge = charge + times * (at(true_harm, columns) - at(paths.harm, picks))
+            outcomes = held_out.draw_runs(columns, quantiles)
+            held_out = held_out.told_runs(columns, outcomes)
         paths = paths.fantasize_runs(picks, outcomes)
     return _Stride(paths, held_out, all_picks[0], completed, charge, expected_charge)
 
@@ -175,6 +198,18 @@ def _own_outcomes(paths: FantasyPaths, picks: Tensor, quantiles: Tensor) -> Tens
         return paths.futures.draw(picks, quantiles[..., 0])[:, :, None]
     assert isinstance(paths.futures, Repeats)
     return paths.futures.draw_runs(picks, quantiles)
+
+
+def _own_gain(
+    futures: Futures, stride: _Stride, n_runs: int, first_gain: Tensor, regret: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """What a stride gained by the paths' own posterior, and a control variate if that gives the `regret` before it."""
+    before, after = futures.informed, stride.paths.futures.informed
+    if before is not futures:  # a choice's own estimates are noisy, and it favours those that are too high
+        first_gain = at(before.gains(), futures.column_of(stride.first_picks))
+        regret = None if regret is None else -before.value()
+    gain = first_gain if n_runs == 1 else after.gain_since(before)
+    return gain, None if regret is None else after.value() + regret - gain
 
 
 def _held_out_gain(
@@ -190,12 +225,3 @@ def _held_out_gain(
 @lru_cache(maxsize=64)
 def _early_quantiles(n_worlds: int, seed: int) -> Tensor:
     return sobol(n_worlds, _QUASI_RANDOM_STEPS, seed=100 + seed)
-
-
-@lru_cache(maxsize=16)
-def _sobol_columns(n_worlds: int, count: int, device: torch.device) -> Tensor:
-    """Quasi-random quantiles `(n_worlds, count)`. Past Sobol's last column, the columns come again with a shift."""
-    points = sobol(n_worlds, min(count, _MAX_SOBOL_COLUMNS)).to(device)
-    columns = torch.arange(count, device=device)
-    shifts = 0.618034 * (columns // _MAX_SOBOL_COLUMNS)
-    return ((points[:, columns % _MAX_SOBOL_COLUMNS] + shifts) % 1).clamp(_EDGE, 1 - _EDGE)

@@ -11,6 +11,7 @@ from bed_envs.core.futures import Shortlist, in_turn
 from bed_envs.core.layout import Layout
 
 _GOLDEN_RATIO = 0.618034  # its multiples spread evenly over [0, 1)
+_TIE_BREAK = 1e-6  # of the largest value
 _TIE_DECIMALS = 11  # values that agree to so many decimals of the largest are tied
 
 
@@ -46,6 +47,12 @@ class ScoredDesigns(Batch):
     def first(self) -> Self:
         """Only the first design of each problem, `(B, 1)`."""
         return self.map(lambda field: field[:, :1])
+
+    def with_ties_broken(self, values: Tensor) -> Tensor:
+        """The `values (B, P)` plus a trace of the informativeness, since many a single result can gain nothing."""
+        informativeness = self.informativeness / self.informativeness.amax(1, keepdim=True).clamp_min(1e-300)
+        scale = values.abs().amax(1, keepdim=True).clamp_min(1e-200)
+        return values + _TIE_BREAK * informativeness * scale
 
     def actions(self, layout: Layout) -> Tensor:
         """The designs as actions: rows `(B, P)` or points `(B, P, D)`."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from bed_agents.planning.acquisition import Acquisition, Objective
-from bed_agents.planning.fantasies import FantasyPaths, n_listed_results
+from bed_agents.planning.fantasies import FantasyPaths
 from bed_agents.planning.limits import WORK
 from bed_agents.planning.policies import explore_then_exploit, splits_budget, starting_with
 from bed_agents.planning.rollout import paired_rollout
@@ -108,7 +108,7 @@ def search_plans(
         best = best._replace(error=best.error + torch.inf)  # the paths had only some, which are easier to tell apart
     only_myopic_pays = (best.worth[:, None] <= 0) & (myopic.net_gains > 0)
     first = scored.select(best.pick.masked_fill(only_myopic_pays, 0))
-    branching = n_listed_results(root.futures) if is_exact else 0
+    branching = root.futures.n_results if is_exact else 0
     return SearchResult(tried, scored, myopic, first, best.exploit_steps, best.worth, best.error, depth, branching)
 
 
@@ -116,7 +116,7 @@ def _two_step_scores(
     acquisition: Acquisition, state: State, tried: ScoredDesigns, sizing: Futures, size: SearchSize
 ) -> list[Tensor]:
     """The informativeness `(B, N)` of each row with its best successor, if rows must be dropped and this is cheap."""
-    n_rows, n_results = tried.n_designs, n_listed_results(sizing)
+    n_rows, n_results = tried.n_designs, sizing.n_results
     work = n_rows * n_results * (n_rows * sizing.work + sizing.size)
     if acquisition.task.layout.continuous or n_rows <= size.designs or n_results > _FEW_RESULTS or work > WORK / 8:
         return []
@@ -142,7 +142,7 @@ def _search_rollouts(root: FantasyPaths, size: SearchSize) -> _BestPlan:
 
     returns = StoppingRule.fit(steps)[1] if root.task.layout.can_stop else path_returns(steps, None).reward
     returns = returns.view(-1, n_plans, n_worlds)
-    if not root.futures.steady:  # the first step's gain is known exactly
+    if not root.futures.steady and root.futures.informed is root.futures:  # the first step's gain is known exactly
         correction = root.scored.net_gains.gather(1, first_picks) - steps[0].reward[:, ::n_worlds]
         returns = returns + correction[..., None]
 
@@ -166,7 +166,7 @@ def _candidate_plans(root: FantasyPaths, size: SearchSize) -> tuple[Tensor, Tens
     default_pick = own_picks[:, :1]
 
     scores = [scored.informativeness, scored.net_gains]
-    if root.n_designs > size.width and n_listed_results(root.futures) <= _FEW_RESULTS:
+    if root.n_designs > size.width and root.futures.n_results <= _FEW_RESULTS:
         scores.insert(0, scored.informativeness + next_informativeness(root))
     is_other = scored.open.scatter(1, default_pick, False)
     n_others = max(min(size.width, root.n_designs - 1), 1)

@@ -23,9 +23,13 @@ def design_or_stop(layout: Layout, state: State, design: Tensor, worth: Tensor) 
 
     On a task with no stop action it is always the `design`.
     """
+    return layout.actions.or_stop(design, is_worth_it(layout, state, worth), state)
+
+
+def is_worth_it(layout: Layout, state: State, worth: Tensor) -> Tensor:
+    """Whether each `worth (B,)` is above 0 by more than rounding."""
     price = price_of(layout, state)[:, 0]
-    rounding_error = (1e-6 * price).where(price > 0, 1e-12)
-    return layout.actions.or_stop(design, worth > rounding_error, state)
+    return worth > (1e-6 * price).where(price > 0, 1e-12)
 
 
 class Returns(NamedTuple):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bed_agents.planning.fantasies import FantasyPaths, n_listed_results
+from bed_agents.planning.fantasies import FantasyPaths
 from bed_agents.planning.limits import WORK
 from bed_envs.core.futures import Futures
 
@@ -45,8 +45,8 @@ def best_continuation(paths: FantasyPaths, depth: int) -> Continuation:
 
 def affordable_depth(futures: Futures, n_designs: int) -> int:
     """The most steps for which `bellman_values` keeps within the limits on work."""
-    n_results = n_listed_results(futures)
-    if n_results > _MAX_RESULTS:
+    n_results = futures.n_results
+    if n_results > _MAX_RESULTS or futures.informed is not futures:  # a tree would see each result at once
         return 1
     max_leaves = min(_MAX_LEAVES, WORK / 4 / (n_designs * futures.work), WORK / 2 / futures.size)
     depth = 1

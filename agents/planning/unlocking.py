@@ -134,9 +134,9 @@ def _rates(scored: ScoredDesigns) -> Tensor:
 
 def _targets(acquisition: Acquisition, state: State, scored: ScoredDesigns) -> Tensor:
     """Which designs `(P,)` tell nearly as much as the best. A row that is used up or skipped can't be unlocked."""
-    may_open = scored.open | ~acquisition.task.allowed(state, scored.designs)
+    may_open = scored.open | ~acquisition.task.permits(state, scored.designs)
     if not acquisition.task.layout.actions.reusable:
-        may_open = may_open & (state.runs().gather(1, scored.rows) == 0)
+        may_open = may_open & (state.started().gather(1, scored.rows) == 0)
     rates = _rates(scored).where(may_open, 0.0)[0]
     return rates > _TARGET_SHARE * rates.max()
 

@@ -62,6 +62,10 @@ class Course:
         """Which studies have ended, `(B,)`."""
         return self.state.steps_left <= 0
 
+    def is_exhausted(self) -> Tensor:
+        """Where `(B,)` the horizon, the budget, the pool or the task's rule leaves nothing to run."""
+        return self.ended | ~self.constraints.any_open(self.state)
+
     def record(self, design: Tensor, result: Tensor) -> Tensor:
         """Take in one experiment of each study, and return the reward `(B,)`.
 

@@ -75,6 +75,25 @@ class Futures(ABC):
         """About how many numbers are held for one design of one problem."""
         return 1000.0
 
+    @property
+    def n_results(self) -> int:
+        """Z, the number of results that `results` lists for one design; 0 if it lists none."""
+        first = self.shortlist.rows.new_zeros(len(self.shortlist.rows), 1)
+        return self.paths(first).results(first).weights.shape[2]
+
+    @property
+    def informed(self) -> "Futures":
+        """The posterior with every result of a path. It is this one, unless choices see some results only later."""
+        return self
+
+    def column_of(self, picks: Tensor) -> Tensor:
+        """The picks `(B, W)` of the `informed` posterior that stand for these `picks`."""
+        return picks
+
+    def ends_batch(self, n_steps: int) -> bool:
+        """Whether a path may stop after so many more steps."""
+        return True
+
     def paths(self, index: Tensor) -> Self:
         """Only the paths `index (B, V)`, which may repeat."""
         kept: dict[str, Any] = {name: take(getattr(self, name), index) for name in self.per_path}
@@ -183,6 +202,12 @@ def at(values: Tensor, picks: Tensor) -> Tensor:
         return values.expand(*picks.shape, -1).gather(2, picks.unsqueeze(2)).squeeze(2)
     index = picks.view(*picks.shape, *[1] * (values.dim() - 2)).expand(-1, -1, 1, *values.shape[3:])
     return values.expand(*picks.shape, *values.shape[2:]).gather(2, index).squeeze(2)
+
+
+def parent_index(chances: Tensor) -> Tensor:
+    """The parent `(B, W Z)` of each child, when W paths branch into results with these `chances (B, W, Z)`."""
+    n_problems, n_paths, n_results = chances.shape
+    return torch.arange(n_paths, device=chances.device).repeat_interleave(n_results).expand(n_problems, -1)
 
 
 def passed(chances: Tensor, levels: Tensor) -> Tensor:

@@ -4,6 +4,8 @@ A result is drawn only when it arrives, so a state holds nothing hidden. Results
 so each is the one that the same design would have given with no delay.
 """
 
+from copy import copy
+from dataclasses import replace
 from functools import partial
 
 from torch import Tensor
@@ -17,6 +19,13 @@ from bed_envs.core.task import Task
 def observer(task: Task) -> Observe:
     """What running a design does at once: it gives its result or, with a delay, a blank in its place."""
     return partial(_observe_blank, task.layout) if task.layout.delay else task.observe
+
+
+def without_delay(task: Task) -> Task:
+    """A copy of the task whose results come at once."""
+    prompt = copy(task)
+    prompt.layout = replace(task.layout, delay=0)
+    return prompt
 
 
 def with_oldest_result(task: Task, state: State, truth: Truth) -> State:

@@ -11,6 +11,8 @@ from bed_envs.core.limits import MAX_MAGNITUDE
 from bed_envs.core.rounding import LARGEST_WHOLE, NARROW_RANGE, SMALLEST_NORMAL, is_narrow, needs_float64
 from bed_envs.support.errors import BedError
 
+_FLOAT32_DIGITS = 7
+
 
 @dataclass(frozen=True, eq=False)
 class Box:
@@ -125,7 +127,10 @@ class WithCovariates:
             rounded, exact = x.chunk(2, -1)
             return self.design(rounded, dtype).where(exact.isnan(), exact.to(dtype))
         chosen, covariates = x.tensor_split([self._n_chosen], -1)
-        return torch.cat([self.chosen.design(chosen, dtype), self.known.design(covariates, dtype)], -1)
+        covariates = self.known.design(covariates, dtype)
+        if dtype == torch.float64 and not self.known.needs_float64:
+            covariates = _short_decimals(covariates)
+        return torch.cat([self.chosen.design(chosen, dtype), covariates], -1)
 
     def encode(self, design: Tensor) -> NoReturn:
         """Not available: a design that is fixed beforehand has no subject."""
@@ -134,6 +139,13 @@ class WithCovariates:
     @property
     def _n_chosen(self) -> int:
         return len(self.chosen.bounds) if isinstance(self.chosen, Box) else self.chosen.rows.shape[1]
+
+
+def _short_decimals(values: Tensor) -> Tensor:
+    """Each of `values` that is the float32 of a short decimal as that decimal, so that a threshold of 0.7 takes 0.7."""
+    scale = 10 ** (_FLOAT32_DIGITS - 1 - values.abs().clamp_min(SMALLEST_NORMAL).log10().floor()).clamp_min(0)
+    decimals = (values * scale).round() / scale
+    return decimals.where(decimals.float() == values, values)
 
 
 def _distinct_in_float32(column: Tensor) -> Tensor:

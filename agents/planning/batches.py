@@ -1,0 +1,183 @@
+"""Choosing a batch: designs that are all run before any of their results is known.
+
+A planner takes the designs one at a time, each for what it adds to those before it. It then replaces each in turn by
+its best design given all the others, as in an exchange algorithm. Where designs and results are few, it compares
+every batch instead. Any other agent is asked once for each design.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from copy import copy
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from bed_agents.planning.appraisal import Precision
+from bed_agents.planning.counts import CountSearch
+from bed_agents.planning.planner import Planner
+from bed_agents.planning.stopping import is_worth_it
+from bed_envs.core.charges import BUDGET_ROUNDING
+from bed_envs.core.course import Course
+from bed_envs.core.state import State
+from bed_envs.support.errors import BedError
+
+_MAX_EXCHANGED = 16  # designs of a batch; in a larger one, each matters too little
+_MAX_SEARCHES = 32  # for one batch; in a larger one, a search gives several copies of its design
+
+
+@dataclass(frozen=True)
+class BatchSearch:
+    """The search for `size` designs in each study of a `course`, for these `subjects (B, size, V)`."""
+
+    course: Course
+    size: int
+    subjects: Tensor | None = None
+
+    def by_planner(self, planner: Planner) -> tuple[list[Tensor], Tensor]:
+        """The rows `(B,)` or points `(B, D)` of the best batch found, and whether it is worth its charges `(B,)`.
+
+        The planner takes later batches to be as large, and stops only between them.
+        """
+        self._check_room()
+        planner, layout = planner.in_batches_of(self.size), self.course.task.layout
+        if self.size == 1:
+            state = self._leaving(self._for_subject(self.course, 0), 0.0, 0)
+            design, stops = layout.actions.split_stop(planner.act(state), state)
+            return [design], ~stops
+        n_steps = max(int(planner.plan_length(self.course.state).min()), self.size)
+        search = None
+        if type(planner).merit is Planner.merit:  # the exact search knows no other measure than the net gain
+            search = CountSearch.of(planner.acquisition, self.course.state, self.size, n_steps)
+        if search is None:
+            designs = self._by_exchange(planner)
+        else:
+            rows, worth = search.best_batch(self.size)
+            designs = list(rows.unbind(1))
+            pays = is_worth_it(layout, self.course.state, worth) | (not layout.can_stop)
+            if planner.particle_model is None and (search.n_steps == n_steps or pays.all()):
+                return designs, pays
+        if not layout.can_stop:
+            return designs, torch.ones_like(self.course.ended)
+        last = self._without(self.size - 1, designs)
+        appraisal = planner.appraise(last.state)
+        worth = appraisal.worth + self._worth_of_pending(planner, last, designs[:-1])
+        return [*designs[:-1], appraisal.design], is_worth_it(layout, last.state, worth)
+
+    def by_agent(self, act: Callable[[State], Tensor | None]) -> list[Tensor]:
+        """The designs that `act` gives in turn, up to the first state in which it stops by giving None."""
+        self._check_room()
+        designs: list[Tensor] = []
+        course, reserves = self.course, self._reserves()
+        for place in range(self.size):
+            course = self._for_subject(course, place)
+            if (design := act(self._leaving(course, reserves[place], place))) is None:
+                break
+            self._check_open(course, design, place)
+            designs.append(design)
+            course = course.with_pending(design)
+        return designs
+
+    def _by_exchange(self, planner: Planner) -> list[Tensor]:
+        """The greedy batch, with each design of a small one planned again. A rule may depend on their order."""
+
+        def planned(state: State) -> Tensor:
+            return planner.appraise(state, Precision.NONE).design
+
+        if self.course.task.layout.restricted:
+            return self._in_turn(planned)
+        designs = self._in_turn(planner.myopic_design)
+        n_replanned = self.size - self.course.task.layout.can_stop  # with a price, valuing the batch plans the last
+        for place in range(n_replanned) if self.size <= _MAX_EXCHANGED else ():
+            designs[place] = planned(self._without(place, designs).state)
+        return designs
+
+    def _in_turn(self, choose: Callable[[State], Tensor]) -> list[Tensor]:
+        """`by_agent`, for a choice that never stops. In a large batch of like designs, it is made only now and then."""
+        layout = self.course.task.layout
+        are_alike = layout.actions.reusable and not (layout.restricted or layout.covariate_dim)
+        n_copies = math.ceil(self.size / _MAX_SEARCHES) if are_alike else 1
+        chosen: list[Tensor] = []
+
+        def choose_or_copy(state: State) -> Tensor:
+            is_copy = len(chosen) % n_copies and self.course.constraints.is_open(state, chosen[-1][:, None]).all()
+            chosen.append(chosen[-1] if is_copy else choose(state))
+            return chosen[-1]
+
+        return self.by_agent(choose_or_copy)
+
+    def _for_subject(self, course: Course, place: int) -> Course:
+        return course if self.subjects is None else course.with_subject(self.subjects[:, place])
+
+    def _without(self, place: int, designs: Sequence[Tensor]) -> Course:
+        """The studies in which all the `designs` are pending but that at `place`, whose subject is next."""
+        course = self.course
+        for other, design in enumerate(designs):
+            if other != place:
+                course = self._for_subject(course, other).with_pending(design)
+        return self._for_subject(course, place)
+
+    def _worth_of_pending(self, planner: Planner, course: Course, designs: Sequence[Tensor]) -> Tensor:
+        """What the first `designs` of a batch add `(B,)`, less their charges. They are pending in `course`."""
+        before, acquisition = self.course, planner.acquisition
+        worth = acquisition.pending_gain(course.state) - acquisition.pending_gain(before.state)
+        worth = worth - before.charge(course.spent - before.spent)
+        if not (designs and before.task.layout.has_harm):
+            return worth
+        harms = before.task.expected_harm(before.state, before.belief, course.state.pending_x[:, -len(designs) :])
+        return worth - harms.sum(1)
+
+    def _reserves(self) -> list[Tensor]:
+        """For each place, the least `(B, 1)` that the designs after it can cost."""
+        course, layout = self.course, self.course.task.layout
+        if layout.budget is None:
+            return [course.budget] * self.size  # of no effect
+        if layout.continuous:
+            least = torch.full_like(course.budget, course.task.cheapest).expand(-1, self.size)
+        elif self.subjects is not None:
+            least = torch.cat([_open_costs(self._for_subject(course, each))[:, :1] for each in range(self.size)], 1)
+        elif layout.actions.reusable:
+            least = _open_costs(course)[:, :1].expand(-1, self.size)
+        else:  # the cheapest rows are kept for the last places
+            least = torch.nn.functional.pad(_open_costs(course), (0, self.size))[:, : self.size].flip(1)
+        return list((least.sum(1, keepdim=True) - least.cumsum(1)).split(1, 1))
+
+    def _leaving(self, course: Course, reserve: Tensor | float, place: int) -> State:
+        """The state for the design at `place`, whose budget leaves a `reserve (B, 1)` for the later ones if it can."""
+        if course.is_exhausted().any():
+            raise self._too_large(place)
+        if course.task.layout.budget is None:
+            return course.state
+        thrifty = copy(course)
+        thrifty.state = course.cost_model.within_budget(course.state, course.budget - reserve, course.spent[:, None])
+        return course.state if thrifty.is_exhausted().any() else thrifty.state
+
+    def _check_room(self) -> None:
+        """Refuse at once a batch that the horizon has no steps for, or that costs too much if all designs cost 1."""
+        course = self._for_subject(self.course, 0)
+        room, layout = int(course.state.steps_left.min()), course.task.layout
+        if layout.budget is not None and not layout.has_costs:
+            room = min(room, int((course.budget * BUDGET_ROUNDING - course.spent[:, None]).min()))
+        if room < self.size:
+            raise self._too_large(max(room, 0))
+
+    def _check_open(self, course: Course, design: Tensor, place: int) -> None:
+        if not course.constraints.is_open(course.state, design[:, None]).all():
+            raise self._too_large(place)
+
+    def _too_large(self, n_fitting: int) -> BedError:
+        pending = " beside those that are pending" if self.course.state.n_pending().any() else ""
+        return BedError(
+            f"A batch of {self.size} is more than the horizon, the budget and the rule leave room for{pending}. "
+            + (
+                f"Ask for {n_fitting} or fewer."
+                if n_fitting
+                else "Tell a result, or withdraw a design." * bool(pending)
+            )
+        )
+
+
+def _open_costs(course: Course) -> Tensor:
+    """The costs `(B, N)` of a pool's open rows, cheapest first, and then zeros."""
+    state = course.state
+    return state.costs.double().where(state.action_mask, torch.inf).sort(1).values.nan_to_num(posinf=0.0)
