@@ -123,7 +123,7 @@ class TwoArms:
             course = _course_at(task, positions)
             if self.batch == 1:
                 return [(arm,) * (arm < 2) for arm in agent.act(course.state).tolist()]
-            designs, goes_on = BatchSearch(course, self.batch).by_planner(agent)
+            designs, goes_on = BatchSearch(course, self.batch).by_planner(agent.in_batches_of(self.batch))
             batches = torch.stack(designs, 1).tolist()
             return [tuple(arms) * go for arms, go in zip(batches, goes_on.tolist(), strict=True)]
 

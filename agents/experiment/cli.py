@@ -65,7 +65,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     add = parser.add_argument_group("the decision").add_argument
     add("--outcome", metavar="COLUMN", help="the column of results")
     add("--minimize", action="store_true", help="smaller outcomes are better")
-    add("--top", type=int, default=1, metavar="K", help="how many best rows you will take forward; default: 1")
+    add(
+        "--top",
+        type=int,
+        default=1,
+        metavar="K",
+        help="how many best rows you will take forward; with --task, the size of the next batch; default: 1",
+    )
     add("--require", **several, metavar="LIMIT", help='limits on outcomes or conditions, such as "diameter<=120"')
     add("--weigh", **several, metavar="COLUMN=WEIGHT", help="other columns, to add to the outcome times these weights")
     add("--decision", metavar="COLUMN", help="a column of treatments: choose one for the case in --target")
@@ -104,12 +110,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--task", metavar="ENV_ID", help="TABLE is the log of a live study of this task, such as module:Id-v0")
     add("--env-kwargs", **several, metavar="KEY=VALUE", help="the options of that task")
     add("--design", **several, metavar="COLUMN", help="the log's columns that hold that task's design")
+    add("--covariates", **several, metavar="COLUMN", help="likewise for its subjects' covariates")
     add("--hits", action="store_true", help="the outcome is 1 for a hit and 0 for a miss: find as many hits as can be")
 
     add = parser.add_argument_group("the output").add_argument
     add("--json", action="store_true", help='print {"next": [{"row": ...}], "decision": ...}; rows count from 0')
     add("--write", type=Path, metavar="FILE", help="write the runs as a .csv, .tsv or .xlsx file")
-    add("--append", action="store_true", help="with --space, add the new runs to the end of TABLE")
+    add("--append", action="store_true", help="with --space or --task, add the new runs to TABLE")
     add("--report", type=Path, metavar="FILE", help="write one .html page on the campaign")
     add("--plot", type=Path, nargs="?", const=Path("suggestion.png"), metavar="FILE", help="draw a .png, .pdf or .svg")
     add("--overwrite", action="store_true", help="let the flags that write a file replace it")

@@ -37,10 +37,10 @@ class BatchSearch:
     def by_planner(self, planner: Planner) -> tuple[list[Tensor], Tensor]:
         """The rows `(B,)` or points `(B, D)` of the best batch found, and whether it is worth its charges `(B,)`.
 
-        The planner takes later batches to be as large, and stops only between them.
+        The `planner` says how large later batches are, as `in_batches_of` sets it.
         """
         self._check_room()
-        planner, layout = planner.in_batches_of(self.size), self.course.task.layout
+        layout = self.course.task.layout
         if self.size == 1:
             state = self._leaving(self._for_subject(self.course, 0), 0.0, 0)
             design, stops = layout.actions.split_stop(planner.act(state), state)

@@ -8,6 +8,8 @@ from torch import Tensor
 from bed_agents.planning.ascent import ascend
 from bed_envs.core.batch import take
 from bed_envs.core.box_points import points_to_try
+from bed_envs.core.constraints import Constraints
+from bed_envs.core.mechanistic.task import Mechanistic
 from bed_envs.core.state import State
 from bed_envs.core.task import Brief
 from bed_envs.support.seeding import normal, sobol, uniform
@@ -69,12 +71,27 @@ def with_allowed_points(task: Brief, state: State, points: Tensor) -> Tensor:
     return torch.cat([points, take(substitutes, positions).to(points)], 1)
 
 
+def nearest_affordable(task: Brief, state: State, points: Tensor) -> Tensor:
+    """`points (B, D)`, each moved to the nearest open point that is found, if the budget doesn't cover it."""
+    constraints = Constraints.of(task)
+    is_open = constraints.is_open(state, points[:, None])
+    if is_open.all():
+        return points
+    substitutes = points_to_try(state)
+    if isinstance(task, Mechanistic):
+        substitutes = torch.cat([substitutes, task.cheapest_design.to(points).expand(len(state), 1, -1)], 1)
+    return points.where(is_open, _nearest(points, substitutes, constraints.is_open(state, substitutes)))
+
+
 def nearest_allowed(task: Brief, state: State, points: Tensor) -> Tensor:
     """`points (B, D)`, each moved to an allowed point near it if the task's rule forbids it."""
     is_allowed = task.permits(state, points[:, None])
     if is_allowed.all():
         return points
-    substitutes, can_substitute = allowed_points(task, state)
+    return points.where(is_allowed, _nearest(points, *allowed_points(task, state)))
+
+
+def _nearest(points: Tensor, substitutes: Tensor, can_substitute: Tensor) -> Tensor:
+    """For each of `points (B, D)`, the nearest of the `substitutes (B, P, D)` that `can_substitute (B, P)`."""
     distances = (substitutes - points[:, None]).norm(dim=2).masked_fill(~can_substitute, torch.inf)
-    nearest = take(substitutes, distances.argmin(1, keepdim=True))[:, 0]
-    return points.where(is_allowed, nearest)
+    return take(substitutes, distances.argmin(1, keepdim=True))[:, 0]

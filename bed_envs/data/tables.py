@@ -215,13 +215,25 @@ class Table:
         check_size(len(self) + len(records), 0, "The table")
         added = pd.DataFrame(list(records), columns=list(self.fields), dtype=object)
         columns = {name: [*field.text, *field.written(_text(added[name]))] for name, field in self.fields.items()}
-        as_text = [name for name, field in self.fields.items() if field.as_text]
-        longer = copy(self)
-        vars(longer).pop("cells", None)
-        longer.fields, longer.lines = read_fields(columns, PYTHON, as_text), None
-        longer.index = self.index and self.index + [None] * len(records)
-        longer._show_as_percent(self.shown_as_percent)
+        longer = self._with_text(columns)
+        longer.lines, longer.index = None, self.index and self.index + [None] * len(records)
         return longer
+
+    def with_cells(self, records: Mapping[int, Mapping[str, Any]]) -> "Table":
+        """A copy in which some cells of some rows are replaced."""
+        columns = {name: list(field.text) for name, field in self.fields.items()}
+        for row, record in records.items():
+            for name, cell in record.items():
+                (columns[name][row],) = self.fields[name].written(_text(pd.Series([cell], dtype=object)))
+        return self._with_text(columns)
+
+    def _with_text(self, columns: Mapping[str, list[str]]) -> "Table":
+        """A copy whose `columns` have this text."""
+        other = copy(self)
+        vars(other).pop("cells", None)
+        other.fields = read_fields(columns, PYTHON, [name for name, field in self.fields.items() if field.as_text])
+        other._show_as_percent(self.shown_as_percent)
+        return other
 
     def _show_as_percent(self, columns: Iterable[str]) -> None:
         self.shown_as_percent = list(columns)

@@ -1,4 +1,7 @@
-"""The ledger of a `Live` study: pairs of a design and its result, in the order in which they were run."""
+"""The ledger of a `Live` study: pairs of a design and its result, in the order in which they were told.
+
+A pair whose result is None records that its design was started. It stays, and a later row like it is its result.
+"""
 
 import json
 from collections import Counter
@@ -12,7 +15,7 @@ from bed_envs.support.files import PathLike
 from bed_envs.support.values import NotStorable, decode, encode
 
 SKIPPED = "skipped"  # the result of a design that can't be run
-JsonRow = list[Any]  # a design and its result, as JSON data
+JsonRow = list[Any]  # a design, its result and any covariates, as JSON data
 
 
 def is_skip(result: Any) -> bool:
@@ -29,17 +32,27 @@ def is_storable(value: Any) -> bool:
     return True
 
 
-def json_row(design: Any, result: Any) -> JsonRow:
+def json_row(design: Any, result: Any, covariates: Any = None) -> JsonRow:
     """A row as JSON data. A result that no file can hold, such as a member of an Enum, becomes its text."""
-    return encode([design, result if is_storable(result) else str(result)])
+    row = [design, result if is_storable(result) else str(result)]
+    return encode(row if covariates is None else [*row, covariates])
+
+
+def has_result(row: JsonRow | None) -> bool:
+    """Whether an entry is a row of the study: one that was neither removed, nor only started."""
+    return row is not None and row[1] is not None
 
 
 @dataclass(kw_only=True)
 class SequenceLedger(Ledger[int, JsonRow]):
-    """Rows at the places 0, 1, 2 and so on. A removed row keeps its place, and has no number."""
+    """Rows at the places 0, 1, 2 and so on. Those that were removed or only started have no number."""
 
     def rows(self) -> dict[str, JsonRow]:
-        """The rows that were not removed, by their identity, in order."""
+        """The rows that have a result, by their identity, in order."""
+        return {identity: row for identity, row in self.events().items() if has_result(row)}
+
+    def events(self) -> dict[str, JsonRow]:
+        """The same, and among them the designs that were started."""
         return {entry.identity: entry.value for entry in self.entries.values() if entry.value is not None}
 
     def append(self, row: JsonRow) -> str:
@@ -54,11 +67,11 @@ class SequenceLedger(Ledger[int, JsonRow]):
 
     def describe_place(self, place: int) -> str:
         """The row's number, which doesn't count removed rows."""
-        return f"row {sum(self.entries[earlier].value is not None for earlier in range(place))}"
+        return f"row {sum(has_result(self.entries[earlier].value) for earlier in range(place))}"
 
     def describe_value(self, value: JsonRow) -> str:
         """The result and its design."""
-        design, result = decode(value)
+        design, result, *_ = decode(value)
         return f"{result!r} at the design {design!r}"
 
     def merged_with(self, saved: Self, path: PathLike) -> Self | None:

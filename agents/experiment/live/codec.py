@@ -39,6 +39,7 @@ class Codec:
         has_labels: whether those names are text.
         low, high: the ends `(D,)` of a box, in the user's units.
         design_columns: a name for each number of a design, or one for its label.
+        covariate_columns: a name for each of a subject's covariates; none if the task has no subjects.
         result_columns: a name for each number of a result.
         decision_rule: the predictor of an agent that decides by a rule of its own, such as 3+3, or None.
     """
@@ -55,6 +56,7 @@ class Codec:
         self.low, self.high = ends.T
         width = np.size(self.rows[0]) if self.rows else layout.design_dim
         self.design_columns = column_names(vocabulary.design, "design", width)
+        self.covariate_columns = column_names(vocabulary.covariates, "covariate", layout.covariate_dim)
         self.result_columns = column_names(vocabulary.result, "result", int(np.prod(layout.result_shape)))
         self._index = LabelIndex(self.rows) if self.has_labels else NumberIndex(self.rows, width)
         self._alias_indexes = {plain(heading): LabelIndex(labels) for heading, labels in vocabulary.aliases.items()}
@@ -82,7 +84,7 @@ class Codec:
         else:
             is_word = isinstance(design, str) and not design.isdecimal()
             rows = self._rows_by_any_alias(design) if is_word else []
-            rows = rows or self._index.rows(_as_numbers("design", design, self.design_columns))
+            rows = rows or self._index.rows(as_numbers("design", design, self.design_columns))
         if not rows:
             raise BedError(
                 "the design is outside the task. " + unknown_name_message("design", design, self.rows[:_MAX_SUGGESTED])
@@ -117,7 +119,7 @@ class Codec:
             if result is None or isinstance(result, list):
                 raise BedError(f"the result must be one value, not {result!r}.")
             return result, torch.tensor(measure(int(action) if self.rows else -1, result), dtype=dtype)
-        values = _as_numbers("result", result, self.result_columns)
+        values = as_numbers("result", result, self.result_columns)
         if not (abs(values) <= MAX_MAGNITUDE).all():
             raise BedError(f"the result {result!r} is not a finite number up to 1e15.")
         if possible is not None and not np.isin(values, possible).all():
@@ -170,7 +172,7 @@ class Codec:
         return next(filter(None, (index.rows(label) for index in self._alias_indexes.values())), [])
 
     def _encode_point(self, design: Any) -> Tensor:
-        values = _as_numbers("design", design, self.design_columns)
+        values = as_numbers("design", design, self.design_columns)
         inside, span = values.clip(self.low, self.high), self.high - self.low
         is_outside = abs(values - inside) > rounding_slack(inside, span)
         if is_outside.any():
@@ -215,7 +217,7 @@ def _expected_payoffs(utility: Utility, belief: Belief) -> Tensor:
     return belief.mean
 
 
-def _as_numbers(what: str, given: Any, columns: Sequence[str]) -> np.ndarray:
+def as_numbers(what: str, given: Any, columns: Sequence[str]) -> np.ndarray:
     """A finite number for each of `columns`, which are `given` in order or by name. Yes is 1 and no is 0."""
     if given is None:
         raise BedError(f"the {what} is None. Tell only what was run, once it has its result.")

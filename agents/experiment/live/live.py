@@ -1,9 +1,11 @@
 """Running a task for real: ask for a design, tell its result, and decide."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any, Self
 
 import pandas as pd
@@ -15,15 +17,19 @@ from bed_agents.experiment.ledger.sequence import SKIPPED
 from bed_agents.experiment.live import start
 from bed_agents.experiment.live.agent import LiveAgent
 from bed_agents.experiment.live.codec import Codec
+from bed_agents.experiment.live.course import LiveCourse
 from bed_agents.experiment.live.derived import Quantities, marginals_of, prior_and_posterior
 from bed_agents.experiment.live.logbook import Logbook
 from bed_agents.experiment.live.options import options_table
+from bed_agents.experiment.live.pending import Started
 from bed_agents.experiment.live.progress import HistoryRow, Progress
+from bed_agents.experiment.live.subjects import Subject, read_subject, read_subjects
 from bed_agents.experiment.storage import live_format
 from bed_agents.experiment.storage.live_store import LiveStore
 from bed_agents.experiment.storage.live_task import TaskSource, rebuild_task
 from bed_agents.experiment.storage.paths import portable_agent_name
 from bed_envs.adapters.registry import make_task, task_of
+from bed_envs.core.limits import MAX_HISTORY
 from bed_envs.core.state import State
 from bed_envs.support.errors import BedError, check_int, check_number
 from bed_envs.support.files import PathLike, read_bytes
@@ -36,7 +42,7 @@ class Verdict:
     Attributes:
         decision: one of the task's decisions, or the estimate. None if it must name more results than there are.
         expected_utility: what it is expected to earn, before any price or harm.
-        spent: the cost of the experiments so far.
+        spent: the cost of the experiments so far, the pending ones included.
         advice: with a price, whether the agent would "go on" or "stop"; otherwise None.
     """
 
@@ -79,53 +85,104 @@ class Live:
         return self._logbook.progress
 
     @property
+    def course(self) -> LiveCourse:
+        """The same, with the pending designs."""
+        return self._logbook.course
+
+    @property
     def state(self) -> State:
         """What the agent sees, as a batch of 1."""
-        return self.progress.now.state
+        return self.course.state
 
-    def ask(self) -> Any:
-        """The next design, or None when it is time to stop. Asking again gives the same until a result is told."""
-        if free := self.progress.free_designs:
+    @property
+    def pending(self) -> list[Any]:
+        """The designs that were started and have no result yet, oldest first."""
+        return deepcopy([each.design for each in self._logbook.pending.designs.values()])
+
+    @property
+    def pending_covariates(self) -> list[Any]:
+        """The covariates of each of those, or None for each if the task has none."""
+        return deepcopy([each.covariates for each in self._logbook.pending.designs.values()])
+
+    @property
+    def free_designs(self) -> list[str]:
+        """The designs that cost nothing, such as a patient's age, and are neither told nor pending. They come first."""
+        return [name for name in self.progress.free_designs if name not in self.pending]
+
+    def ask(self, n: int | None = None, covariates: Any = None) -> Any:
+        """The next design, or None when it is time to stop. Asking again gives the same until the study changes.
+
+        With `n`, it gives the list of `propose`, and those designs are then pending. `covariates` are the subject's.
+        """
+        if n is not None:
+            started = self._next_batch(n, covariates)
+            self._logbook.start(started)
+            return deepcopy([each.design for each in started])
+        if free := self.free_designs:
             return free[0]
-        try:
-            action = self._agent.next_action(self.progress)
-        except BedError as error:
-            raise BedError(f"Row {len(self.progress.steps)} of the study: {error}") from error
+        with self._naming_next_row():
+            course = self._course_for(read_subject(self.codec, covariates))
+            action = self._agent.next_action(self.progress, course)
         return None if action is None else self.codec.decode_design(action)
 
-    def tell(self, design: Any, result: Any) -> int:
-        """Record a result, and return its row. What was really run counts, whether or not it was asked for."""
-        return self._logbook.tell(design, result)
+    def propose(self, n: int, covariates: Any = None) -> list[Any]:
+        """`n` designs that are chosen together, beside those that are pending; or none when it is time to stop.
+
+        It changes nothing. `covariates` has each subject's, as a list or a table.
+        """
+        return [each.design for each in self._next_batch(n, covariates)]
+
+    def add_pending(self, design: Any, covariates: Any = None) -> None:
+        """Record that a design of your own choice was started, and has no result yet."""
+        with self._naming_next_row():
+            started = Started.read(self.codec, design, covariates)
+            self._logbook.pending.check_new(self.progress, started)
+            self._logbook.start([started])
+
+    def withdraw(self, design: Any, covariates: Any = None) -> None:
+        """Take back a pending design, which then costs nothing. `covariates` say whose, if several subjects have it."""
+        try:
+            self._logbook.withdraw(design, covariates)
+        except BedError as error:
+            raise BedError(f"Nothing was withdrawn: {error}") from error
+
+    def tell(self, design: Any, result: Any, covariates: Any = None) -> int:
+        """Record a result, and return its row. What was really run counts, whether or not it was asked for.
+
+        If the design is pending for this subject, this is its result.
+        """
+        return self._logbook.tell(design, result, covariates)
 
     def skip(self, design: Any) -> int:
         """Record that a design of a pool can't be run, so that it is not asked for again. Returns its row."""
         return self.tell(design, SKIPPED)
 
-    def correct(self, row: int, result: Any, design: Any = None) -> None:
-        """Replace a row's result, and its design if one is given. A result of None removes the row; -1 is the last."""
-        self._logbook.correct(row, design, result)
+    def correct(self, row: int, result: Any, design: Any = None, covariates: Any = None) -> None:
+        """Replace a row's result, and its design or covariates if given. None removes the row; -1 is the last."""
+        self._logbook.correct(row, design, result, covariates)
 
     def decide(self) -> Verdict:
         """The best decision on the results so far, and with a price whether to go on."""
-        course, layout = self.progress.now, self.task.layout
-        decision, expected_utility = self.codec.decode_decision(course)
+        course, layout = self.course, self.task.layout
+        decision, expected_utility = self.codec.decode_decision(self.progress.now)
         return Verdict(
             decision=decision,
             expected_utility=expected_utility,
-            spent=float(course.spent if layout.costed else course.n_runs),
-            advice=(STOP if self.ask() is None else GO_ON) if layout.can_stop else None,
+            spent=float(course.spent if layout.costed else course.n_runs + course.state.n_pending()),
+            advice=(GO_ON if self._goes_on() else STOP) if layout.can_stop else None,
         )
 
     def worth(self) -> float:
-        """What going on is expected to gain over deciding now, less its price and harm.
+        """What going on is expected to gain over stopping now, less its price and harm.
 
         It is the worth of the best plan that the agent finds if it plans, and otherwise that `lookahead` finds.
+        Pending results come in either case.
         """
-        return self._agent.worth(self.progress.now).value
+        return self._agent.worth(self.course).value
 
     def worth_se(self) -> float:
         """The Monte Carlo standard error of `worth()`, which is 0 where that is exact."""
-        return self._agent.worth(self.progress.now).standard_error
+        return self._agent.worth(self.course).standard_error
 
     def options(self, level: float = 0.95) -> pd.DataFrame:
         """The decisions side by side, by their names.
@@ -145,8 +202,11 @@ class Live:
         return marginals_of(self.progress, of).summary(check_number("level", level, 0, 1))
 
     def frame(self) -> pd.DataFrame:
-        """Each row's `design` and `result`, with the `decision` and its `expected_utility` after it."""
-        return pd.DataFrame(self._logbook.history(), columns=HistoryRow._fields)
+        """Each row's `design`, `result` and any `covariates`, and the `decision` and `expected_utility` after it."""
+        frame = pd.DataFrame(self._logbook.history(), columns=HistoryRow._fields)
+        if self.codec.covariate_columns:
+            frame.insert(0, "covariates", [step.covariates for step in self.progress.steps])
+        return frame
 
     def report(self, path: PathLike, overwrite: bool = False, of: Quantities | None = None) -> None:
         """Write one self-contained HTML page: the options, the value of going on, the posterior and the rows.
@@ -195,6 +255,39 @@ class Live:
         """A copy with rows of its own, as for trying what a result would change. It shares what never changes."""
         shared = self.task, self.codec, self.progress, self._store.task
         return deepcopy(self, {id(each): each for each in shared})
+
+    def _next_batch(self, n: int, covariates: Any) -> list[Started]:
+        """The free designs, and then the agent's batch. A study that is over, with nothing pending, gets none."""
+        size = check_int("the number of designs", n, 1, MAX_HISTORY)
+        with self._naming_next_row():
+            subjects = read_subjects(self.codec, covariates, size)
+            free = [Started.read(self.codec, name, None) for name in self.free_designs[:size]]
+            if len(free) == size or (self.course.is_over and not self.pending):
+                return free
+            for subject in subjects or ():
+                self._course_for(subject)
+            actions = self._agent.next_batch(self.course, size - len(free), subjects)
+        designs = map(self.codec.decode_design, actions)
+        each_covariates = repeat(None) if subjects is None else (subject.covariates for subject in subjects)
+        return free + [Started.read(self.codec, *pair) for pair in zip(designs, each_covariates, strict=False)]
+
+    def _course_for(self, subject: Subject | None) -> LiveCourse:
+        """The study with this next `subject`, who is refused if there are designs only for others."""
+        course = self.course.for_subject(subject)
+        if subject is not None and course.is_exhausted() and not self.course.is_over:
+            raise BedError(f"the rule and the budget leave no design for the covariates {subject.covariates!r}.")
+        return course
+
+    def _goes_on(self) -> bool:
+        with self._naming_next_row():
+            return bool(self.free_designs) or self._agent.goes_on(self.progress, self.course)
+
+    @contextmanager
+    def _naming_next_row(self) -> Iterator[None]:
+        try:
+            yield
+        except BedError as error:
+            raise BedError(f"Row {len(self.progress.steps)} of the study: {error}") from error
 
     def _start(
         self, codec: Codec, env: Any, agent: Any, known: Mapping[Any, Any], seed: int, episode_seed: int | None

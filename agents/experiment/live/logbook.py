@@ -1,38 +1,71 @@
-"""A live study's data, and the ways in which it changes: rows are told, corrected or merged."""
+"""A live study's data, and how it changes: designs are started, and rows are told, corrected or merged."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from bed_agents.experiment.ledger.base import NOT_SAVED, Row, check_result_count
-from bed_agents.experiment.ledger.sequence import JsonRow, SequenceLedger, is_skip, is_storable, json_row
+from bed_agents.experiment.ledger.sequence import JsonRow, SequenceLedger, has_result, is_skip, is_storable, json_row
+from bed_agents.experiment.live.course import LiveCourse
+from bed_agents.experiment.live.pending import Pending, Started
 from bed_agents.experiment.live.progress import HistoryRow, Progress
 from bed_agents.experiment.live.steps import RawRow, Step
+from bed_agents.experiment.live.subjects import read_subject
 from bed_envs.support.errors import BedError, check_int
 from bed_envs.support.files import PathLike
+from bed_envs.support.memory import LastCall
 from bed_envs.support.values import decode
 
 _ANY_NEGATIVE = -(2**62)  # as a lower bound
 
 
 class Logbook:
-    """A ledger, and the `Progress` that its rows lead to. Neither changes unless both can."""
+    """A ledger, the `Progress` that its rows lead to, and what is `Pending`. None changes unless all can."""
 
     def __init__(self, start: Progress) -> None:
-        self.ledger, self.progress = SequenceLedger(), start
+        self.ledger, self.progress, self.pending = SequenceLedger(), start, Pending(start.codec)
+        self._course = LastCall(Pending.course, key=_pending_and_results)
         self._users_order: list[str] | None = None  # the rows' ids as the user has counted them, after a merge
 
-    def tell(self, design: Any, result: Any) -> Row:
+    @property
+    def course(self) -> LiveCourse:
+        """The study with its pending designs, which have taken their steps and their part of the budget."""
+        return self._course(self.pending, self.progress)
+
+    def start(self, designs: Sequence[Started]) -> None:
+        """Record designs as pending."""
+        check_result_count(self.progress.n_results + len(self.pending.designs) + len(designs))
+        for started in designs:
+            identity = self.ledger.append(json_row(started.design, None, started.covariates))
+            self.pending = self.pending.with_design(identity, started)
+
+    def withdraw(self, design: Any, covariates: Any) -> None:
+        """Remove the newest pending design like this one. `covariates` are needed only to tell subjects apart."""
+        codec = self.progress.codec
+        action, subject = codec.encode_design(design), None if covariates is None else read_subject(codec, covariates)
+        matches = self.pending.matches(codec.decode_design(action), action, subject)
+        if not matches:
+            whose = "" if subject is None else f" for the covariates {subject.covariates!r}"
+            raise BedError(f"the design {design!r} is not pending{whose}. `pending` lists those that are.")
+        if len({repr(self.pending.designs[key].covariates) for key in matches}) > 1 and subject is None:
+            raise BedError(f"the design {design!r} is pending for several subjects. Say whose, with covariates=.")
+        alike = [key for key in matches if self.pending.designs[key].design == self.pending.designs[matches[0]].design]
+        self.ledger.record(self.ledger.places()[alike[-1]], None)
+        self.pending = self.pending.without(alike[-1])
+
+    def tell(self, design: Any, result: Any, covariates: Any) -> Row:
         """Add a row, and return its number."""
         if not is_skip(result):
             check_result_count(self.progress.n_results + 1)
-        self.progress = self.progress.extended([RawRow(design, result)])
+        self.progress = self.progress.extended([RawRow(design, result, covariates)])
         step = self.progress.steps[-1]
-        identity = self.ledger.append(json_row(step.design, step.result))
+        identity = self.ledger.append(json_row(step.design, step.result, step.covariates))
+        self.pending = self.pending.after(step)
         if self._users_order is not None:
             self._users_order.append(identity)
         return Row.marked(len(self.progress.steps) - 1, identity)
 
-    def correct(self, row: int, design: Any, result: Any) -> None:
-        """Replace a row's result, and its design unless that is None. A result of None removes the row."""
+    def correct(self, row: int, design: Any, result: Any, covariates: Any) -> None:
+        """Replace a row's result, and its design and covariates unless None. A result of None removes the row."""
         identities = list(self.ledger.rows())
         number = self._present_number(row, identities)
         place, rows = self.ledger.places()[identities[number]], list[RawRow | Step](self.progress.steps)
@@ -43,10 +76,13 @@ class Logbook:
             if self._users_order is not None:
                 self._users_order = [each for each in self._users_order if each != identities[number]]
         else:
-            rows[number] = RawRow(rows[number].design if design is None else design, result)
+            old = rows[number]
+            covariates = old.covariates if covariates is None else covariates
+            rows[number] = RawRow(old.design if design is None else design, result, covariates)
             self.progress = self._checked_size(self.progress.with_rows(rows))
             step = self.progress.steps[number]
-            self.ledger.record(place, json_row(step.design, step.result))
+            self.ledger.record(place, json_row(step.design, step.result, step.covariates))
+        self.pending = _pending_of(self.ledger, self.progress)
 
     def history(self) -> list[HistoryRow]:
         """Each row with the decision after it, to show to the user. From now on, a row's number is its place here."""
@@ -59,7 +95,8 @@ class Logbook:
 
     def adopt(self, ledger: SequenceLedger) -> None:
         """Start from a file's rows. They are all taken, even past the limit, which earlier releases didn't hold to."""
-        self.progress, self.ledger = self._progress_of(ledger), ledger
+        progress = self._progress_of(ledger)
+        self.progress, self.ledger, self.pending = progress, ledger, _pending_of(ledger, progress)
 
     def merge(self, saved: SequenceLedger, path: PathLike) -> None:
         """Merge with the ledger `saved` at `path`, or raise if saving over it would lose anything."""
@@ -68,11 +105,12 @@ class Logbook:
             return
         try:
             progress = self._checked_size(self._progress_of(merged))
+            pending = _pending_of(merged, progress)
         except BedError as error:
             raise BedError(f"This copy's rows can't follow those saved in {path}. {error} {NOT_SAVED}") from error
         if self._users_order is None:
             self._users_order = list(self.ledger.rows())
-        self.progress, self.ledger = progress, merged
+        self.progress, self.ledger, self.pending = progress, merged, pending
 
     def check_storable(self) -> None:
         """Refuse a result of which a file can hold only the text, if the task would read that text otherwise."""
@@ -117,3 +155,22 @@ class Logbook:
                 "Look at frame() for the new numbers."
             )
         return row % n_rows
+
+
+def _pending_and_results(pending: Pending, progress: Progress) -> list[Any]:
+    return [pending, progress.now]
+
+
+def _pending_of(ledger: SequenceLedger, progress: Progress) -> Pending:
+    """What is pending after all of a `ledger`, whose rows led to this `progress`."""
+    pending, steps = Pending(progress.codec), iter(progress.steps)
+    for identity, row in ledger.events().items():
+        if has_result(row):
+            pending = pending.after(next(steps))
+            continue
+        design, _, covariates = RawRow(*decode(row))
+        try:
+            pending = pending.with_design(identity, Started.read(progress.codec, design, covariates))
+        except BedError as error:
+            raise BedError(f"A design that was started: {error}") from error
+    return pending.settled(progress)

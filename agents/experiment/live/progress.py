@@ -115,17 +115,16 @@ class Progress:
         return has_its_rows and len(self.steps) > n_earlier and self.steps[n_earlier].is_run
 
     def states(self, since: Self | None = None) -> Iterator[State]:
-        """The state in which each experiment was chosen, and the present one; or those after a study it `continues`."""
+        """The state in which each experiment was chosen; or only those after a study that this one `continues`."""
         course, skipped = (self.first, set[int]()) if since is None else (since.now, set(since.skipped))
         for step in self.steps[0 if since is None else len(since.steps) :]:
             if step.is_run:
-                course = course.without_rows(skipped)
+                course = course.without_rows(frozenset(skipped)).for_subject(step.subject)
                 if since is None or course.n_runs > since.now.n_runs:
                     yield course.state
                 course = course.with_history(_runs([step]))
             elif not step.is_free:
                 skipped.update(self.codec.find_rows(step.design))
-        yield self.now.state
 
     def _after(self, steps: Sequence[Step], checker: RowChecker) -> Self:
         """The study after further `steps`, which the `checker` has passed."""
@@ -135,7 +134,7 @@ class Progress:
             now = first.after(_runs(all_steps))
         else:
             first, now = self.first, self.now.after(_runs(steps))
-        now = now.without_rows(checker.skipped)
+        now = now.without_rows(frozenset(checker.skipped))
         not_computed = [None] * (len(steps) - 1)
         return replace(
             self,
@@ -156,4 +155,8 @@ class Progress:
 
 
 def _runs(steps: Sequence[Step]) -> list[Run]:
-    return [(step.action, step.observation) for step in steps if step.observation is not None and not step.is_free]
+    return [
+        Run(step.action, step.observation, step.subject)
+        for step in steps
+        if step.observation is not None and not step.is_free
+    ]

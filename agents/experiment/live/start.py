@@ -38,7 +38,9 @@ def empty_study(
         state = codec.vocabulary.start(known)
     elif episode_seed is not None:
         state = _reset_state(task, episode_seed)
-    elif layout.continuous and not layout.context_dim:  # drawing a problem might run a user's function
+    elif layout.continuous and not (
+        layout.context_dim or layout.covariate_dim
+    ):  # drawing a problem might run a user's function
         no_pool = torch.zeros(1, 0, layout.design_dim, dtype=torch.float32)
         state = State.start(no_pool, layout.horizon, result_shape=layout.result_shape)
     else:  # a drawn problem's pool and context, less its initial results

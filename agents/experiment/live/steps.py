@@ -7,6 +7,7 @@ from torch import Tensor
 
 from bed_agents.experiment.ledger.sequence import SKIPPED, is_skip
 from bed_agents.experiment.live.codec import Codec
+from bed_agents.experiment.live.subjects import Subject, read_subject
 from bed_envs.core.state import State
 from bed_envs.support.errors import BedError
 
@@ -16,6 +17,7 @@ class RawRow(NamedTuple):
 
     design: Any
     result: Any
+    covariates: Any = None
 
 
 class Step(NamedTuple):
@@ -26,6 +28,12 @@ class Step(NamedTuple):
     action: Tensor
     observation: Tensor | None  # None if the design was skipped
     is_free: bool  # it costs nothing, such as a patient's age, and changes where the study starts
+    subject: Subject | None = None  # if the task has covariates
+
+    @property
+    def covariates(self) -> Any:
+        """The subject's, in the task's own spelling; or None."""
+        return None if self.subject is None else self.subject.covariates
 
     @property
     def is_skipped(self) -> bool:
@@ -77,4 +85,5 @@ class RowChecker:
         action = self.codec.encode_design(row.design, self.used)
         design = self.codec.decode_design(action)
         result, observation = (SKIPPED, None) if is_skip(row.result) else self.codec.encode_result(action, row.result)
-        return Step(design, result, action, observation, is_free=design in self.codec.vocabulary.free)
+        subject = None if observation is None else read_subject(self.codec, row.covariates)
+        return Step(design, result, action, observation, design in self.codec.vocabulary.free, subject)

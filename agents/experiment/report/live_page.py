@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from bed_agents.experiment.report import charts
-from bed_agents.experiment.report.live_text import leading_options, outlook, value_of_going_on
+from bed_agents.experiment.report.live_text import NextRuns, leading_options, outlook, value_of_going_on
 from bed_agents.experiment.report.page import Block, html
 from bed_agents.experiment.report.phrases import shown
 from bed_envs.support.numbers import format_number
@@ -20,8 +20,11 @@ _TINY = 1e-30  # stands for a prior deviation of 0
 _CHANCES = {"chance_best": "Chance of being best", "chance_top": "Chance of the top k"}
 
 
-def build(live: "Live", derived: "tuple[Marginals | None, Marginals] | None" = None) -> Block:
-    """The whole page, perhaps with the prior and the posterior of some `derived` quantities."""
+def build(
+    live: "Live", derived: "tuple[Marginals | None, Marginals] | None" = None, runs: NextRuns | None = None
+) -> Block:
+    """The whole page, perhaps with the prior and the posterior of `derived` quantities, or a batch of next `runs`."""
+    runs = NextRuns.of(live, live.codec.design_columns) if runs is None else runs
     beliefs = [] if derived is None else _prior_and_posterior("Derived quantities", *derived, "live.posterior(of=...)")
     unknowns = live.progress.start.marginals(), live.progress.marginals()
     beliefs += _prior_and_posterior("The prior and the posterior", *unknowns, "--json")
@@ -29,11 +32,12 @@ def build(live: "Live", derived: "tuple[Marginals | None, Marginals] | None" = N
     known, env_id = live.progress.known, live.task.env_id
     blocks = [html.aside(["Known at the start: ", html.isolated(shown(known))])] if known else []
     blocks += [
-        html.callout(outlook(live, live.codec.design_columns)),
+        html.callout(outlook(live, runs)),
         *_options(live),
         *_going_on(live),
         *beliefs,
         *history,
+        *_pending(live),
     ]
     return html.document(f"Live study: {env_id}", ["Live study of ", html.isolated(env_id)], blocks)
 
@@ -107,11 +111,29 @@ def _history(live: "Live") -> list[Block]:
     _, initial_utility = live.codec.decode_decision(live.progress.start.now)
     chart = charts.expected_utilities([initial_utility, *live.frame()["expected_utility"]])
     rows = []
-    for row in live.progress.history():
-        cells = [html.cell(html.isolated(shown(value))) for value in (row.design, row.result, row.decision)]
+    for step, row in zip(live.progress.steps, live.progress.history(), strict=True):
+        cells = _cells(live, step.covariates, row.design, row.result, row.decision)
         rows.append([*cells, html.number(format_number(row.expected_utility, 4))])
     return [
         html.heading("The decision so far"),
         html.figure(chart, "The expected utility after each result"),
-        html.table(["Design", "Result", "Decision after it", "Expected utility"], rows),
+        html.table([*_subject_heading(live), "Design", "Result", "Decision after it", "Expected utility"], rows),
     ]
+
+
+def _pending(live: "Live") -> list[Block]:
+    if not live.pending:
+        return []
+    rows = [_cells(live, *pair) for pair in zip(live.pending_covariates, live.pending, strict=True)]
+    return [html.heading("Pending"), html.table([*_subject_heading(live), "Design"], rows)]
+
+
+def _subject_heading(live: "Live") -> list[str]:
+    return ["Covariates"] if live.codec.covariate_columns else []
+
+
+def _cells(live: "Live", covariates: object, *values: object) -> list[Block]:
+    """A row of a table. It starts with the `covariates`, if the task has any."""
+    if live.codec.covariate_columns:
+        values = "" if covariates is None else covariates, *values
+    return [html.cell(html.isolated(shown(value))) for value in values]

@@ -6,11 +6,12 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import pandas as pd
 
 from bed_agents.core.agent import Unsupported
+from bed_agents.experiment.answers import GO_ON, STOP
 from bed_agents.experiment.report.phrases import counted, estimate, note_lines, shown
 from bed_envs.support.errors import BedError
 from bed_envs.support.numbers import format_number
@@ -23,13 +24,42 @@ _MAX_OPTIONS = 20  # in the text and on the page
 _ROUNDING = 1e-6  # of a worth: a smaller error is none
 
 
-def as_text(live: "Live", columns: Sequence[str], notes: list[str]) -> str:
-    """The `outlook`, the options, the posterior and the notes. `columns` name the parts of a design."""
+class NextRuns(NamedTuple):
+    """What a study should run next.
+
+    Attributes:
+        designs: each by its columns; none if it should stop.
+        subjects: the covariates of each, by their columns, if the task has any.
+        size: how many were asked for. It is 0 if the task has covariates, and no subject is waiting.
+    """
+
+    designs: list[dict[str, Any]]
+    subjects: Sequence[Mapping[str, Any]] = ()
+    size: int = 1
+
+    @classmethod
+    def of(
+        cls, live: "Live", columns: Sequence[str], size: int | None = None, subjects: Sequence[Mapping[str, Any]] = ()
+    ) -> Self:
+        """A batch of `size`. With none, all that is free and still unknown, or else one design."""
+        if live.codec.covariate_columns and not subjects:
+            return cls([], (), 0)
+        covariates = [list(subject.values()) for subject in subjects]
+        if size is not None and size > 1:
+            designs = live.propose(size, covariates or None)
+        else:
+            designs = live.free_designs[:size] or [live.ask(covariates=covariates[0] if covariates else None)]
+        by_column = [dict(zip(columns, _parts(each), strict=True)) for each in designs if each is not None]
+        return cls(by_column, subjects[: len(by_column)], size or 1)
+
+
+def as_text(live: "Live", runs: NextRuns, notes: list[str]) -> str:
+    """The `outlook`, the options, the posterior and the notes."""
     posterior = live.posterior()
     if len(posterior) > _MAX_UNKNOWNS:
         more = f"These are the {_MAX_UNKNOWNS} largest of {len(posterior):,} unknowns. --json lists them all."
         posterior, notes = posterior.nlargest(_MAX_UNKNOWNS, "mean"), [*notes, more]
-    lines = outlook(live, columns)
+    lines = outlook(live, runs)
     options, n_unlisted = leading_options(live)
     if n_unlisted:
         notes = [*notes, f"{n_unlisted:,} more options are not shown. --json lists them all."]
@@ -40,9 +70,11 @@ def as_text(live: "Live", columns: Sequence[str], notes: list[str]) -> str:
     return "\n".join(lines + note_lines(notes))
 
 
-def as_json(live: "Live", columns: Sequence[str], notes: list[str]) -> str:
-    """The next designs, the fields of the `Verdict`, the worth of going on, the two tables and the notes."""
-    designs, verdict = next_designs(live, columns), asdict(live.decide())
+def as_json(live: "Live", runs: NextRuns, notes: list[str]) -> str:
+    """The next and the pending designs, the fields of the `Verdict`, the worth, the two tables and the notes."""
+    verdict = asdict(live.decide())
+    if verdict["advice"] and runs.size > 1:
+        verdict["advice"] = GO_ON if runs.designs else STOP
     if math.isnan(verdict["expected_utility"]):
         verdict["expected_utility"] = None
     posterior, worth = live.posterior().rename(index=str).to_dict("index"), _worth(live)
@@ -50,7 +82,10 @@ def as_json(live: "Live", columns: Sequence[str], notes: list[str]) -> str:
     table = _options(live)
     options = [{"name": name, **row} for name, row in zip(table.index.tolist(), table.to_dict("records"), strict=True)]
     tables = {"options": options, "posterior": posterior}
-    return json.dumps({"next": designs, **verdict, **going_on, **tables, "notes": notes})
+    subjects = {"covariates": list(runs.subjects)} if live.codec.covariate_columns else {}
+    return json.dumps(
+        {"next": runs.designs, **subjects, "pending": live.pending, **verdict, **going_on, **tables, "notes": notes}
+    )
 
 
 def leading_options(live: "Live") -> tuple[pd.DataFrame, int]:
@@ -65,7 +100,7 @@ def leading_options(live: "Live") -> tuple[pd.DataFrame, int]:
 
 def value_of_going_on(live: "Live") -> list[str]:
     """A sentence on what the rest of the study is worth, with its error; none if no agent can tell."""
-    if live.progress.now.is_over:
+    if live.course.is_over:
         return ["Nothing is left to run, so going on is worth 0."]
     with suppress(BedError):
         worth, error = live.worth(), live.worth_se()
@@ -73,31 +108,45 @@ def value_of_going_on(live: "Live") -> list[str]:
         if error > _ROUNDING * abs(worth):
             gain = f"{estimate(worth, error)} (one Monte Carlo standard error)"
         net = ", net of its price" if live.task.layout.can_stop else ""
-        return [f"Going on by the best plan that was found is expected to gain {gain} over deciding now{net}."]
+        stopping = "waiting for the pending results" if live.pending else "deciding now"
+        return [f"Going on by the best plan that was found is expected to gain {gain} over {stopping}{net}."]
     return []
 
 
-def next_designs(live: "Live", columns: Sequence[str]) -> list[dict[str, Any]]:
-    """What to run next, by column: all that is free and still unknown, or else the agent's design, or nothing."""
-    designs = live.progress.free_designs or [live.ask()]
-    return [dict(zip(columns, _parts(design), strict=True)) for design in designs if design is not None]
-
-
-def outlook(live: "Live", columns: Sequence[str]) -> list[str]:
-    """Sentences on the next design, the decision, and whether going on is worth its price."""
-    designs, progress = next_designs(live, columns), live.progress
-    if not designs:
-        exhausted = "the horizon, the budget or the rule leaves nothing to run"
-        return [f"Stop: {exhausted if progress.now.is_over else 'going on is not worth its price'}.", _decision(live)]
-    lines = [f"Next: {shown(designs[0])}", _decision(live)]
-    if progress.free_designs:
-        lines.append(f"These cost nothing, and come first: {shown(progress.free_designs)}.")
+def outlook(live: "Live", runs: NextRuns) -> list[str]:
+    """Sentences on the next designs, the decision, and whether going on is worth its price."""
+    lines = [*_next(live, runs), *_waiting(live), _decision(live)]
+    if not runs.designs or runs.size > 1:  # the worth is that of single steps
+        return lines
+    if live.free_designs:
+        lines.append(f"These cost nothing, and come first: {shown(live.free_designs)}.")
     elif (worth := _worth(live)) is not None and worth > 0:
         gain = format_number(worth, 3) + (f" ± {format_number(error, 1)}" if (error := live.worth_se()) else "")
         lines.append(f"Going on is worth its price: it is expected to gain {gain} more than it costs.")
     elif worth is not None:
         lines.append("This agent goes on, but looking ahead finds no plan that is worth its price.")
     return lines
+
+
+def _next(live: "Live", runs: NextRuns) -> list[str]:
+    """A line for each design to run, or one that says why there is none."""
+    if runs.subjects:
+        pairs = zip(runs.designs, runs.subjects, strict=True)
+        return [f"Next: {shown(design)}, for {shown(subject)}" for design, subject in pairs]
+    if runs.designs:
+        return [f"Next: {shown(design)}" for design in runs.designs[: runs.size]]
+    if live.course.is_over:
+        return [f"{'Wait' if live.pending else 'Stop'}: the horizon, the budget or the rule leaves nothing to run."]
+    if not runs.size and live.decide().advice != STOP:
+        return [f"Next: give the {shown(live.codec.covariate_columns)} of each new subject, to get a design for each."]
+    going_on = f"a batch of {runs.size}" if runs.size > 1 else "going on"
+    return [f"{'Wait' if live.pending else 'Stop'}: {going_on} is not worth its price."]
+
+
+def _waiting(live: "Live") -> list[str]:
+    if not live.pending:
+        return []
+    return [f"Still to come: {counted(len(live.pending), 'result')}, which the decision below doesn't have."]
 
 
 def _decision(live: "Live") -> str:

@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import islice
 
 import numpy as np
@@ -43,6 +43,24 @@ def with_new_rows(text: str, table: Table, grown: Table) -> str:
     found = re.search(rf"{_LINE_END}\Z", above[-2:]) or re.search(_LINE_END, text)
     line_end = found[0] if found else "\n"
     return above.removesuffix(line_end) + line_end + _lines(rows, separator, line_end) + below
+
+
+def with_filled_cells(text: str, table: Table, filled: Table, cells: Mapping[int, Collection[str]]) -> str:
+    """The `text` that `table` was read from, with some `cells` of some rows as they are in `filled`."""
+    origin, separator = table.origin, table.separator
+    assert origin is not None and separator is not None and table.lines is not None
+    decimal_marks = {name: table.fields[name].mark for name in numeric_columns(table)}
+    rows = _cells(filled, 0, decimal_marks, separator)
+    for row, names in cells.items():
+        above, rest = _split_after(text, table.lines[row] - 1, separator)
+        line, below = _split_after(rest, 1, separator)
+        record = next(records(io.StringIO(line, newline=""), separator, strict=False))
+        record += [""] * (origin.width - len(record))
+        for name, place, cell in zip(table.fields, origin.places, rows[row], strict=True):
+            record[place] = cell if name in names else record[place]
+        line_end = re.search(rf"{_LINE_END}\Z", line[-2:])
+        text = above + _lines([record], separator, line_end[0] if line_end else "") + below
+    return text
 
 
 def _split_after(text: str, n_records: int, separator: str) -> tuple[str, str]:

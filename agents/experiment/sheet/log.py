@@ -1,6 +1,6 @@
 """Reading a live study's log: a spreadsheet with a row for each experiment, in the order in which they were run."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -24,72 +24,100 @@ class LogRow(NamedTuple):
     """A row of the log, as `Live.tell` takes it."""
 
     number: int  # in the table, from 0
-    design: Any
+    design: Any  # None if the row has only a subject, who waits for one
     result: Any  # None if it is still to come
+    covariates: Any = None
 
 
 class Log:
     """The log at `path`, which is empty if there is no file.
 
-    Its columns are those that the user names in `design` and `result`, or else those that the task does. A table with
-    just as many columns as are needed, beside ids, dates and remarks, may call them anything: the design then comes
-    before the result.
+    Its columns are those that the user names in `design`, `result` and `covariates`, or else those that the task does.
+    A table with just as many columns as are needed, beside ids, dates and remarks, may call them anything: the design
+    then comes before the result. Covariates are never told from a design by their place.
 
     Attributes:
-        design: the table's columns that hold the design; `result` likewise.
+        design: the table's columns that hold the design; `covariates` and `result` likewise.
         notes: on how the table was read.
     """
 
     def __init__(
-        self, path: PathLike, codec: "Codec", design: Sequence[str], result: Sequence[str], sheet: str | None
+        self,
+        path: PathLike,
+        codec: "Codec",
+        design: Sequence[str],
+        result: Sequence[str],
+        sheet: str | None,
+        covariates: Sequence[str] = (),
     ) -> None:
         self.path, self.codec = path, codec
         self.notes: list[str] = []
-        names, width = _column_names(codec, design, result), len(codec.design_columns)
+        names, width = _column_names(codec, design, covariates, result), len(codec.design_columns)
+        n_inputs = width + len(codec.covariate_columns)
         labels = [str(row) for row in codec.rows] if codec.has_labels else []
         if is_unstarted(path):
-            self.table = empty_table(names, names[:width] if labels else [], labels)
+            self.table = empty_table([*names[width:n_inputs], *names], names[:width] if labels else [], labels)
         else:
-            names = self._headings_for(names, [*design, *result], _read_any_header(path, names, sheet, labels))
+            names = self._headings_for(
+                names, [*design, *covariates, *result], _read_any_header(path, names, sheet, labels)
+            )
             as_text = names[:width] if labels else []
             self.table = Table.read(path, names[-1:], as_text, allow_empty=True, sheet=sheet, labels=labels)
         columns = [self.table.find(name) for name in names]
-        self.design, self.result = columns[:width], columns[width:]
+        self.design, self.covariates, self.result = columns[:width], columns[width:n_inputs], columns[n_inputs:]
         self.notes += self.table.notes
         self.notes += [f"Column {name!r} {note}." for name in columns if (note := self.table.fields[name].note)]
 
     def rows(self) -> Iterator[LogRow]:
-        """Each row that has a design. One that has a result must be complete."""
-        columns = {name: self._cells(name) for name in [*self.design, *self.result]}
+        """Each row that has a design or a subject. One that has a result must be complete, and so must a subject."""
+        columns = {name: self._cells(name) for name in [*self.design, *self.covariates, *self.result]}
         for row in range(len(self.table)):
-            design = [columns[name][row] for name in self.design]
-            result = [columns[name][row] for name in self.result]
-            if all(cell is None for cell in result):
-                if None not in design:
-                    yield LogRow(row, self._as_design(design), None)
-                continue
-            is_skipped = any(map(is_skip, result))
-            for name in self.design if is_skipped else columns:
-                if columns[name][row] is None:
-                    text = self.table.fields[name].text[row]
-                    gap = f"says {text!r}" if text else "is blank"
-                    raise self.table.fault(row, name, f"the cell {gap}, though the row has a result. Fill it in.")
-            yield LogRow(row, self._as_design(design), SKIPPED if is_skipped else _one_or_all(result))
+            cells = {name: column[row] for name, column in columns.items()}
+            design, covariates, result = ([cells[name] for name in names] for names in self._parts)
+            has_design, has_subject, has_result = (_has_any(part) for part in (design, covariates, result))
+            if any(map(is_skip, result)):
+                self._check_filled(row, cells, self.design, "a result")
+                yield LogRow(row, self._as_design(design), SKIPPED)
+            elif has_result:
+                self._check_filled(row, cells, columns, "a result")
+                yield LogRow(row, self._as_design(design), _one_or_all(result), covariates or None)
+            elif None not in design or (has_design and has_subject):
+                self._check_filled(row, cells, [*self.design, *self.covariates], "a design")
+                yield LogRow(row, self._as_design(design), None, covariates or None)
+            elif has_subject:
+                self._check_filled(row, cells, self.covariates, "a subject")
+                yield LogRow(row, None, None, covariates)
 
     def plan(self, designs: Sequence[Mapping[str, Any]]) -> Plan:
         """Designs as new rows of the log. A number keeps all its digits, so that it gives the same point again."""
         return Plan(self.table, [{name: _as_cell(part) for name, part in design.items()} for design in designs])
+
+    @property
+    def _parts(self) -> tuple[list[str], ...]:
+        return self.design, self.covariates, self.result
+
+    def _check_filled(self, row: int, cells: Mapping[str, Any], needed: Iterable[str], what: str) -> None:
+        """Refuse a row that lacks one of the `needed` cells, which it needs since it has `what`."""
+        for name in needed:
+            if cells[name] is None:
+                text = self.table.fields[name].text[row]
+                gap = f"says {text!r}" if text else "is blank"
+                raise self.table.fault(row, name, f"the cell {gap}, though the row has {what}. Fill it in.")
 
     def _headings_for(self, names: list[str], chosen: list[str], table: Table) -> list[str]:
         """The table's heading for each of `names`. One that the user has `chosen` must be there as it is."""
         headings, width = list(table.fields), len(self.codec.design_columns)
         absent = [name for name in names if plain(name) not in map(plain, headings)]
         alias = next(filter(self.codec.is_alias, headings), None) if names[0] in absent else None
-        found = match_headings(table, [alias] if alias else names[:width], names[width:], self.codec.has_labels)
-        if found is None or set(absent) & set(chosen):
+        n_inputs = width + len(self.codec.covariate_columns)
+        design, covariates = [alias] if alias else names[:width], names[width:n_inputs]
+        found = match_headings(table, [*design, *covariates], names[n_inputs:], self.codec.has_labels)
+        by_place = {name for name, heading in (found or {}).items() if not plain(heading).startswith(plain(name))}
+        is_in_doubt = len(by_place) > 1 and by_place & set(covariates)
+        if found is None or set(absent) & set(chosen) or is_in_doubt:
             raise BedError(
-                f"{self.path} has the columns {headings}, and lacks {absent}. Rename yours, or name them with --design "
-                "and --outcome."
+                f"{self.path} has the columns {headings}, and lacks {absent}. Rename yours, or name them with --design"
+                f"{', --covariates' * bool(covariates)} and --outcome."
             )
         if alias:
             found[names[0]] = alias
@@ -122,10 +150,14 @@ class Log:
         return cells
 
 
-def _column_names(codec: "Codec", design: Sequence[str], result: Sequence[str]) -> list[str]:
-    """The design's columns and then the result's: as the user names them, or else as the task does."""
+def _column_names(codec: "Codec", design: Sequence[str], covariates: Sequence[str], result: Sequence[str]) -> list[str]:
+    """The columns of the design, the covariates and the result: as the user names them, or else as the task does."""
     names: list[str] = []
-    for flag, given, own in ("--design", design, codec.design_columns), ("--outcome", result, codec.result_columns):
+    for flag, given, own in (
+        ("--design", design, codec.design_columns),
+        ("--covariates", covariates, codec.covariate_columns),
+        ("--outcome", result, codec.result_columns),
+    ):
         if given and len(given) != len(own):
             raise BedError(f"{flag} names {len(given)} columns, and this task needs {len(own)}: {own}.")
         names += given or own
@@ -140,6 +172,10 @@ def _read_any_header(path: PathLike, names: list[str], sheet: str | None, labels
         return Table.read(path, names, allow_empty=True, sheet=sheet, labels=labels)
     except MissingHeader:
         return Table.read(path, ["*"], allow_empty=True, sheet=sheet, labels=labels)
+
+
+def _has_any(cells: list[Any]) -> bool:
+    return any(cell is not None for cell in cells)
 
 
 def _one_or_all(cells: list[Any]) -> Any:

@@ -2,7 +2,7 @@
 
 import gzip
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -64,6 +64,17 @@ class Plan:
 
     def append(self, path: PathLike) -> None:
         """Add the runs to the text file that the table was read from, in its own style, and above any totals."""
+        grown = self.table.with_rows(self.runs)
+        self._edit(path, grown, lambda text: delimited.with_new_rows(text, self.table, grown), earlier=self.table)
+
+    def fill(self, path: PathLike, rows: Sequence[int]) -> None:
+        """Write the runs into blank cells of these `rows` of that file, one for each."""
+        cells = dict(zip(rows, self.runs, strict=True))
+        filled = self.table.with_cells(cells)
+        self._edit(path, filled, lambda text: delimited.with_filled_cells(text, self.table, filled, cells))
+
+    def _edit(self, path: PathLike, meant: Table, edit: Callable[[str], str], earlier: Table | None = None) -> None:
+        """Replace the file's text by its `edit`, if that is read as `meant`."""
         table = self.table
         if table.separator is None or table.origin is None:
             raise BedError(f"--append adds to a .csv or .tsv file. For {path}, use --write and paste the rows in.")
@@ -71,15 +82,15 @@ class Plan:
             return
         if not os.access(real_path(path), os.W_OK):
             raise BedError(f"{path} is read-only. Make it writable, or use --write.")
-        grown, anchors = table.with_rows(self.runs), table.origin.anchors
+        anchors = table.origin.anchors
         with exclusive(path):
             before = read_bytes(path)
             if _misreading(before, path, anchors, table):
                 raise BedError(f"{path} has changed since it was read, so nothing was added. Run this again.")
-            content = delimited.with_new_rows(decode(before, Path(path)), table, grown).encode()
+            content = edit(decode(before, Path(path))).encode()
             if Path(path).suffix == ".gz":
                 content = gzip.compress(content)
-            if problem := _misreading(content, path, anchors, grown, earlier=table):
+            if problem := _misreading(content, path, anchors, meant, earlier):
                 raise BedError(
                     f"{path} is unchanged, since with the new runs {problem}. Use --write, and paste them in."
                 )

@@ -9,13 +9,16 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, Field, NonNegativeInt, model_validator
 
 from bed_agents.experiment.ledger.base import Entry, mark_from
-from bed_agents.experiment.ledger.sequence import SequenceLedger, json_row
+from bed_agents.experiment.ledger.sequence import SequenceLedger, has_result, json_row
 from bed_agents.experiment.storage.paths import first_existing, may_be_path
+from bed_envs.support.errors import BedError
 from bed_envs.support.files import PathLike, from_json, real_path, to_json, validated
 from bed_envs.support.values import FileName, decode, encode
 
-KIND, VERSION = "bed-envs live study", 2
+KIND, VERSION = "bed-envs live study", 3
+_LAST_PLAIN = 2  # the version before pending designs and covariates. A study that has neither is still written in it
 _Pair = Annotated[list[Any], Field(min_length=2, max_length=2)]  # a design and its result
+_Row = Annotated[list[Any], Field(min_length=2, max_length=3)]  # the same, or None while pending, and any covariates
 _Summaries = dict[str, Annotated[list[float], Field(min_length=5, max_length=5)]]
 
 
@@ -46,6 +49,7 @@ class _Version1(TaskSpec):
 class LiveDocument(_Version1):
     """The content of a saved study, with values as `values.encode` gives them. Paths are relative to the file."""
 
+    rows: list[_Row]
     folders: list[str]  # where else they may start from, such as where the file was when it was saved
     marks: list[str]  # each row's edit history, with spaces between its ids
     removed: dict[NonNegativeInt, str]  # the same for each removed row, by its place among all that there ever were
@@ -101,16 +105,21 @@ def serialise(ledger: SequenceLedger, **header: Any) -> bytes:
     """The file's content. The `header` has the fields of `LiveDocument` that are not the ledger's."""
     marks = {place: " ".join(entry.marks) for place, entry in ledger.entries.items()}
     removed = {place: marks.pop(place) for place, entry in ledger.entries.items() if entry.value is None}
-    rows = {"rows": list(ledger.rows().values()), "marks": list(marks.values()), "removed": removed}
-    return to_json(KIND, VERSION, {**header, **rows, "lineage": ledger.lineage}).encode()
+    rows = {"rows": list(ledger.events().values()), "marks": list(marks.values()), "removed": removed}
+    is_plain = all(len(row) == 2 and has_result(row) for row in ledger.events().values())
+    return to_json(KIND, _LAST_PLAIN if is_plain else VERSION, {**header, **rows, "lineage": ledger.lineage}).encode()
 
 
 def parse(content: bytes, path: PathLike) -> LiveDocument:
     """The inverse of `serialise`, for a file of any version."""
     document = from_json(content, KIND, VERSION, path)
-    if document["version"] == 1:
+    version = document["version"]
+    if version == 1:
         document = _from_version_1(validated(_Version1, document, path), real_path(path))
-    return validated(LiveDocument, document, path)
+    study = validated(LiveDocument, document, path)
+    if version <= _LAST_PLAIN and not all(map(has_result, study.rows)):
+        raise BedError(f"{path} is not valid. One of its rows has no result.")
+    return study
 
 
 def _from_version_1(study: _Version1, path: Path) -> dict[str, Any]:

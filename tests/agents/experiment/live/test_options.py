@@ -10,7 +10,7 @@ from scipy import integrate, optimize, stats
 from torch.distributions import Bernoulli, Beta, Normal
 
 from bed_agents import Live
-from bed_agents.experiment.report.live_text import as_json, as_text
+from bed_agents.experiment.report.live_text import NextRuns, as_json, as_text
 from bed_envs import BedError, ModelTask, make_task
 
 RESULTS = [(0, 1), (0, 0), (0, 0), (0, 0), (1, 1), (1, 1), (1, 0)]
@@ -137,8 +137,8 @@ def test_the_report_and_the_command_show_the_options(tmp_path):
     page, chance = (tmp_path / "study.html").read_text(), live.options().loc["new", "chance_best"]
     assert "&lt;old&gt;" in page and "&lt;lift&gt;" in page and f"{chance:.1%}" in page
     assert "The value of going on" in page and "±" in page
-    assert "chance_best" in as_text(live, ["arm"], [])
-    assert json.loads(as_json(live, ["arm"], []))["options"][1]["chance_best"] == chance
+    assert "chance_best" in as_text(live, NextRuns.of(live, ["arm"]), [])
+    assert json.loads(as_json(live, NextRuns.of(live, ["arm"]), []))["options"][1]["chance_best"] == chance
 
 
 def test_a_draw_is_not_taken_for_a_parameter():
