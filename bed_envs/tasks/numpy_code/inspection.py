@@ -168,13 +168,14 @@ class Inspection:
 
     def _failure(self, errors: dict[Convention, Exception]) -> BedError:
         """The error for NumPy code that works under no convention."""
-        plainest, as_in_torch = errors[_CONVENTIONS[0]], errors[_AS_IN_TORCH]
-        return BedError(
-            f"The function {name_of(self.function)} failed. On one draw at a time, as NumPy's numbers: "
-            f"{plainest!s:.400}. On tensors with leading axes that broadcast, where you index from the end: "
-            f"{as_in_torch!s:.400}. "
-            "Torch's distributions take an array as torch.as_tensor(array), and SciPy's take it as it is."
-        )
+        tried = {
+            "one draw and one design or decision, as NumPy's numbers": Convention(Batching.PAIR, as_arrays=True),
+            "one draw and an array of them": Convention(Batching.DRAW, as_arrays=True),
+            "tensors with leading axes that broadcast, where you index from the end": _AS_IN_TORCH,
+        }
+        causes = [f"On {how}: {errors[convention]!s:.400}." for how, convention in tried.items()]
+        advice = "Torch's distributions take an array as torch.as_tensor(array), and SciPy's take it as it is."
+        return BedError(" ".join([f"The function {name_of(self.function)} failed.", *causes, advice]))
 
 
 def _are_equal(first: np.ndarray, second: np.ndarray) -> bool:
