@@ -264,10 +264,11 @@ class ModelTask(ModelSimulation):
 
     def _adapt_numpy_code(self, model: Model, utility: Any, estimate: Any) -> tuple[Model, Any, Any]:
         """The model and the two functions, callable on tensors where they are NumPy code. So is the harm afterwards."""
-        adapter = NumpyAdapter(model.prior)
-        designs = model.design(self._test_designs, torch.float64).flatten(0, 1)
-        likelihood = adapter.likelihood(model.likelihood, designs)
-        self.harm_function = adapter.harm(self.harm_function, designs)
+        is_pool = isinstance(model.space, Pool)
+        designs = model.design(self.candidates if is_pool else self._test_designs.flatten(0, 1), torch.float64)
+        adapter = NumpyAdapter(model.prior, designs, is_pool)
+        likelihood = adapter.likelihood(model.likelihood)
+        self.harm_function = adapter.harm(self.harm_function)
         if self.decisions is not None:
             utility = adapter.utility(utility, self.decisions.options)
         estimate = adapter.estimate(estimate)

@@ -15,6 +15,7 @@ from bed_envs.support.seeding import stream
 from bed_envs.tasks.numpy_code.calls import Reader, as_distribution, as_numbers
 from bed_envs.tasks.numpy_code.inspection import TRIAL_DRAWS, TRIAL_ITEMS, Inspection
 
+_MAX_POOL = 256  # designs or decisions that one call is given, where it was asked for fewer
 _NO_ITEMS = torch.zeros(1, 1, 1, dtype=torch.float64, device="cpu")
 
 
@@ -25,25 +26,26 @@ class NumpyAdapter:
         needs_float64: whether any function so far works only as NumPy code, which gets all the digits.
     """
 
-    def __init__(self, prior: Prior) -> None:
-        self.needs_float64 = False
+    def __init__(self, prior: Prior, designs: Tensor, is_pool: bool) -> None:
+        """`designs (N, D)` are in the user's units. If they are a pool, the functions will get no others."""
+        self.needs_float64, self._designs, self._is_pool = False, designs, is_pool
         draws = prior.constrain(prior.sample(TRIAL_DRAWS, stream(0, "numpy trial")))
         self._draws = map_tensors(lambda each: each.double() if each.is_floating_point() else each, draws)
 
-    def likelihood(self, function: Any, designs: Tensor) -> Any:
-        """A function from parameters and designs to a distribution, which is tried on some of `designs (N, D)`."""
-        return self._adapted(function, as_distribution, designs)
+    def likelihood(self, function: Any) -> Any:
+        """A function from parameters and designs to a distribution."""
+        return self._adapted(function, as_distribution, self._designs, self._is_pool)
 
-    def harm(self, function: Any, designs: Tensor) -> Any:
+    def harm(self, function: Any) -> Any:
         """A function from parameters and designs to a number."""
-        return self._adapted(function, as_numbers, designs)
+        return self._adapted(function, as_numbers, self._designs, self._is_pool)
 
     def utility(self, function: Any, decisions: Tensor) -> Any:
         """A function from a decision and parameters to a number, which is tried on some of `decisions (K, ...)`."""
         if not callable(function):
             return function
         swapped = _Swapped(function)
-        adapted = self._adapted(swapped, as_numbers, decisions)
+        adapted = self._adapted(swapped, as_numbers, decisions, is_pool=True)
         return function if adapted is swapped else _Swapped(adapted)
 
     def estimate(self, function: Any) -> Any:
@@ -51,16 +53,17 @@ class NumpyAdapter:
         if callable(function):
             with suppress(BedError):  # it is tried with a leading axis more than it will get, so it may yet work
                 ignoring = _IgnoringItems(function)
-                adapted = self._adapted(ignoring, as_numbers, _NO_ITEMS[0, 0])
+                adapted = self._adapted(ignoring, as_numbers, _NO_ITEMS[0, 0], is_pool=False)
                 return function if adapted is ignoring else _WithoutItems(adapted)
         return function
 
-    def _adapted(self, function: Any, read: Reader, items: Tensor) -> Any:
+    def _adapted(self, function: Any, read: Reader, items: Tensor, is_pool: bool) -> Any:
         if not callable(function):
             return function
         distinct = items.unique(dim=0)
         spaced = torch.linspace(0, len(distinct) - 1, min(len(distinct), TRIAL_ITEMS), device="cpu").long()
-        adapted, needs_float64 = Inspection(function, read, self._draws, distinct[spaced]).adapted()
+        pool = distinct if is_pool and len(distinct) <= _MAX_POOL else None
+        adapted, needs_float64 = Inspection(function, read, self._draws, distinct[spaced], pool).adapted()
         self.needs_float64 |= needs_float64
         return adapted
 

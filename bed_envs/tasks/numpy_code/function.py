@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable
 from functools import update_wrapper
-from itertools import chain, product
+from itertools import groupby, product
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -16,9 +17,10 @@ from bed_envs.support.errors import BedError
 from bed_envs.support.progress import CallCounter
 from bed_envs.support.stacking import as_tensors, leaves_of, stacked, structure_of
 from bed_envs.tasks.numpy_code.calls import Batching, Convention, Reader, Returned
+from bed_envs.tasks.numpy_code.memo import Distinct, ItemSets, Memo, rows_of, tensors_of
 
 _DRAWS_PER_CALL = 64  # of a function that loops over them itself, so that progress shows
-_MEMO_BYTES, _BYTES_PER_ENTRY = 1 << 26, 130  # in each of the memo's two generations; and beside an entry's numbers
+_Cell = tuple[int, int]  # a distinct draw, and a set of items
 
 
 class CountedFunction:
@@ -43,7 +45,7 @@ class NumpyFunction(CountedFunction):
 
     def __call__(self, parameters: Any, items: Tensor) -> Returned:
         """The function of `parameters (B or 1, 1, S, ...)` and `items (B or 1, Q, 1, ...)`, with a batch of those."""
-        leading = torch.broadcast_shapes(_tensors(parameters)[0].shape[:3], items.shape[:3])
+        leading = torch.broadcast_shapes(tensors_of(parameters)[0].shape[:3], items.shape[:3])
         returned = super().__call__(*self.convention.converted((parameters, items)))
         return _beside(items, self.read(returned, leading))
 
@@ -59,10 +61,12 @@ class SlowFunction(NumpyFunction):
     Attributes:
         is_separable: whether an item's value is the same whatever others come with it. An adaptive solver's isn't, so
             its values are remembered for whole sets of items, and never depend on what was asked earlier.
+        pool: all the items `(N, ...)` that there are, if each call is to take them all because one solve serves many.
     """
 
     is_slow = True
     is_separable = True
+    pool: Tensor | None = None
 
     def __init__(
         self, function: Callable[..., Any], convention: Convention, read: Reader, example: tuple[Any, Tensor]
@@ -72,67 +76,69 @@ class SlowFunction(NumpyFunction):
         self._template = read(function(*convention.arguments(*example)), convention.leading(1, 1))
         self._structure = structure_of(self._template)
         self._tails = [self._tail(leaf.shape) for leaf in as_tensors(leaves_of(self._template))]
-        self.forget()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_memo": {}, "_older_memo": {}, "_memo_bytes": 0}
+        self.memo = Memo()
 
     def __call__(self, parameters: Any, items: Tensor) -> Returned:
         """The function of `parameters (B or 1, 1, S, ...)` and `items (B or 1, Q, 1, ...)`, with a batch of those."""
-        n_problems = max(len(items), len(_tensors(parameters)[0]))
-        draws = map_tensors(lambda each: each.detach().cpu().expand(n_problems, *each.shape[1:])[:, 0], parameters)
-        listed = items.detach().cpu().expand(n_problems, *items.shape[1:])[:, :, 0]
-        tables = [self.table(_rows(draws, problem), listed[problem]) for problem in range(n_problems)]
-        numbers = torch.from_numpy(np.stack(tables))
+        numbers = torch.from_numpy(self.table(map_tensors(lambda each: each[:, 0], parameters), items[:, :, 0]))
         columns = numbers.split([tail.numel() for tail in self._tails], 3)
         leaves = [each.reshape(numbers.shape[:3] + tail) for each, tail in zip(columns, self._tails, strict=True)]
         if items.dtype == torch.float32:
             leaves = [leaf.float() for leaf in leaves]
         return _beside(items, stacked(self._template, leaves, numbers.shape[:3], self._n_leading))
 
-    def forget(self) -> None:
-        """Empty the memo."""
-        self._memo: dict[bytes, bytes] = {}
-        self._older_memo: dict[bytes, bytes] = {}
-        self._memo_bytes = 0
-
     def table(self, draws: Any, items: Tensor) -> np.ndarray:
-        """All the numbers `(Q, S, L)` in what the function returns, for `draws (S, ...)` and `items (Q, ...)`."""
-        draw_keys, draw_rows, draw_places = _distinct(draws)
-        item_keys, item_rows, item_places = _distinct(items)
-        draws, items = _rows(draws, draw_rows), items[item_rows]
-        everything = list(range(len(items)))
-        groups = [[place] for place in everything] if self.is_separable else [everything]
-        group_keys = [b"".join(item_keys[place] for place in group) + str(items.dtype).encode() for group in groups]
+        """All L numbers that it returns, `(B, Q, S, L)`, for `draws (B, S, ...)` and `items (B, Q, ...)`."""
+        distinct, sets = Distinct.of(draws), self._sets_of(items)
+        pairs = distinct.index[:, None] * len(sets.sets) + sets.index[:, :, None]
+        cells, cell_index = np.unique(pairs, return_inverse=True)
+        draw_of_cell, set_of_cell = np.divmod(cells, len(sets.sets))
+        found = self._cells(distinct, sets, list(zip(draw_of_cell.tolist(), set_of_cell.tolist(), strict=True)))
+        sizes = np.array([len(members) for members in sets.sets])[set_of_cell]
+        rows = np.frombuffer(b"".join(found)).reshape(sizes.sum(), -1)
+        starts = sizes.cumsum() - sizes
+        return rows[starts[cell_index.reshape(pairs.shape)] + sets.place[:, :, None]]
 
-        cells = [[self._recalled(draw_key + group_key) for group_key in group_keys] for draw_key in draw_keys]
-        draws_lacking: dict[tuple[int, ...], list[int]] = defaultdict(list)  # by the groups that they lack
-        for draw, row in enumerate(cells):
-            draws_lacking[tuple(group for group, cell in enumerate(row) if not cell)].append(draw)
+    def _sets_of(self, items: Tensor) -> ItemSets:
+        distinct = Distinct.of(items)
+        if self.pool is not None and (whole := ItemSets.within(Distinct.of(self.pool[None].to(items.dtype)), distinct)):
+            return whole
+        return ItemSets.singly(distinct) if self.is_separable else ItemSets.by_problem(distinct)
 
-        calls = [call for lacking, some in draws_lacking.items() if lacking for call in self._calls(some, lacking)]
-        for n_made, (some_draws, some_groups) in enumerate(calls, 1):
-            some_items = items[[place for group in some_groups for place in groups[group]]]
+    def _cells(self, draws: Distinct, sets: ItemSets, cells: list[_Cell]) -> list[bytes]:
+        """The numbers of each cell: from the memo, or else from as few calls as it takes."""
+        set_keys = sets.keys()
+        found = {(draw, each): self.memo.get(draws.keys[draw] + set_keys[each]) for draw, each in cells}
+        calls = self._calls([cell for cell, numbers in found.items() if not numbers])
+        for n_made, (some_draws, some_sets) in enumerate(calls, 1):
+            items = sets.items.values[[member for each in some_sets for member in sets.sets[each]]]
             with self._counter.calling(n_waiting=len(calls) - n_made):
-                numbers = self._numbers(_rows(draws, some_draws), some_items)
-            by_cell = numbers.reshape(len(some_draws) * len(some_groups), -1)
-            for (draw, group), cell in zip(product(some_draws, some_groups), by_cell, strict=True):
-                cells[draw][group] = self._remembered(draw_keys[draw] + group_keys[group], cell.tobytes())
+                numbers = self._numbers(rows_of(draws.values, some_draws), items)
+            by_cell = numbers.reshape(len(some_draws) * len(some_sets), -1)
+            for (draw, each), of_cell in zip(product(some_draws, some_sets), by_cell, strict=True):
+                found[draw, each] = of_cell.tobytes()
+                self.memo.put(draws.keys[draw] + set_keys[each], found[draw, each])
+        return list(found.values())
 
-        table = np.frombuffer(b"".join(chain.from_iterable(cells))).reshape(len(draw_keys), len(items), -1)
-        return table[draw_places][:, item_places].swapaxes(0, 1)
-
-    def _calls(self, draws: list[int], groups: tuple[int, ...]) -> list[tuple[list[int], tuple[int, ...]]]:
-        """The draws and the groups of items of each call that it takes to pair all of them."""
+    def _calls(self, cells: list[_Cell]) -> list[tuple[list[int], tuple[int, ...]]]:
+        """The draws and the sets of items of each call. The `cells` are in order, and no call goes beyond them."""
         batching = self.convention.batching
-        if batching is Batching.PAIR:
-            return [([draw], (group,)) for draw in draws for group in groups]
+        joins_sets = self.is_separable and batching is not Batching.PAIR
+        draws_by_sets: dict[tuple[int, ...], list[int]] = defaultdict(list)
+        for draw, own in groupby(cells, itemgetter(0)):
+            wanted = tuple(each for _, each in own)
+            for some_sets in [wanted] if joins_sets else zip(wanted, strict=True):
+                draws_by_sets[some_sets].append(draw)
         size = _DRAWS_PER_CALL if batching is Batching.ALL else 1
-        return [(draws[start : start + size], groups) for start in range(0, len(draws), size)]
+        return [
+            (draws[start : start + size], some_sets)
+            for some_sets, draws in draws_by_sets.items()
+            for start in range(0, len(draws), size)
+        ]
 
     def _numbers(self, draws: Any, items: Tensor) -> np.ndarray:
         """The numbers `(S, Q, L)` from one call."""
-        n_items, n_draws = len(items), len(_tensors(draws)[0])
+        n_items, n_draws = len(items), len(tensors_of(draws)[0])
         leading = self.convention.leading(n_items, n_draws)
         try:
             returned = self.read(self.function(*self.convention.arguments(draws, items)), leading)
@@ -152,34 +158,6 @@ class SlowFunction(NumpyFunction):
     def _tail(self, shape: torch.Size) -> torch.Size:
         """The axes of one of the template's leaves that follow the leading ones. A constant may have only those."""
         return shape[self._n_leading :] if shape[: self._n_leading] == (1,) * self._n_leading else shape
-
-    def _recalled(self, key: bytes) -> bytes:
-        """The numbers that are remembered under a key, or none."""
-        if key in self._memo:
-            return self._memo[key]
-        return self._remembered(key, self._older_memo[key]) if key in self._older_memo else b""
-
-    def _remembered(self, key: bytes, numbers: bytes) -> bytes:
-        if self._memo_bytes > _MEMO_BYTES:
-            self._older_memo, self._memo, self._memo_bytes = self._memo, {}, 0
-        self._memo[key] = numbers
-        self._memo_bytes += _BYTES_PER_ENTRY + len(key) + len(numbers)
-        return numbers
-
-
-def _distinct(given: Any) -> tuple[list[bytes], Tensor, np.ndarray]:
-    """A key for each distinct row of some tensors `(N, ...)`, in rising order; where each is; and which each row is."""
-    flat = np.concatenate([_as_array(each).reshape(len(each), -1) for each in _tensors(given)], 1, dtype=float)
-    distinct, rows, places = np.unique(flat, axis=0, return_index=True, return_inverse=True)
-    return [row.tobytes() for row in distinct], torch.from_numpy(rows), places.ravel()
-
-
-def _tensors(given: Any) -> list[Tensor]:
-    return list(given.values()) if isinstance(given, dict) else [given]
-
-
-def _rows(given: Any, rows: Any) -> Any:
-    return map_tensors(lambda each: each[rows], given)
 
 
 def _as_array(leaf: Any) -> Any:

@@ -14,12 +14,13 @@ from torch import Tensor
 from torch.distributions import Distribution
 from torch.overrides import TorchFunctionMode
 
-from bed_envs.core.functions import call_in_dtype, map_tensors, name_of
+from bed_envs.core.functions import call_in_dtype, name_of
 from bed_envs.support.distributions import validation
 from bed_envs.support.dtypes import default_dtype
 from bed_envs.support.errors import BedError
 from bed_envs.tasks.numpy_code.calls import Batching, Convention, Reader
 from bed_envs.tasks.numpy_code.function import CountedFunction, NumpyFunction, SlowFunction
+from bed_envs.tasks.numpy_code.memo import Memo, rows_of
 
 TRIAL_DRAWS, TRIAL_ITEMS = 11, 5  # which differ from each other, and from likely lengths of a parameter or a design
 _COMPARED_DRAWS = 3
@@ -45,12 +46,16 @@ class _MethodRecorder(TorchFunctionMode):
 
 @dataclass(frozen=True)
 class Inspection:
-    """The trial of a `function` of `draws (S, ...)` and distinct `items (Q, ...)`, whose values `read` takes."""
+    """The trial of a `function` of `draws (S, ...)` and distinct `items (Q, ...)`, whose values `read` takes.
+
+    The `pool` has all the items that it will ever get, if they are few.
+    """
 
     function: Callable[..., Any]
     read: Reader
     draws: Any
     items: Tensor
+    pool: Tensor | None
 
     def adapted(self) -> tuple[Callable[..., Any], bool]:
         """The function as a model can call it, and whether it had to be adapted to work at all.
@@ -124,44 +129,66 @@ class Inspection:
 
     def _tried(self, convention: Convention) -> tuple[SlowFunction, np.ndarray]:
         """The function under a convention, and its numbers `(Q, S, L)` at a few of the draws."""
-        candidate = SlowFunction(self.function, convention, self.read, (self._first(1), self.items[:1]))
+        candidate = SlowFunction(self.function, convention, self.read, (self._first(1), self._last))
         n_draws = TRIAL_DRAWS if convention.batching is Batching.ALL else _COMPARED_DRAWS
-        return candidate, candidate.table(self._first(n_draws), self.items)[:, :_COMPARED_DRAWS]
+        return candidate, self._table(candidate, n_draws, self.items)[:, :_COMPARED_DRAWS]
 
     def _looping(self, convention: Convention) -> SlowFunction | None:
         """A function of whole batches as a slow one, if it loops over the draws, each apart from the others."""
         with suppress(Exception):
             if self._loops_over_draws(convention):
                 candidate, together = self._tried(convention)
-                candidate.forget()
-                if _are_equal(candidate.table(self._first(1), self.items), together[:, :1]):
+                if _are_equal(self._table(candidate, 1, self.items), together[:, :1]):
                     return self._remembering(candidate)
         return None
 
     def _loops_over_draws(self, convention: Convention) -> bool:
         """Whether each further draw takes further calls in Python. Unlike a time, that is the same on every run."""
-        counts = []
-        for n_draws in (1, TRIAL_DRAWS):
-            arguments = convention.arguments(self._first(n_draws), self.items[:1])
-            with _counting_calls() as calls:
-                self.function(*arguments)
-            counts.append(len(calls))
-        return counts[1] - counts[0] >= TRIAL_DRAWS - 1
+        return (
+            self._work(convention, TRIAL_DRAWS, self._last) - self._work(convention, 1, self._last) >= TRIAL_DRAWS - 1
+        )
+
+    def _work(self, convention: Convention, n_draws: int, items: Tensor) -> int:
+        """How many calls in Python one call of the function takes."""
+        arguments = convention.arguments(self._first(n_draws), items)
+        with _counting_calls() as calls:
+            self.function(*arguments)
+        return len(calls)
 
     def _remembering(self, function: SlowFunction) -> SlowFunction:
-        """The `function`, having found out whether it gives an item the same value alone as among others."""
+        """The `function`, having found out how its items bear on each other's values, and on each other's cost."""
         if function.convention.batching is not Batching.PAIR:
-            draw = self._first(1)
-            function.forget()
-            together = function.table(draw, self.items)
-            function.forget()
-            alone = np.concatenate([function.table(draw, item) for item in self.items.split(1)])
-            function.is_separable = _are_equal(alone, together)
-        function.forget()
+            function.is_separable = self._is_separable(function)
+            if not function.is_separable or self._shares_a_solve(function.convention):
+                function.pool = self.pool
+        function.memo = Memo()
         return function
 
+    def _shares_a_solve(self, convention: Convention) -> bool:
+        """Whether all the further items take much less work than one further draw would."""
+        of_one = of_a_draw = self._work(convention, 1, self._last)
+        if convention.batching is Batching.ALL:
+            of_a_draw = self._work(convention, 2, self._last) - of_one
+        return self._work(convention, 1, self.items) - of_one < of_a_draw / 2
+
+    def _is_separable(self, function: SlowFunction) -> bool:
+        with suppress(BedError):  # a solver may refuse the time 0 alone
+            alone = np.concatenate([self._table(function, 1, item) for item in self.items.split(1)])
+            return _are_equal(alone, self._table(function, 1, self.items))
+        return False
+
+    @property
+    def _last(self) -> Tensor:
+        """The greatest item `(1, ...)`, which is least likely to be a special case."""
+        return self.items[-1:]
+
+    def _table(self, function: SlowFunction, n_draws: int, items: Tensor) -> np.ndarray:
+        """The `function`'s numbers `(Q, S, L)` at the first draws, worked out afresh."""
+        function.memo = Memo()
+        return function.table(rows_of(self._first(n_draws), None), items[None])[0]
+
     def _first(self, count: int) -> Any:
-        return map_tensors(lambda each: each[:count], self.draws)
+        return rows_of(self.draws, slice(count))
 
     def _arguments(self, convention: Convention) -> tuple[Any, Any]:
         return convention.arguments(self.draws, self.items)

@@ -149,6 +149,7 @@ def test_one_solve_serves_all_times_and_its_values_do_not_depend_on_earlier_call
     points = model.prior.sample(5, stream(0, "test"))[None]
     n_solves.clear()
     model.outcomes(points, x)
+    model.outcomes(points, x[:, 1:2])
     assert n_solves["all"] == 5
     fresh = pickle.loads(pickle.dumps(decay(curve_solver).model.likelihood))
     arguments = model.prior.constrain(points[:, None]), x[:, :1, None].double()
@@ -212,3 +213,18 @@ def test_errors_name_the_function_and_the_cause():
     model = decay(fails_when_fast).model
     with pytest.raises(BedError, match=r"fails_when_fast.*math domain error.*'rate': 54"):
         model.outcomes(torch.tensor([[[0.0, 4.0]]]), torch.ones(1, 1, 1))
+
+
+def test_a_solver_of_many_times_serves_a_pool_that_starts_at_zero():
+    terms = {"candidates": [0.0, 1.0, 3.0], "horizon": 2, "estimate": lambda theta: theta["rate"], "n_particles": 16}
+    model = ModelTask(PRIOR, curve_solver, **terms).model
+    points = model.prior.sample(2, stream(0, "test"))[None]
+    np.testing.assert_allclose(model.outcomes(points, torch.zeros(1, 1, 1)).mean[0], points[..., 0].exp(), rtol=1e-6)
+
+
+def test_a_solver_of_many_times_serves_a_box_in_which_each_problem_has_its_own():
+    terms = {"bounds": [(0.5, 4)], "estimate": lambda theta: theta["rate"], "n_particles": 16}
+    solver, exact = (ModelTask(PRIOR, likelihood, **terms).model for likelihood in (curve_solver, in_torch))
+    points = exact.prior.sample(6, stream(0, "test")).view(3, 2, -1)
+    x = torch.tensor([[0.9, -0.5, 0.9], [0.0, 0.3, -1.0], [-0.5, 0.9, -0.5]])[..., None]
+    np.testing.assert_allclose(solver.outcomes(points, x).mean, exact.outcomes(points, x).mean, atol=1e-4)
