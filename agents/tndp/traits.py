@@ -9,7 +9,7 @@ from bed_envs.predictors.gaussian.table.model import storable_gp
 from bed_envs.support.seeding import stream
 
 LARGEST_FIXED_POOL = 4096
-MANY_QUANTITIES = 10
+_MANY_QUANTITIES = 10
 
 
 def is_model(task: Brief) -> bool:
@@ -46,7 +46,7 @@ def picks_a_few_tests(task: Brief) -> bool:
 
 def estimates_many_from_a_pool(task: Brief) -> bool:
     """Whether the decision estimates many quantities, from the results of a fixed pool."""
-    return has_fixed_pool(task) and most_direct_prediction(task) == "estimates" and n_labels(task) >= MANY_QUANTITIES
+    return has_fixed_pool(task) and most_direct_prediction(task) == "estimates" and n_labels(task) >= _MANY_QUANTITIES
 
 
 def has_fixed_pool(task: Brief) -> bool:

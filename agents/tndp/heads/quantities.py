@@ -9,7 +9,6 @@ from bed_agents.tndp.encoders.base import Encoder, Encoding, Inputs
 from bed_agents.tndp.encoders.scales import PreciseScales
 from bed_agents.tndp.heads.base import Labels, PredictionHead, gaussian_nll
 from bed_agents.tndp.settings import Sizes
-from bed_agents.tndp.traits import MANY_QUANTITIES
 from bed_envs.core.gain import decision_utility_gain
 from bed_envs.core.state import Belief, State, Truth
 from bed_envs.core.task import Task
@@ -18,8 +17,6 @@ from bed_envs.utilities.parameters import Labelled
 
 class QuantityHead(PredictionHead):
     """A Gaussian for each of the M numbers that the utility names as its `true_labels`."""
-
-    beta = 0.5  # the power of its variance by which each term of the loss is weighed
 
     def __init__(self, encoder: Encoder, sizes: Sizes) -> None:
         super().__init__(encoder, sizes)
@@ -39,13 +36,13 @@ class QuantityHead(PredictionHead):
         return Belief(self.units.centre + scale * shift, sd.square(), torch.zeros_like(sd))
 
     def losses(self, prediction: Belief, labels: Labels) -> dict[str, Tensor]:
-        """Eq. 7, with each term weighed by a power of its variance, so that a sure one can't drown the others.
+        """Eq. 7, with each term weighed by its deviation, so that a sure one can't drown the others (beta-NLL).
 
-        That is the beta-NLL of Seitzer et al. (2022), "On the pitfalls of heteroscedastic uncertainty estimation".
+        That is the loss of Seitzer et al. (2022), "On the pitfalls of heteroscedastic uncertainty estimation".
         """
         nll = gaussian_nll(prediction, labels)
-        weight = (prediction.var.detach() / self.prior_variance) ** self.beta
-        return {"nll": nll.sum(1), "loss": (nll * weight).sum(1)}
+        relative_sd = (prediction.var.detach() / self.prior_variance).sqrt()
+        return {"nll": nll.sum(1), "loss": (nll * relative_sd).sum(1)}
 
     def labels(self, task: Task, state: State, truth: Truth, inputs: Inputs) -> Labels:
         """The numbers' true values."""
@@ -95,11 +92,6 @@ class EstimateHead(QuantityHead):
     """Predicts quantities that the decision estimates under a squared loss."""
 
     kind = "estimates"
-
-    def __init__(self, encoder: Encoder, sizes: Sizes) -> None:
-        super().__init__(encoder, sizes)
-        if sizes.labels >= MANY_QUANTITIES:  # the least sure ones make up the loss, so learn by the squared error
-            self.beta = 1.0
 
     @property
     def utility_unit(self) -> Tensor:
