@@ -33,6 +33,7 @@ from bed_agents.planning.rollout import HeldOutWorlds
 from bed_agents.planning.schedule import has_pending
 from bed_agents.planning.scored_designs import ScoredDesigns
 from bed_agents.planning.simulation import MAX_STEPS, SimulatedStudies
+from bed_envs.core.functions import is_slow
 from bed_envs.core.futures import Futures, Shortlist
 from bed_envs.core.protocols import Predictor
 from bed_envs.core.stakes import Estimating, Learning
@@ -42,7 +43,9 @@ from bed_envs.predictors.sampled.particles import Particles
 from bed_envs.support.seeding import stream
 from bed_envs.utilities.reweighting import Sample
 
-_TRAINING_DRAWS, _HELD_OUT_DRAWS = 8192, 2048
+_HELD_OUT_DRAWS = 2048
+_DRAWS = 8192, _HELD_OUT_DRAWS  # the fewest particles on which plans are made, and on which each round values them
+_SLOW_DRAWS = 1024, 512  # the same, where each one takes a call of the user's solver
 _TREE_DRAWS = 1024  # on which a tree of several steps is searched
 _TREE_RESULTS, _ROLLOUT_RESULTS = 64, 16  # that stand for all of a design's results
 _FEW_DESIGNS = 4  # with no more than this, a rollout can afford twice the results
@@ -93,7 +96,8 @@ class ParticleModel:
             return own
         if round_index not in self._predictors:
             own = own if isinstance(own, Particles) else Particles(self.task.model)
-            n_particles = max(_TRAINING_DRAWS if round_index == TRAINING_ROUND else _HELD_OUT_DRAWS, own.n_particles)
+            n_training, n_held_out = _SLOW_DRAWS if is_slow(self.task.model.likelihood) else _DRAWS
+            n_particles = max(n_training if round_index == TRAINING_ROUND else n_held_out, own.n_particles)
             self._predictors[round_index] = own.resized(n_particles, own.seed + 1 + round_index)
         return self._predictors[round_index]
 
