@@ -42,7 +42,7 @@ def allowed_draws(encoder: Encoder, state: State, draw: Callable[[int], Tensor],
     if not encoder.layout.restricted:
         return draw(count)
     points = torch.cat([draw(_REDRAWS * count), _space_filling_points(state)], 1)
-    allowed = encoder.served_task().allowed(state, points.clamp(-1, 1))
+    allowed = encoder.served_task().permits(state, points.clamp(-1, 1))
     allowed_first = allowed.byte().argsort(dim=1, descending=True, stable=True)
     return take(points, allowed_first[:, :count])
 
@@ -73,7 +73,7 @@ def _draw_point(network: Network, state: State, rng: torch.Generator | None) -> 
     point = allowed_draws(network.encoder, state, draw, 1).clamp(-1, 1)
     if not layout.restricted:
         return point[:, 0], _everywhere(state), outputs
-    is_allowed = network.encoder.served_task().allowed(state, point)[:, 0]
+    is_allowed = network.encoder.served_task().permits(state, point)[:, 0]
     if not (layout.can_stop or (is_allowed | (state.steps_left <= 0)).all()):
         raise BedError(f"The rule `allowed` allows none of the {_REDRAWS + BOX_CANDIDATES} designs that TNDP tried.")
     return point[:, 0], is_allowed, outputs
@@ -86,7 +86,7 @@ def _search_box(network: Network, state: State, rng: torch.Generator | None) -> 
     def outputs_at(points: Tensor) -> Outputs:
         inputs = read(points)
         if encoder.layout.restricted:
-            inputs = inputs.but(available=encoder.served_task().allowed(state, points.detach()))
+            inputs = inputs.but(available=encoder.served_task().permits(state, points.detach()))
         return network.forward_in_chunks(inputs)
 
     def logits_at(points: Tensor) -> Tensor:
@@ -103,7 +103,7 @@ def _search_box(network: Network, state: State, rng: torch.Generator | None) -> 
 
 def _space_filling_points(state: State) -> Tensor:
     """Sobol points `(B, BOX_CANDIDATES, D)` of the box, which differ from step to step."""
-    points = 2 * sobol(BOX_CANDIDATES, state.history_x.shape[2], seed=state.history_x.shape[1]) - 1
+    points = 2 * sobol(BOX_CANDIDATES, state.design_dim, seed=state.history_x.shape[1]) - 1
     return points.to(state.history_x).expand(len(state), -1, -1)
 
 

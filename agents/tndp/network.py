@@ -92,7 +92,7 @@ class Network(nn.Module):
 
     def check_columns(self, state: State) -> None:
         """Refuse designs of another width than the weights read."""
-        given, expected = state.history_x.shape[2], self.encoder.layout.design_dim
+        given, expected = state.history_x.shape[2], self.encoder.layout.n_columns
         if self.encoder.reads_columns and given != expected:
             raise BedError(f"These weights take designs of {expected} columns, not {given}.")
 

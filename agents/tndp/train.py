@@ -37,7 +37,7 @@ from bed_envs.core.batch import mean_and_deviation, take
 from bed_envs.core.charges import Charges
 from bed_envs.core.constraints import Constraints
 from bed_envs.core.gain import decision_utility_gain, step_reward
-from bed_envs.core.simulator import advance
+from bed_envs.core.simulator import simulate_step
 from bed_envs.core.state import Problem, State, Truth
 from bed_envs.core.task import Task
 from bed_envs.support.errors import BedError
@@ -174,11 +174,11 @@ class Trainer:
 
     def run(self, now: Situation, actions: Tensor) -> tuple[Situation, Feedback]:
         """Lines 7 to 10: observe the outcomes of `actions (B, 1)`, add them to the history, and compute the reward."""
-        state, cost = advance(self.task, now.state, now.truth, actions[:, 0])
+        state, cost, observed = simulate_step(self.task, now.state, now.truth, actions[:, 0])
         later = self.assess(state, now.truth, *self.passes.next(state))
-        ran, cost = state.history_mask[:, -1], cost.float()
+        ran, cost = observed.history_mask[:, -1], cost.float()
 
-        priced_cost, harm = self.charges.priced(now.state, cost), self.charges.true_harm(now.truth, state)
+        priced_cost, harm = self.charges.priced(now.state, cost), self.charges.true_harm(now.truth, observed)
         reward = step_reward(self.gain(now, later) * ran, priced_cost, harm)
 
         value = later.outputs.value.worth

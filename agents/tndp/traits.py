@@ -52,7 +52,9 @@ def estimates_many_from_a_pool(task: Brief) -> bool:
 def has_fixed_pool(task: Brief) -> bool:
     """Whether a model's problems all show the same pool of modest size, whose rows give one number and do no harm."""
     layout = task.layout
-    is_plain = not (layout.result_shape or layout.context_dim or layout.has_harm)
+    is_plain = not (
+        layout.result_shape or layout.context_dim or layout.has_harm or layout.delay or layout.covariate_dim
+    )
     return is_model(task) and 0 < layout.n_candidates <= LARGEST_FIXED_POOL and is_plain
 
 

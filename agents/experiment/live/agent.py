@@ -1,5 +1,6 @@
 """An agent in a live study. Its action depends on the study so far, and not on how often it was asked."""
 
+import math
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any, NamedTuple
@@ -8,10 +9,10 @@ import torch
 from torch import Tensor
 
 from bed_agents.baselines.believer import with_believed_results
-from bed_agents.core.agent import state_for_agent
+from bed_agents.core.agent import Agent, state_for_agent
 from bed_agents.core.external import ExternalAgent, as_agent
 from bed_agents.core.registry import make_agent
-from bed_agents.experiment.live.course import SUBJECTS_TRIED, LiveCourse
+from bed_agents.experiment.live.course import LiveCourse
 from bed_agents.experiment.live.progress import Progress
 from bed_agents.experiment.live.subjects import Subject
 from bed_agents.planning.batches import BatchSearch
@@ -24,7 +25,7 @@ from bed_envs.support.errors import BedError
 from bed_envs.support.memory import LastCall
 from bed_envs.support.seeding import stream
 
-_N_TYPICAL = 8  # subjects who stand for the next, while that one is not known
+_N_TYPICAL = 8  # subjects who stand for the next while that one is not known, in a plan of one step
 
 
 class Worth(NamedTuple):
@@ -73,8 +74,8 @@ class LiveAgent:
         """Whether it would run another design: on a task with covariates, for any of some typical subjects."""
         if not self.task.layout.covariate_dim:
             return self.next_action(progress, course) is not None
-        typical = course.for_typical_subjects(_N_TYPICAL)
-        states = (typical.state[place, None] for place in (~typical.is_exhausted()).nonzero()[:, 0])
+        typical = _typical_states(course, self.agent)
+        states = (typical[place : place + 1] for place in range(len(typical)))
         return any(self._open_design(state, self._act_afresh(state)) is not None for state in states)
 
     def worth(self, course: LiveCourse) -> Worth:
@@ -87,10 +88,7 @@ class LiveAgent:
         if not self.task.layout.covariate_dim:
             appraisal = planner.appraise(state_for_agent(self.task, course.state))
             return Worth(float(appraisal.worth), float(appraisal.error))
-        typical = course.for_typical_subjects(_N_TYPICAL)
-        if typical.is_exhausted().all():
-            typical = course.for_typical_subjects(SUBJECTS_TRIED)
-        appraisal = planner.appraise(typical.state[(~typical.is_exhausted()).nonzero()[:_N_TYPICAL, 0]])
+        appraisal = planner.appraise(_typical_states(course, planner))
         worths = appraisal.worth
         if self.task.layout.can_stop and (worths > 0).any():
             worths = worths.clamp_min(0)
@@ -148,6 +146,15 @@ class LiveAgent:
         if not agent.reads_pending:
             state = with_believed_results(self.task, state, agent.predictor)
         return agent.act(state_for_agent(self.task, state), deterministic=True)
+
+
+def _typical_states(course: LiveCourse, agent: Agent) -> State:
+    """The study with some subjects for whom a design is open. The longer the plan, the less its first one matters."""
+    n_steps = int(agent.plan_length(course.state)) if isinstance(agent, Planner) else 1
+    typical = course.for_typical_subjects()
+    places = (~typical.is_exhausted()).nonzero()[:, 0]
+    count = min(math.ceil(_N_TYPICAL / max(n_steps, 1)), len(places))
+    return typical.state[places[((torch.arange(count) + 0.5) * len(places) / max(count, 1)).long()]]
 
 
 def _present_state(progress: Progress, state: State) -> list[State]:

@@ -16,7 +16,7 @@ from bed_envs.core.task import Brief
 from bed_envs.predictors.sampled.particles import CollapseWarning
 
 _MAX_INCREMENTAL = 100  # up to so many runs, a GP that updates its fit takes them in turn, and rounds as in an episode
-SUBJECTS_TRIED = 64  # if nothing is open to so many typical subjects, the study is over
+_N_TYPICAL = 64  # subjects; if nothing is open to any of them, the study is over
 
 
 class Run(NamedTuple):
@@ -52,17 +52,18 @@ class LiveCourse(Course):
     @property
     def is_over(self) -> bool:
         """Whether the horizon, the budget, the pool or the task's rule leaves nothing to run, for any subject."""
-        return bool(self.for_typical_subjects(SUBJECTS_TRIED).is_exhausted().all())
+        return bool(self.for_typical_subjects().is_exhausted().all())
 
     def for_subject(self, subject: Subject | None) -> Self:
         """The course whose next design is for this `subject`, if the task has subjects."""
         return self if subject is None else self.with_subject(subject.encoded[None])
 
-    def for_typical_subjects(self, count: int) -> Self:
-        """A batch of the study, with each of `count` subjects who may come next; or itself, if it has none."""
+    def for_typical_subjects(self) -> Self:
+        """A batch of the study, with each of many subjects who may come next; or itself, if it has none."""
         if not self.task.layout.covariate_dim:
             return self
-        return self[torch.zeros(count, dtype=torch.long, device="cpu")].with_subject(self.task.typical_subjects(count))
+        subjects = self.task.typical_subjects(_N_TYPICAL)
+        return self[torch.zeros_like(subjects[:, 0], dtype=torch.long)].with_subject(subjects)
 
     def with_subject(self, covariates: Tensor) -> Self:
         """As in `Course`, and the skipped rows stay closed."""

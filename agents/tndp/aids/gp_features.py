@@ -46,8 +46,12 @@ class GPFeatureEncoder(TransformerEncoder):
             self.gp = table_model(task.predictor)
 
     def guesser(self, state: State) -> Guesser:
-        """The GP's view of any queries. It is fitted once."""
-        return partial(self._guess, self.gp.fit(state), state)
+        """The GP's view of any queries. It is fitted once, and again with any pending results at their means."""
+        guess = partial(self._guess, self.gp.fit(state), state)
+        if not (self.layout.delay and state.pending_mask.shape[1]):
+            return guess
+        believed = state.with_pending_results(self.gp(state, state.pending_x).mean)
+        return partial(_with_rule_of, partial(self._guess, self.gp.fit(believed), believed), guess)
 
     def _guess(self, posterior: Posterior, state: State, queries: Tensor, is_target: Tensor) -> FirstGuess:
         """Sum up a design by the gap that its result must cross to change the decision, and how far it can move it."""
@@ -79,3 +83,8 @@ class GPFeatureEncoder(TransformerEncoder):
         best, second = top_two[:, :1], top_two[:, -1:]
         margin = torch.where(mean == best, best - second, best - mean)
         return -margin.gather(1, arm), move
+
+
+def _with_rule_of(rule: Guesser, guess: Guesser, queries: Tensor, is_target: Tensor) -> FirstGuess:
+    """One guess at the queries' outcomes, with the logits of another's `rule`."""
+    return guess(queries, is_target)._replace(rule_logits=rule(queries, is_target).rule_logits)

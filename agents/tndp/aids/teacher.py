@@ -84,8 +84,8 @@ class Teacher(Trainer):
         if isinstance(policy, Mixture):
             sources = self.posterior.thinned(_DESIGNS, 0.75).flatten(0, 1)  # as one problem's, so that none are shared
             designs = torch.cat([own, self.task.propose(sources[None], self.rng).reshape(own.shape)], 1)
-            points = designs.clamp(-1, 1)
-            return designs, points, self.task.allowed(state, points)
+            points = state.for_subject(designs.clamp(-1, 1))
+            return designs, points, self.task.permits(state, points)
         any_open_row = Softmax(1e3 * state.action_mask)
         rows = torch.cat([own, any_open_row.sample(self.rng, _DESIGNS)], 1)
         return rows, take(state.candidates, rows), state.action_mask.gather(1, rows)

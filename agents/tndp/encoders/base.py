@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from bed_agents.tndp.encoders.attention import Attention
+from bed_agents.tndp.encoders.circumstances import Circumstances
 from bed_agents.tndp.encoders.scales import Scales
 from bed_agents.tndp.settings import Architecture
 from bed_envs.core.batch import Batch
@@ -44,7 +45,7 @@ class Inputs(Batch):
     queries: Tensor  # (E, Q, F)
     context: Tensor  # (E, G)
     mask: Tensor  # (B, C), which slots of the history hold a result
-    clock: Tensor  # (B, K), features of what is left: steps, and any price or budget
+    clock: Tensor  # (B, K), features of what is left: steps, and any price or budget; and any circumstances
     outcome_centre: Tensor  # (B, Q), from where a query's outcome is predicted
     outcome_scale: Tensor  # (B, Q), and in what unit
     rule_logits: Tensor  # (B, Q), of a fixed rule that the policy adds its own logits to; 0 if there is none
@@ -134,6 +135,7 @@ class Encoder(nn.Module, ABC):
         self.layout, self.attention = layout, None
         self.price_range = layout.price_range
         self.reads_columns = settings.designs
+        self.circumstances = Circumstances(layout, settings.designs)
         self.summary_width = self.result_width = self.query_width = settings.width
         if layout.exact_results:
             self.register_buffer("origin", torch.zeros(math.prod(layout.result_shape), dtype=torch.float64))
@@ -170,6 +172,7 @@ class Encoder(nn.Module, ABC):
 
     def measure(self, state: State) -> None:
         """Take the units of the inputs from states that have just run one random design."""
+        self.circumstances.measure(state)
         if self.layout.exact_results:
             self.origin.copy_(state.exact_y[:, -1].mean(0))
 
@@ -198,17 +201,17 @@ class Encoder(nn.Module, ABC):
         return (state.keeping_digits().exact_y - self.origin).float() * state.history_mask[..., None]
 
     def clock(self, state: State) -> Tensor:
-        """`(B, F)`: the steps left in two forms, any price, and any share of the budget that is left."""
+        """`(B, F)`: the steps left in two forms, any price and share of the budget, and the `circumstances`."""
         steps_left = state.steps_left[:, None]
         parts = [(steps_left / self.layout.horizon).clamp_max(1), 1 / (steps_left + 1), self.price_feature(state)]
         if self.layout.budget is not None:
             parts.append(state.budget_left / max(self.layout.budget, 1e-30))
-        return torch.cat(parts, 1)
+        return torch.cat([*parts, self.circumstances(state)], 1)
 
     @property
     def clock_width(self) -> int:
         """How many features `clock` gives."""
-        return 2 + bool(self.price_range) + (self.layout.budget is not None)
+        return 2 + bool(self.price_range) + (self.layout.budget is not None) + self.circumstances.width
 
     def price_feature(self, state: State) -> Tensor:
         """The log price, from -1 to 1 over the range of training: `(B, 1)`, or `(B, 0)` if it never varied."""

@@ -28,10 +28,10 @@ class LandmarkEncoder(Encoder):
 
     def __init__(self, layout: Layout, settings: Architecture) -> None:
         super().__init__(layout, settings)
-        width, dim, n_numbers = settings.width, layout.design_dim, math.prod(layout.result_shape)
+        width, dim, n_numbers = settings.width, layout.n_columns, math.prod(layout.result_shape)
         n_own = dim + 2 * n_numbers
         n_result_features = n_own + _LANDMARKS * (dim + 2)
-        n_global_features = 2 + bool(self.price_range) + _LANDMARKS * n_own
+        n_global_features = 2 + bool(self.price_range) + self.circumstances.width + _LANDMARKS * n_own
         self.result_width = width + n_result_features
         self.summary_width = width + n_global_features
         self.designs, self.results = Scales(dim), Scales(n_numbers)
@@ -63,12 +63,12 @@ class LandmarkEncoder(Encoder):
         landmarks = take(pad(own, (0, 0, 1, 0)), torch.stack([latest, largest], 1))
         relative = [self._relative(own - landmark[:, None]) for landmark in landmarks.unbind(1)]
         done_and_left = torch.stack([mask.sum(1), state.steps_left], 1) / self.layout.horizon
-        clock = torch.cat([2 * done_and_left.clamp_max(1) - 1, self.price_feature(state)], 1)
+        clock = torch.cat([2 * done_and_left.clamp_max(1) - 1, self.price_feature(state), self.circumstances(state)], 1)
         none = clock[:, :0]
         return Inputs(
             history=torch.cat([own, *relative], 2),
             outcomes=y,
-            queries=state.candidates,
+            queries=state.candidates[..., : self.layout.design_dim],
             context=torch.cat([clock, landmarks.flatten(1)], 1),
             mask=mask,
             clock=clock,
@@ -81,7 +81,7 @@ class LandmarkEncoder(Encoder):
 
     def _relative(self, difference: Tensor) -> Tensor:
         """A result's offset from a landmark, the log of its length, and the difference in their first numbers."""
-        dim = self.layout.design_dim
+        dim = self.layout.n_columns
         offset, rise = difference[..., :dim], difference[..., dim : dim + 1]
         log_length = (offset.square().sum(2, keepdim=True) + 1e-5).log()
         return torch.cat([(30 * offset).asinh() / 2, log_length / 4 + 1, rise], 2)

@@ -58,7 +58,7 @@ class SummedEncoder(Encoder):
         super().__init__(layout, settings)
         width, depth = settings.width, settings.embedder_depth
         n_numbers = math.prod(layout.result_shape)
-        n_columns, n_context = layout.design_dim * settings.designs, layout.context_dim * settings.designs
+        n_columns, n_context = layout.n_columns * settings.designs, layout.context_dim * settings.designs
         self.shares_history = not (settings.layers or layout.unknown_scale)
         self.root_capacity = layout.capacity**0.5
         self.log_rule_weight = nn.Parameter(torch.zeros(())) if scores_rows else None
@@ -161,7 +161,7 @@ class SummedEncoder(Encoder):
         return Inputs(
             history=pad(self._columns(state.history_x), (self.n_row_features, 0)),
             outcomes=linear_and_log(results, self.results),
-            queries=self._columns(state.candidates),
+            queries=self._queries(state),
             context=self.contexts(state.context[:, : len(self.contexts.centre)]),
             mask=state.history_mask,
             clock=self.clock(state),
@@ -173,19 +173,25 @@ class SummedEncoder(Encoder):
         )
 
     def clock(self, state: State) -> Tensor:
-        """`(B, K)`: one over the number of results plus one, the steps left in two forms, any price and any budget."""
+        """`(B, K)`: 1 / (1 + results), the steps left in two forms, any price and budget, and the `circumstances`."""
         n_results, steps_left = state.history_mask.sum(1, keepdim=True), state.steps_left[:, None]
         share_left = (steps_left / self.layout.horizon).clamp_max(1)
         parts = [1 / (n_results + 1), share_left, 1 / (steps_left + 1), self.price_feature(state)]
         if self.layout.budget is not None:
             n_covered = (state.budget_left / state.dearest_cost() + 1e-5).clamp_max(1000)
             parts += [n_covered.log1p(), 1 / (n_covered.floor() + 1), n_covered.frac()]
-        return torch.cat(parts, 1)
+        return torch.cat([*parts, self.circumstances(state)], 1)
 
     @property
     def clock_width(self) -> int:
         """How many features `clock` gives."""
-        return 3 + bool(self.price_range) + 3 * (self.layout.budget is not None)
+        return 3 + bool(self.price_range) + 3 * (self.layout.budget is not None) + self.circumstances.width
+
+    def _queries(self, state: State) -> Tensor:
+        """The pool's features, which all of an episode's states share. So the subject is left to the `clock`."""
+        columns = self._columns(state.candidates)
+        n_covariates = self.circumstances.n_covariates
+        return pad(columns[..., :-n_covariates], (0, n_covariates)) if n_covariates else columns
 
     def _columns(self, designs: Tensor) -> Tensor:
         return self.designs(designs[..., : len(self.designs.centre)])

@@ -46,7 +46,7 @@ class TransformerEncoder(Encoder):
         self.flags_targets = settings.relative
         self.reads_offsets = settings.relative and settings.designs and layout.context_is_design
         self.n_query_features = self.n_guess_features + _COST_FEATURES * layout.costed  # zeros in a result's token
-        n_columns = (layout.design_dim - layout.n_arms) * settings.designs
+        n_columns = (layout.n_columns - layout.n_arms) * settings.designs
         n_offsets = (layout.context_dim + 1) * self.reads_offsets
         self.n_features = self.n_query_features + self.flags_targets + n_offsets + n_columns
         self.n_arms = layout.n_arms * settings.designs
@@ -61,6 +61,8 @@ class TransformerEncoder(Encoder):
         nn.init.normal_(self.embed_step.weight, std=0.1)
         self.embed_price = nn.Linear(1, width) if self.price_range else None
         self.attention = Attention(settings)
+        n_circumstances = self.circumstances.width
+        self.embed_circumstances = mlp(n_circumstances, width, width, depth) if n_circumstances else None
 
     def forward(self, inputs: Inputs) -> Encoding:
         """Embed the three kinds of token (f_emb), and pass them through the transformer (f_tfm)."""
@@ -75,8 +77,9 @@ class TransformerEncoder(Encoder):
         return self.embed_design(covariates) + self.embed_arm(arm)
 
     def _embed_global(self, inputs: Inputs) -> Tensor:
-        """The global token `(B, W)`: the sum of embeddings of the steps left, the context and any price."""
-        steps_left, price = inputs.clock[:, 0], inputs.clock[:, 1:]
+        """The global token `(B, W)`: the sum of embeddings of the steps left, the context, any price and so on."""
+        steps_left = inputs.clock[:, 0]
+        price, circumstances = inputs.clock[:, 1:].tensor_split([int(self.embed_price is not None)], 1)
         token = self.embed_step(steps_left.long().clamp(0, self.embed_step.num_embeddings - 1))
         if self.layout.context_is_design:
             token = token + self._embed_designs(inputs.context)
@@ -84,6 +87,8 @@ class TransformerEncoder(Encoder):
             token = token + self.embed_context(inputs.context)
         if self.embed_price is not None:
             token = token + self.embed_price(price)
+        if self.embed_circumstances is not None:
+            token = token + self.embed_circumstances(circumstances)
         return token
 
     def read(self, state: State, targets: Tensor, whole: bool = True) -> Inputs:
@@ -130,7 +135,7 @@ class TransformerEncoder(Encoder):
             queries=torch.cat(features, -1),
             context=context,
             mask=state.history_mask,
-            clock=torch.cat([state.steps_left[:, None], self.price_feature(state)], 1),
+            clock=torch.cat([state.steps_left[:, None], self.price_feature(state), self.circumstances(state)], 1),
             outcome_centre=guess.outcome_centre,
             outcome_scale=guess.outcome_scale,
             rule_logits=guess.rule_logits,

@@ -30,7 +30,8 @@ class MixtureHead(PolicyHead):
         """The mixture, or the softmax over a pool that it gives."""
         units = encoding.design_units
         assert units is not None
-        mixture = Mixture.from_head(*self.components(encoding, inputs)).scaled(units.centre, units.spread)
+        centre, spread = units.centre[: self.dim], units.spread[: self.dim]  # any covariates follow
+        mixture = Mixture.from_head(*self.components(encoding, inputs)).scaled(centre, spread)
         if not inputs.available.shape[1]:
             return mixture
         return Softmax.over(mixture.log_prob(inputs.queries).clamp_min(-1e6), inputs.available)

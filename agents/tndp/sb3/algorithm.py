@@ -178,6 +178,11 @@ class TNDP(Agent, Learner):
         else:
             super().__setattr__(name, value)
 
+    @property
+    def reads_pending(self) -> bool:  # type: ignore[override]
+        """Whether the network was made for a task with a delay."""
+        return self.policy.reads_pending
+
     def act(self, state: State, deterministic: bool = True) -> Tensor:
         """The next rows `(B,)` or points `(B, D)`."""
         return self.policy.act(state, deterministic)

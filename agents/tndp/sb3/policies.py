@@ -71,6 +71,11 @@ class TNDPPolicy(Agent, BasePolicy):
             self.network.encoder.attention.bf16 = settings.bf16
 
     @property
+    def reads_pending(self) -> bool:  # type: ignore[override]
+        """Whether the network was made for a task with a delay."""
+        return bool(self.network.encoder.layout.delay)
+
+    @property
     def rng(self) -> torch.Generator:
         """Torch's global generator, which a stock algorithm's `set_random_seed` seeds, until `reseed` gives another."""
         return self._rng or torch.default_generator
@@ -162,6 +167,7 @@ class TNDPQPolicy(Agent, DQNPolicy):
         **settings: Any,
     ) -> None:
         self._settings = settings
+        self.reads_pending = "pending_mask" in observation_space.spaces
         optimizer: dict[str, Any] = {"optimizer_class": optimizer_class, "optimizer_kwargs": optimizer_kwargs}
         DQNPolicy.__init__(self, observation_space, action_space, lr_schedule, **optimizer)
         self.optimizer.register_load_state_dict_pre_hook(partial(migrations.stock_optimizer_state, self.q_net))

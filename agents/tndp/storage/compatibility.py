@@ -23,6 +23,8 @@ def mismatch(card: Mapping[str, Any], task: Brief, any_horizon: bool = False) ->
         return f"they were made for a task with costs, and this {task.env_id} has none"
     if trained.costed and not _serves(trained.price, layout.price):
         return f"they were made for price={trained.price}, and this task has {layout.price}"
+    if trained.delay and trained.delay != layout.delay:
+        return f"they were made for delay={trained.delay}, and this task has {layout.delay}"
     if is_outlook(settings):  # they read no column, so the number of columns is free
         if card["env_id"] != task.env_id or (trained.n_arms, trained.ranks) != (layout.n_arms, layout.ranks):
             return f"they were made for {card['env_id']}" + f" with {trained.n_arms} arms" * bool(trained.n_arms)
@@ -49,7 +51,7 @@ def model_mismatch(card: Mapping[str, Any], task: Brief) -> str | None:
         return f"they were made for {card['env_id']}, not {task.env_id}"
     trained = Layout(**card["layout"])
     unread = () if card["settings"]["designs"] else ("design_dim", "context_dim")
-    for name in ("design_dim", "n_arms", "context_dim", "result_shape", "restricted", "has_harm"):
+    for name in ("design_dim", "n_arms", "context_dim", "covariate_dim", "result_shape", "restricted", "has_harm"):
         was, now = getattr(trained, name), getattr(task.layout, name)
         if was != now and name not in unread:
             return f"they were made for {name}={was}, and this task has {now}"

@@ -63,7 +63,7 @@ class Passes:
         """The pass over the first states of a new rollout."""
         self._kept, self._running = [], None
         inputs, outputs = self.next(state)
-        if not self.settings.compile:
+        if not (self.settings.compile or self.task.layout.delay):  # whose last step brings several results
             self._running = self.network.encoder.running(inputs)
         return inputs, outputs
 
