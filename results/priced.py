@@ -1,14 +1,12 @@
 """TNDP with no aid on DecisionALPriced-v0 and DecisionAL-v0: learning curves, controls and rules.
 
-It takes about an hour of CPU time. Each finished part is kept in results/scores/, and `--resume` reuses those.
+It takes about an hour of CPU time.
 
 Designs are scored by the net utility that the env's own GP expects at the end. That GP has the true prior, so the
 score has the realised utility's mean, and far less noise. Realised scores stand beside it.
 """
 
-import json
 import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,11 +17,9 @@ from matplotlib.figure import Figure
 from stable_baselines3.common.callbacks import BaseCallback
 
 from bed_agents import TNDP, make_agent
-from bed_envs.support.files import write_atomically
 from bed_eval import compare
-from bed_eval.statistics import estimate
-from bed_eval.tables import with_error, with_interval
 from results import page
+from results.stored import Scores, mean_of, paired_difference, stored
 
 PRICED, PLAIN = "DecisionALPriced-v0", "DecisionAL-v0"
 PROBLEMS, CURVE_PROBLEMS, SLOW_PROBLEMS, BATCH = 2000, 1000, 400, 100
@@ -32,9 +28,6 @@ STEPS = {PRICED: 1_500_000, PLAIN: 1_000_000}
 FAR_SIGHTED, MYOPIC = 0.99, 0.0
 SEEDS = range(3)
 CURVE_SHARES = (0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75)  # of training, at which a curve has a point
-FOLDER = page.ROOT / "results" / "scores"
-
-Scores = dict[str, Any]  # a list with a score for each test problem, by name, and any notes
 
 
 def play(env_id: str, agent: Any, problems: int, predictor: Any = "env") -> Scores:
@@ -122,14 +115,6 @@ def rule_scores(env_id: str, name: str) -> Scores:
     return play(env_id, name, SLOW_PROBLEMS if name == "lookahead" else PROBLEMS) | {"agent": name}
 
 
-def stored(name: str, measure: Callable[[], Scores] | None = None) -> Scores:
-    """The scores of that name. Given `measure`, they are measured again, unless `--resume` finds them."""
-    path = FOLDER / f"{name}.json"
-    if measure is not None and not (page.RESUME and path.exists()):
-        write_atomically(path, json.dumps(measure(), separators=(",", ":")))
-    return json.loads(path.read_text())
-
-
 def rule(env_id: str, name: str) -> Scores:
     """A rule's scores."""
     return stored(f"{env_id}-{name}", partial(rule_scores, env_id, name))
@@ -172,15 +157,6 @@ def draw(plain: list[Any], far_sighted: list[Any], myopic: list[Any]) -> Figure:
     return figure
 
 
-def _mean(scores: Any) -> str:
-    return with_error(estimate(np.array(scores)))
-
-
-def _difference(scores: Any, other: Any) -> str:
-    count = min(len(scores), len(other))
-    return with_interval(estimate(np.array(scores[:count]) - other[:count]))
-
-
 def priced_table(far_sighted: list[Scores], myopic: list[Scores], rules: dict[str, Scores]) -> None:
     """Each agent's scores, and how far the mean of the far-sighted seeds is ahead of it."""
     ours = np.mean([run["expected"] for run in far_sighted], 0)
@@ -190,11 +166,11 @@ def priced_table(far_sighted: list[Scores], myopic: list[Scores], rules: dict[st
         expected, realised, used = (
             np.mean([run[name] for run in seeds], 0) for name in ("expected", "realised", "used")
         )
-        lead = "" if seeds is far_sighted else _difference(ours, expected)
-        rows.append([f"TNDP, gamma {gamma:g}", each, _mean(realised), f"{used:.0f}", lead])
+        lead = "" if seeds is far_sighted else paired_difference(ours, expected)
+        rows.append([f"TNDP, gamma {gamma:g}", each, mean_of(realised), f"{used:.0f}", lead])
     for scores in rules.values():
-        cells = _mean(scores["expected"]), _mean(scores["realised"]), f"{scores['used']:.0f}"
-        rows.append([f"`{scores['agent']}`", *cells, _difference(ours, scores["expected"])])
+        cells = mean_of(scores["expected"]), mean_of(scores["realised"]), f"{scores['used']:.0f}"
+        rows.append([f"`{scores['agent']}`", *cells, paired_difference(ours, scores["expected"])])
     page.table("priced", ["Agent", "Net utility", "Realised", "Results used", "TNDP's lead"], rows)
 
 
@@ -205,12 +181,12 @@ def head_table(by_task: dict[str, list[Scores]]) -> None:
         cells = {
             "Trained, each seed": ", ".join(f"{np.mean(run['own']):.3f}" for run in seeds),
             "What the head states": ", ".join(f"{np.mean(run['stated']):.3f}" for run in seeds),
-            "Stated minus realised": _difference(
+            "Stated minus realised": paired_difference(
                 *(np.mean([run[name] for run in seeds], 0) for name in ("stated", "own"))
             ),
-            "Untrained": _mean(seeds[0]["controls"]["untrained"]["realised"]),
-            "Untrained designs, trained head": _mean(seeds[0]["controls"]["untrained designs"]["realised"]),
-            "`nearest`, trained head": _mean(seeds[0]["controls"]["nearest"]["realised"]),
+            "Untrained": mean_of(seeds[0]["controls"]["untrained"]["realised"]),
+            "Untrained designs, trained head": mean_of(seeds[0]["controls"]["untrained designs"]["realised"]),
+            "`nearest`, trained head": mean_of(seeds[0]["controls"]["nearest"]["realised"]),
             "CPU seconds of training": ", ".join(str(run["seconds"]) for run in seeds),
         }
         for label, cell in cells.items():
@@ -225,7 +201,7 @@ def redraw(data: Path) -> None:
         far_sighted, myopic, {name: rule(PRICED, name) for name in ("edug", "fixed-size", "threshold", "lookahead")}
     )
     for model, (first, *_) in (("decision-al-noisy", far_sighted), ("decision-al-noisy-myopic", myopic)):
-        page.score_card(model, f"net utility {_mean(first['own'])}, {PROBLEMS:,} episodes of {PRICED}")
+        page.score_card(model, f"net utility {mean_of(first['own'])}, {PROBLEMS:,} episodes of {PRICED}")
     head_table({PLAIN: plain, PRICED: far_sighted})
     page.publish(
         draw(*([run["curve"] for run in seeds] for seeds in (plain, far_sighted, myopic))), "learning", legend=False

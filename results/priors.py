@@ -167,14 +167,19 @@ def _time_and_memory(size: tuple[int, int], results: int = 20) -> list[str]:
     return [f"{count:,}", str(dim), *(f"{each:.1f}" for each in seconds), f"{1000 * step:.0f}", f"{memory / 1e6:.0f}"]
 
 
-def eyes(path: Path) -> None:
-    """Write the table of perimetry on real eyes. Every fifth patient is held out, and the agents are paired."""
+def real_eyes(path: Path, **options: Any) -> ModelTask:
+    """Perimetry with a prior from real eyes. Every fifth patient is held out."""
     if not path.exists():
         raise MissingFile(f"{path} is not there.")
     frame = pd.read_csv(path)
     fields = frame.filter(regex=r"^s\d+$").dropna(axis=1, how="all").clip(0, 40)
     fields, is_new = torch.tensor(fields.to_numpy(), dtype=torch.float32), pd.factorize(frame.patient)[0] % 5 == 0
-    learned, listed = (perimetry(fields[~is_new], fields[is_new], enumerate_prior=each) for each in (False, True))
+    return perimetry(fields[~is_new], fields[is_new], **options)
+
+
+def eyes(path: Path) -> None:
+    """Write the table of perimetry on real eyes, on which the agents are paired."""
+    learned, listed = (real_eyes(path, enumerate_prior=each) for each in (False, True))
     agents = {
         "`edug`, learned prior": (learned, "edug"),
         "`edug`, `enumerate_prior=True`": (listed, "edug"),

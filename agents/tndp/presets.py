@@ -23,6 +23,7 @@ from bed_agents.tndp.encoders.transformer import TransformerEncoder
 from bed_agents.tndp.extensions.action_values import ActionValues
 from bed_agents.tndp.extensions.gain_regression import GainRegression
 from bed_agents.tndp.extensions.hindsight import Hindsight
+from bed_agents.tndp.extensions.late_results import LateResults
 from bed_agents.tndp.extensions.points import DrawsPoints
 from bed_agents.tndp.heads.arms import ArmOutcomeHead, ArmPolicyHead
 from bed_agents.tndp.heads.base import PolicyHead, PredictionHead
@@ -348,6 +349,7 @@ def make_trainer(task: Task, network: Network, optimizer: torch.optim.Optimizer,
         ActionValues: settings.algo == "q",
         GainRegression: settings.algo == "greedy",
         Hindsight: settings.hindsight_coef,
+        LateResults: task.layout.delay and not settings.hints,
         DrawsPoints: task.layout.continuous and not network.policy_head.scores_candidates,
     }
     additions = [addition for addition, used in is_used.items() if used]
