@@ -76,12 +76,12 @@ def _prior_and_posterior(heading: str, prior: "Marginals | None", posterior: "Ma
     shift = abs(now["mean"] - before["mean"]) / before["sd"].clip(_TINY)
     charted, listed = _largest(shift, ~is_binary, _MAX_CHARTS), _largest(now["mean"], is_binary, _MAX_CHANCES)
 
-    figures = [
-        _figure(now.iloc[each], charts.marginal(prior and prior.of(each), posterior.of(each))) for each in charted
-    ]
-    rows = [
-        _chance_row(now.index[each], prior and before["mean"].iloc[each], now["mean"].iloc[each]) for each in listed
-    ]
+    figures, rows = [], []
+    for each in charted:
+        chart = charts.marginal(prior.of(each) if prior else None, posterior.of(each))
+        figures.append(_figure(now.iloc[each], chart))
+    for each in listed:
+        rows.append(_chance_row(now.index[each], before["mean"].iloc[each] if prior else None, now["mean"].iloc[each]))
     return [
         html.heading(heading),
         html.side_by_side(figures),

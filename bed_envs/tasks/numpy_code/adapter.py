@@ -71,6 +71,8 @@ class NumpyAdapter:
 class _Rearranged:
     """A function with other arguments, under the same name."""
 
+    __call__: Callable[..., Any]
+
     def __init__(self, function: Callable[..., Any]) -> None:
         update_wrapper(self, function, updated=())
         self.function, self.is_slow = function, is_slow(function)

@@ -90,7 +90,7 @@ class SlowFunction(NumpyFunction):
     def table(self, draws: Any, items: Tensor) -> np.ndarray:
         """All L numbers that it returns, `(B, Q, S, L)`, for `draws (B, S, ...)` and `items (B, Q, ...)`."""
         distinct, sets = Distinct.of(draws), self._sets_of(items)
-        pairs = distinct.index[:, None] * len(sets.sets) + sets.index[:, :, None]
+        pairs = distinct.which[:, None] * len(sets.sets) + sets.which[:, :, None]
         cells, cell_index = np.unique(pairs, return_inverse=True)
         draw_of_cell, set_of_cell = np.divmod(cells, len(sets.sets))
         found = self._cells(distinct, sets, list(zip(draw_of_cell.tolist(), set_of_cell.tolist(), strict=True)))

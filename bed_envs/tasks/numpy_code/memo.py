@@ -41,7 +41,7 @@ class Distinct(NamedTuple):
 
     values: Any  # (U, ...) on the CPU, or a dict of such tensors
     keys: list[bytes]
-    index: np.ndarray  # (B, N), which of them each is
+    which: np.ndarray  # (B, N), which of them each is
 
     @classmethod
     def of(cls, given: Any) -> Self:
@@ -58,23 +58,23 @@ class ItemSets(NamedTuple):
 
     items: Distinct
     sets: list[tuple[int, ...]]  # of the distinct items
-    index: np.ndarray  # (B, Q), the set that each item is found in
+    which: np.ndarray  # (B, Q), the set that each item is found in
     place: np.ndarray  # (B, Q), and its place there
 
     @classmethod
     def singly(cls, items: Distinct) -> Self:
         """Each item by itself."""
-        return cls(items, [(each,) for each in range(len(items.keys))], items.index, np.zeros_like(items.index))
+        return cls(items, [(each,) for each in range(len(items.keys))], items.which, np.zeros_like(items.which))
 
     @classmethod
     def by_problem(cls, items: Distinct) -> Self:
         """All the items of each problem together."""
-        rows = items.index.tolist()
+        rows = items.which.tolist()
         of_problems = [tuple(sorted(set(row))) for row in rows]
         numbers = {members: number for number, members in enumerate(dict.fromkeys(of_problems))}
-        index = np.array([[numbers[members]] for members in of_problems]).repeat(items.index.shape[1], 1)
+        which = np.array([[numbers[members]] for members in of_problems]).repeat(items.which.shape[1], 1)
         place = np.array(list(map(np.searchsorted, of_problems, rows)))
-        return cls(items, list(numbers), index, place)
+        return cls(items, list(numbers), which, place)
 
     @classmethod
     def within(cls, pool: Distinct, items: Distinct) -> Self | None:
@@ -82,7 +82,7 @@ class ItemSets(NamedTuple):
         places = {key: place for place, key in enumerate(pool.keys)}
         if not all(key in places for key in items.keys):
             return None
-        place = np.array([places[key] for key in items.keys])[items.index]
+        place = np.array([places[key] for key in items.keys])[items.which]
         return cls(pool, [tuple(range(len(places)))], np.zeros_like(place), place)
 
     def keys(self) -> list[bytes]:
