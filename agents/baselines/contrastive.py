@@ -101,7 +101,10 @@ class Contrastive(Agent):
         for step in range(steps):
             optimizer.param_groups[0]["lr"] = self.learning_rate * (1 + math.cos(math.pi * step / steps)) / 2
             optimizer.zero_grad()
-            (-self._surrogate_objective(batch, contrastive, stream(0, "training", step))).backward()
+            objective = self._surrogate_objective(batch, contrastive, stream(0, "training", step))
+            if not objective.requires_grad:
+                raise Unsupported(f"{self.name} follows the likelihood's gradient, which NumPy code lacks. Use `eig`.")
+            (-objective).backward()
             if nn.utils.clip_grad_norm_(self.network.parameters(), 1.0).isfinite():
                 optimizer.step()
         self.card["steps"] = steps

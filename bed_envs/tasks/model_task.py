@@ -335,7 +335,8 @@ class ModelTask(ModelSimulation):
     def _check_functions(self, rng: torch.Generator) -> None:
         """Call the user's functions on axes of unlike sizes, so that an error in them shows when the task is made."""
         model, x = self.model, self._test_designs
-        points = model.prior.sample(_TEST_PROBLEMS * _TEST_DRAWS, rng).view(_TEST_PROBLEMS, _TEST_DRAWS, -1)
+        n_draws = 1 if is_slow(model.likelihood) else _TEST_DRAWS  # slow code has had its axes tried already
+        points = model.prior.sample(_TEST_PROBLEMS * n_draws, rng).view(_TEST_PROBLEMS, n_draws, -1)
         y = model.sample(points[:, 0], x, rng)
         start = State.start(x, 1, result_shape=model.result_shape)
         self.harms(points, x)

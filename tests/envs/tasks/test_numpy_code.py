@@ -210,6 +210,8 @@ def test_errors_name_the_function_and_the_cause():
         decay(array_to_torch)
     with pytest.raises(BedError, match="different kinds of distribution"):
         decay(lambda theta, hours: (td.Normal if hours[0] < 1 else td.Laplace)(float(theta["rate"]), 1.0))
+    with pytest.raises(BedError, match="gradient"):
+        Live(ModelTask(PRIOR, arrays, bounds=[(0, 4)], estimate=lambda theta: theta["rate"], horizon=1), "static")
     model = decay(fails_when_fast).model
     with pytest.raises(BedError, match=r"fails_when_fast.*math domain error.*'rate': 54"):
         model.outcomes(torch.tensor([[[0.0, 4.0]]]), torch.ones(1, 1, 1))
