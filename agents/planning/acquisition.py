@@ -99,11 +99,12 @@ class Acquisition:
         followed, wrap = self.scheduled(state, shortlist, looks_ahead)
         return wrap(self.posterior(state, followed, detail))
 
-    def pending_gain(self, state: State) -> Tensor:
-        """What the pending results are expected to gain, `(B,)`."""
+    def pending_gain(self, state: State, unrelated: bool = False) -> Tensor:
+        """What the pending results are expected to gain `(B,)`; or what a model's draws make of `unrelated` results."""
         if not has_pending(state):
             return torch.zeros_like(state.steps_left, dtype=torch.float64)
-        return self._pending_futures(state).pending_gain(_PENDING_FANTASIES)
+        futures = self._pending_futures(state)
+        return (futures.unrelated() if unrelated else futures).pending_gain(_PENDING_FANTASIES)
 
     def typical_pending_results(self, state: State) -> Tensor:
         """One fantasy `(B, Q, ...)` of the results of Q pending designs."""

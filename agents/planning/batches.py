@@ -12,17 +12,19 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from bed_agents.planning.appraisal import Precision
 from bed_agents.planning.counts import CountSearch
 from bed_agents.planning.planner import Planner
 from bed_agents.planning.stopping import is_worth_it
-from bed_envs.core.charges import BUDGET_ROUNDING
+from bed_envs.core.charges import affordable
 from bed_envs.core.course import Course
 from bed_envs.core.state import State
 from bed_envs.support.errors import BedError
 
 _MAX_EXCHANGED = 16  # designs of a batch; in a larger one, each matters too little
+_SURE_MARGIN = 0.25  # of a batch's price, by which its sampled gain must exceed its charges
 _MAX_SEARCHES = 32  # for one batch; in a larger one, a search gives several copies of its design
 
 
@@ -59,9 +61,11 @@ class BatchSearch:
                 return designs, pays
         if not layout.can_stop:
             return designs, torch.ones_like(self.course.ended)
+        if self._surely_pays(planner, designs):
+            return designs, torch.ones_like(self.course.ended)
         last = self._without(self.size - 1, designs)
         appraisal = planner.appraise(last.state)
-        worth = appraisal.worth + self._worth_of_pending(planner, last, designs[:-1])
+        worth = appraisal.worth + self._worth_of_pending(planner, last, self.size - 1)
         return [*designs[:-1], appraisal.design], is_worth_it(layout, last.state, worth)
 
     def by_agent(self, act: Callable[[State], Tensor | None]) -> list[Tensor]:
@@ -87,8 +91,7 @@ class BatchSearch:
         if self.course.task.layout.restricted:
             return self._in_turn(planned)
         designs = self._in_turn(planner.myopic_design)
-        n_replanned = self.size - self.course.task.layout.can_stop  # with a price, valuing the batch plans the last
-        for place in range(n_replanned) if self.size <= _MAX_EXCHANGED else ():
+        for place in range(self.size) if self.size <= _MAX_EXCHANGED else ():
             designs[place] = planned(self._without(place, designs).state)
         return designs
 
@@ -117,30 +120,40 @@ class BatchSearch:
                 course = self._for_subject(course, other).with_pending(design)
         return self._for_subject(course, place)
 
-    def _worth_of_pending(self, planner: Planner, course: Course, designs: Sequence[Tensor]) -> Tensor:
-        """What the first `designs` of a batch add `(B,)`, less their charges. They are pending in `course`."""
+    def _surely_pays(self, planner: Planner, designs: Sequence[Tensor]) -> bool:
+        """Whether every study's batch would pay even as its last, by more than the noise of any particles."""
+        course = self._without(self.size - 1, designs).with_pending(designs[-1])
+        worth = self._worth_of_pending(planner, course, self.size)
+        if planner.particle_model is not None:
+            worth = worth - planner.acquisition.pending_gain(course.state, unrelated=True)
+        return bool((worth > _SURE_MARGIN * course.charge(course.spent - self.course.spent)).all())
+
+    def _worth_of_pending(self, planner: Planner, course: Course, count: int) -> Tensor:
+        """What the batch's first `count` designs add `(B,)`, less their charges. They are pending in `course`."""
         before, acquisition = self.course, planner.acquisition
         worth = acquisition.pending_gain(course.state) - acquisition.pending_gain(before.state)
         worth = worth - before.charge(course.spent - before.spent)
-        if not (designs and before.task.layout.has_harm):
+        if not before.task.layout.has_harm:
             return worth
-        harms = before.task.expected_harm(before.state, before.belief, course.state.pending_x[:, -len(designs) :])
-        return worth - harms.sum(1)
+        return worth - before.task.expected_harm(before.state, before.belief, course.state.pending_x[:, -count:]).sum(1)
 
-    def _reserves(self) -> list[Tensor]:
-        """For each place, the least `(B, 1)` that the designs after it can cost."""
+    def _least_costs(self) -> Tensor:
+        """The least `(B, size)` that each place's design can cost. Rows that are used once come cheapest last."""
         course, layout = self.course, self.course.task.layout
-        if layout.budget is None:
-            return [course.budget] * self.size  # of no effect
         if layout.continuous:
-            least = torch.full_like(course.budget, course.task.cheapest).expand(-1, self.size)
-        elif self.subjects is not None:
-            least = torch.cat([_open_costs(self._for_subject(course, each))[:, :1] for each in range(self.size)], 1)
-        elif layout.actions.reusable:
-            least = _open_costs(course)[:, :1].expand(-1, self.size)
-        else:  # the cheapest rows are kept for the last places
-            least = torch.nn.functional.pad(_open_costs(course), (0, self.size))[:, : self.size].flip(1)
-        return list((least.sum(1, keepdim=True) - least.cumsum(1)).split(1, 1))
+            return torch.full_like(course.budget, course.task.cheapest).expand(-1, self.size)
+        if self.subjects is not None:
+            return torch.cat([_open_costs(self._for_subject(course, each))[:, :1] for each in range(self.size)], 1)
+        if layout.actions.reusable:
+            return _open_costs(course)[:, :1].expand(-1, self.size)
+        return pad(_open_costs(course), (0, self.size))[:, : self.size].flip(1)
+
+    def _reserves(self) -> Sequence[Tensor | float]:
+        """For each place, what `(B, 1)` a budget must keep for the designs after it."""
+        if self.course.task.layout.budget is None:
+            return [0.0] * self.size
+        least = self._least_costs()
+        return (least.sum(1, keepdim=True) - least.cumsum(1)).split(1, 1)
 
     def _leaving(self, course: Course, reserve: Tensor | float, place: int) -> State:
         """The state for the design at `place`, whose budget leaves a `reserve (B, 1)` for the later ones if it can."""
@@ -153,13 +166,15 @@ class BatchSearch:
         return course.state if thrifty.is_exhausted().any() else thrifty.state
 
     def _check_room(self) -> None:
-        """Refuse at once a batch that the horizon has no steps for, or that costs too much if all designs cost 1."""
+        """Refuse at once a batch that the horizon has no steps for, or whose cheapest form is beyond the budget."""
         course = self._for_subject(self.course, 0)
         room, layout = int(course.state.steps_left.min()), course.task.layout
-        if layout.budget is not None and not layout.has_costs:
-            room = min(room, int((course.budget * BUDGET_ROUNDING - course.spent[:, None]).min()))
+        may_get_cheaper = layout.has_costs and (layout.restricted or layout.shares_costs)
+        if layout.budget is not None and not may_get_cheaper:
+            totals = self._least_costs().sort(1).values.cumsum(1)
+            room = min(room, int(affordable(totals, course.budget, course.spent[:, None]).sum(1).min()))
         if room < self.size:
-            raise self._too_large(max(room, 0))
+            raise self._too_large(room)
 
     def _check_open(self, course: Course, design: Tensor, place: int) -> None:
         if not course.constraints.is_open(course.state, design[:, None]).all():

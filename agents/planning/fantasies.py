@@ -12,7 +12,7 @@ from bed_agents.planning.scored_designs import ScoredDesigns
 from bed_envs.core.batch import take
 from bed_envs.core.charges import affordable, price_of
 from bed_envs.core.costs import CostModel
-from bed_envs.core.futures import Futures, Repeats, at, parent_index
+from bed_envs.core.futures import Futures, Repeats, at, parent_index, tell_runs
 from bed_envs.core.state import State
 from bed_envs.core.task import Brief
 
@@ -129,8 +129,8 @@ class FantasyPaths:
     def can_repeat_at_once(self) -> bool:
         """Whether many runs of one design can be one update: its terms don't change, and the posterior can do it."""
         layout = self.task.layout
-        has_fixed_terms = not (layout.restricted or layout.shares_costs)
-        return layout.actions.reusable and has_fixed_terms and isinstance(self.futures, Repeats)
+        has_fixed_terms = not (layout.restricted or layout.shares_costs or layout.covariate_dim)
+        return layout.actions.reusable and has_fixed_terms and isinstance(self.futures.informed, Repeats)
 
     def can_run(self, picks: Tensor, times: int) -> Tensor:
         """Which paths `(B, W)` may run their `picks (B, W)` so many `times` in a row."""
@@ -191,8 +191,7 @@ class FantasyPaths:
         times = outcomes.shape[2]
         if times == 1:
             return self.fantasize(picks, outcomes[:, :, 0])
-        assert isinstance(self.futures, Repeats)
-        return self._advanced(picks, times, self.futures.told_runs(picks, outcomes), self.history)
+        return self._advanced(picks, times, tell_runs(self.futures, picks, outcomes), self.history)
 
     def branch(self, picks: Tensor) -> tuple[Self, Tensor]:
         """A child path for each of the Z results of `picks (B, W)`, and those results' chances `(B, W, Z)`."""

@@ -124,7 +124,7 @@ class ParticlePlans:
 
     def root(self, scored: ScoredDesigns) -> FantasyPaths:
         """The start of fantasy paths on the training particles, for a search of the `scored` designs."""
-        shortlist, wrap = self._scheduled(scored)
+        shortlist, wrap = self.model.acquisition.scheduled(self.state, scored.shortlist)
         sample = self._thinned_training(shortlist, MEDIUM.draws)
         return self._root(scored, wrap(sample.futures(shortlist, MEDIUM.results)))
 
@@ -163,7 +163,7 @@ class ParticlePlans:
         may_stop: bool = True,
     ) -> Iterator[RolloutPlan]:
         """A rollout that takes results in by reweighting `n_draws`. It suits any model, while enough of them fit."""
-        posterior, (shortlist, wrap) = self.training.posterior, self._scheduled(scored)
+        posterior, (shortlist, wrap) = self.training.posterior, self._scheduled(scored, strides)
         if isinstance(posterior, Estimating) and posterior.stakes.shape[2] > _MAX_ESTIMATES:
             return
         sample = self._thinned_training(shortlist, n_draws)
@@ -183,7 +183,7 @@ class ParticlePlans:
         self, scored: ScoredDesigns, policy: Policy, strides: list[int], work: float, may_stop: bool = True
     ) -> Iterator[RolloutPlan]:
         """A rollout that takes results in by linear Bayes. It suits many unknowns, and results that tell much."""
-        layout, (shortlist, wrap) = self.model.task.layout, self._scheduled(scored)
+        layout, (shortlist, wrap) = self.model.task.layout, self._scheduled(scored, strides)
         most = 2 * max_linear_designs(layout)
         if layout.covariate_dim:
             most, work = _MAX_SUBJECT_RESULTS // math.prod(layout.result_shape), 0.0
@@ -236,8 +236,8 @@ class ParticlePlans:
         futures = self.training.thinned(MEDIUM.draws, stratified=False).futures(shortlist, _ROLLOUT_RESULTS)
         return bool(futures.informativeness().amax() > _ABOVE_NOISE * futures.unrelated().informativeness().amax())
 
-    def _scheduled(self, scored: ScoredDesigns) -> tuple[Shortlist, Callable[[Futures], Futures]]:
-        return self.model.acquisition.scheduled(self.state, scored.shortlist)
+    def _scheduled(self, scored: ScoredDesigns, strides: list[int]) -> tuple[Shortlist, Callable[[Futures], Futures]]:
+        return self.model.acquisition.scheduled(self.state, scored.shortlist, looks_ahead=sum(strides) > 1)
 
     def _calibrated(self, sample: Sample) -> Sample:
         return sample if self.calibration is None else self.calibration.applied(sample)

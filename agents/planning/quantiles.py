@@ -20,8 +20,8 @@ def sobol_columns(n_worlds: int, count: int, device: torch.device) -> Tensor:
     return ((points[:, columns % _MAX_SOBOL_COLUMNS] + shifts) % 1).clamp(EDGE, 1 - EDGE)
 
 
-@lru_cache(maxsize=1024)
-def stratified(n_worlds: int, device: torch.device, purpose: str, *indices: int) -> Tensor:
-    """One quantile from each of `n_worlds` equal strata, in a random order that no other stream shares."""
-    order, within = uniform(stream(0, purpose, *indices), 2, n_worlds).double()
-    return ((order.argsort() + within) / n_worlds).clamp(EDGE, 1 - EDGE).to(device)
+@lru_cache(maxsize=256)
+def latin_hypercube(n_worlds: int, count: int, device: torch.device, purpose: str, *indices: int) -> Tensor:
+    """Quantiles `(n_worlds, count)`. Each column has one from each of equal strata, in an order of its own."""
+    order, within = uniform(stream(0, purpose, *indices), 2, n_worlds, count).double()
+    return ((order.argsort(0) + within) / n_worlds).clamp(EDGE, 1 - EDGE).to(device)

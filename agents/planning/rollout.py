@@ -11,7 +11,7 @@ from torch import Tensor
 from bed_agents.planning.fantasies import FantasyPaths
 from bed_agents.planning.policies import Policy
 from bed_agents.planning.quantiles import EDGE, sobol_columns
-from bed_envs.core.futures import Futures, Repeats, at
+from bed_envs.core.futures import Futures, at, draw_runs
 from bed_envs.support.seeding import sobol, stream, uniform
 
 # The noise of fantasized results. From paths, their picks (B, W) and a number n of runs, to quantiles (B, W, n).
@@ -181,7 +181,7 @@ def _take_stride(
 
         quantiles = noise(paths, picks, times)
         if held_out is None:
-            outcomes = _own_outcomes(paths, picks, quantiles)
+            outcomes = draw_runs(paths.futures, picks, quantiles)
         else:
             columns = paths.futures.column_of(picks)
             if (true_harm := held_out.harm()) is not None:
@@ -190,14 +190,6 @@ def _take_stride(
             held_out = held_out.told_runs(columns, outcomes)
         paths = paths.fantasize_runs(picks, outcomes)
     return _Stride(paths, held_out, all_picks[0], completed, charge, expected_charge)
-
-
-def _own_outcomes(paths: FantasyPaths, picks: Tensor, quantiles: Tensor) -> Tensor:
-    """The outcomes `(B, W, n, ...)` of n runs of `picks (B, W)`, drawn from the paths' own posterior."""
-    if quantiles.shape[2] == 1:
-        return paths.futures.draw(picks, quantiles[..., 0])[:, :, None]
-    assert isinstance(paths.futures, Repeats)
-    return paths.futures.draw_runs(picks, quantiles)
 
 
 def _own_gain(

@@ -15,37 +15,40 @@ import torch
 from torch import Tensor
 
 from bed_agents.planning.limits import WORK, clamped
-from bed_agents.planning.quantiles import EDGE, sobol_columns, stratified
+from bed_agents.planning.quantiles import EDGE, latin_hypercube, sobol_columns
 from bed_agents.planning.schedule import Columns, Schedule
 from bed_envs.core.batch import take
-from bed_envs.core.futures import Futures, Shortlist, once, parent_index
+from bed_envs.core.futures import Futures, Repeats, Shortlist, draw_runs, once, parent_index, tell_runs
 from bed_envs.core.protocols import Results
-from bed_envs.core.weighted import KEPT_DRAWS
+from bed_envs.core.weighted import KEPT_DRAWS, Weighted
 
 _MAX_ROOT_FANTASIES = 64  # that are sampled in the real state, if they are affordable
 _PATH_FANTASIES = 4  # and on an imagined path
 _LISTED_PER_SAMPLED = 4  # every combination of results is listed, if that takes at most this many times as many
 _FANTASY_NUMBERS = 8000  # that the root's fantasies hold for one design, roughly
+_FEW_PENDING = 8  # of more designs than this, equal ones are taken in together
+_GOLDEN_RATIO = 0.618034  # its multiples spread evenly over [0, 1)
 _OFFSET_SEEDS = 1 << 20
 
 
 class _Pending(NamedTuple):
-    """A design that every path has run, and whose result no choice may use yet."""
+    """n runs of a design on every path, whose results no choice may use yet."""
 
     column: Tensor  # (B, W)
-    outcome: Tensor | None  # (B, W, ...); None on paths that are tied to no world, where it never arrives
+    n_runs: int
+    outcomes: Tensor | None = None  # (B, W, n, ...); None on paths that are tied to no world, where they never arrive
 
 
 class _Worlds(NamedTuple):
-    """Which of `count` worlds each path is in. The copies of a world meet the same subjects."""
+    """Which of some worlds each path is in. The copies of a world meet the same subjects."""
 
-    index: Tensor  # (B, W)
-    count: int
+    number: Tensor  # (B, W)
+    n_worlds: int
     seed: int
 
-    def quantiles(self, purpose: str, step: int) -> Tensor:
-        """A quantile `(B, W)` for each path, stratified over the worlds."""
-        return stratified(self.count, self.index.device, purpose, self.seed, step)[self.index]
+    def quantiles(self, count: int, purpose: str, step: int) -> Tensor:
+        """`count` quantiles `(B, W, count)` for each path, stratified over the worlds."""
+        return latin_hypercube(self.n_worlds, count, self.number.device, purpose, self.seed, step)[self.number]
 
 
 class _Fantasies(NamedTuple):
@@ -83,8 +86,7 @@ class ScheduledFutures(Futures):
     @classmethod
     def of(cls, chosen: Shortlist, columns: Columns, schedule: Schedule, posterior: Futures) -> Self:
         """The root for a choice among `chosen`, from the `posterior` over the `columns`."""
-        queue = tuple(_Pending(column[:, None], None) for column in columns.pending.unbind(1))
-        return cls(chosen, columns, schedule, posterior, posterior, queue)
+        return cls(chosen, columns, schedule, posterior, posterior, _first_queue(columns.pending, schedule, posterior))
 
     # What a choice may know.
 
@@ -124,11 +126,17 @@ class ScheduledFutures(Futures):
     def typical_results(self) -> Tensor:
         """One fantasy `(B, Q, ...)` of the root's pending results. The first is a median, and the others vary."""
         futures, outcomes = self.known, []
-        for place, pending in enumerate(self.queue):
-            level = torch.full_like(pending.column, 0.5 + 0.618034 * place, dtype=torch.float64) % 1
-            outcomes.append(futures.draw(pending.column, level))
-            futures = futures.told(pending.column, outcomes[-1])
+        for place, column in enumerate(self.columns.pending.split(1, 1)):
+            level = torch.full_like(column, 0.5 + _GOLDEN_RATIO * place, dtype=torch.float64) % 1
+            outcomes.append(futures.draw(column, level))
+            futures = futures.told(column, outcomes[-1])
         return torch.cat(outcomes, 1)
+
+    def unrelated(self) -> Self:
+        """The root of weighted draws, under their permutation null: whatever results then seem to gain is noise."""
+        assert isinstance(self.known, Weighted)
+        null = self.known.unrelated()
+        return replace(self, known=null, complete=null)
 
     # What happens on a path.
 
@@ -149,18 +157,23 @@ class ScheduledFutures(Futures):
         """One outcome `(B, W)` of each of `picks (B, W)`, which agrees with the pending ones."""
         return self.complete.draw(self.column_of(picks), levels)
 
+    def draw_runs(self, picks: Tensor, levels: Tensor) -> Tensor:
+        """The outcomes `(B, W, n, ...)` of n runs of `picks (B, W)`, if the posterior that is wrapped `Repeats`."""
+        return draw_runs(self.complete, self.column_of(picks), levels)
+
     def told(self, picks: Tensor, outcomes: Tensor) -> Self:
         """One step later: `picks (B, W)` are pending with these `outcomes`, and any results that are due have come."""
-        column, known = self.column_of(picks), self.known
+        return self.told_runs(picks, outcomes[:, :, None])
+
+    def told_runs(self, picks: Tensor, outcomes: Tensor) -> Self:
+        """The same for n runs with `outcomes (B, W, n, ...)`. Results come only if the last run ends a batch."""
+        column, n_runs = self.column_of(picks), outcomes.shape[2]
+        later = replace(self, steps_taken=self.steps_taken + n_runs)
         if self.worlds_of_paths is None:
-            return replace(self, queue=(*self.queue, _Pending(column, None)), steps_taken=self.steps_taken + 1)
-        queue = (*self.queue, _Pending(column, outcomes))
-        n_due = max(len(queue) - self.schedule.delay, 0) if self.ends_batch(1) else 0
-        for pending in queue[:n_due]:
-            assert pending.outcome is not None
-            known = known.told(pending.column, pending.outcome)
-        complete = self.complete.told(column, outcomes)
-        return replace(self, known=known, complete=complete, queue=queue[n_due:], steps_taken=self.steps_taken + 1)
+            return replace(later, queue=(*self.queue, _Pending(column, n_runs)))
+        queue = (*self.queue, _Pending(column, n_runs, outcomes))
+        later = replace(later, complete=tell_runs(self.complete, column, outcomes), queue=queue)
+        return later._with_due_results() if self.ends_batch(n_runs) else later
 
     def decision(self) -> Tensor:
         """The decision `(B, W, ...)` that each path makes if it stops now, for held-out worlds to score."""
@@ -171,8 +184,8 @@ class ScheduledFutures(Futures):
     def paths(self, index: Tensor) -> Self:
         """Only the paths `index (B, V)`."""
         queue = tuple(
-            _Pending(column.gather(1, index), None if outcome is None else take(outcome, index))
-            for column, outcome in self.queue
+            _Pending(column.gather(1, index), n_runs, None if outcomes is None else take(outcomes, index))
+            for column, n_runs, outcomes in self.queue
         )
         worlds = self.worlds_of_paths
         return replace(
@@ -181,7 +194,7 @@ class ScheduledFutures(Futures):
             complete=self.complete.paths(index),
             queue=queue,
             n_paths=index.shape[1],
-            worlds_of_paths=worlds and worlds._replace(index=worlds.index.gather(1, index)),
+            worlds_of_paths=worlds and worlds._replace(number=worlds.number.gather(1, index)),
         )
 
     def reduced(self, draws: int) -> Self:
@@ -202,10 +215,10 @@ class ScheduledFutures(Futures):
         """`count` paths whose pending results come from so many held-out `worlds`, and those once they are told."""
         paths, queue = self._numbered(count, _seed_of(offset)), []
         complete = paths.complete
-        for column, level in paths._pending_quantiles():
-            outcomes = worlds.draw_runs(column, level[..., None])
-            worlds, complete = worlds.told_runs(column, outcomes), complete.told(column, outcomes[:, :, 0])
-            queue.append(_Pending(column, outcomes[:, :, 0]))
+        for pending, levels in paths._pending_quantiles():
+            outcomes = worlds.draw_runs(pending.column, levels)
+            worlds, complete = worlds.told_runs(pending.column, outcomes), tell_runs(complete, pending.column, outcomes)
+            queue.append(pending._replace(outcomes=outcomes))
         return replace(paths, complete=complete, queue=tuple(queue)), worlds
 
     # Sizes.
@@ -240,7 +253,7 @@ class ScheduledFutures(Futures):
         n_subjects = choices.shape[1] - 1
         if self.worlds_of_paths is None or not (self.steps_taken and n_subjects):
             return choices[:, :1]
-        subject = (self.worlds_of_paths.quantiles("subject", self.steps_taken) * n_subjects).long()
+        subject = (self.worlds_of_paths.quantiles(1, "subject", self.steps_taken)[..., 0] * n_subjects).long()
         return take(choices, 1 + subject)
 
     def _of_choices(self, of_columns: Tensor) -> Tensor:
@@ -254,19 +267,37 @@ class ScheduledFutures(Futures):
         index = torch.arange(count, device=self.shortlist.rows.device).expand(len(self.shortlist.rows), -1)
         return replace(self.paths(torch.zeros_like(index)), worlds_of_paths=_Worlds(index, count, seed))
 
-    def _pending_quantiles(self) -> list[tuple[Tensor, Tensor]]:
-        """Each pending design's column, and the quantile of its result in each world, `(B, W)` each."""
+    def _pending_quantiles(self) -> list[tuple[_Pending, Tensor]]:
+        """Each entry of the queue, and the quantiles `(B, W, n)` of its results in each world."""
         worlds = self.worlds_of_paths
         assert worlds is not None
-        return [(each.column, worlds.quantiles("pending", place)) for place, each in enumerate(self.queue)]
+        return [(each, worlds.quantiles(each.n_runs, "pending", place)) for place, each in enumerate(self.queue)]
 
     def _in_own_worlds(self, complete: Futures, count: int, seed: int) -> Self:
         """The root on the `count` paths of `complete`, whose worlds give the pending results."""
         paths, queue = self._numbered(count, seed), []
-        for column, level in paths._pending_quantiles():
-            queue.append(_Pending(column, outcome := complete.draw(column, level)))
-            complete = complete.told(column, outcome)
+        for pending, levels in paths._pending_quantiles():
+            outcomes = draw_runs(complete, pending.column, levels)
+            complete = tell_runs(complete, pending.column, outcomes)
+            queue.append(pending._replace(outcomes=outcomes))
         return replace(paths, complete=complete, queue=tuple(queue))
+
+    @property
+    def _n_pending(self) -> int:
+        return sum(pending.n_runs for pending in self.queue)
+
+    def _with_due_results(self) -> Self:
+        """The paths once all results have arrived but those of the last `delay` runs."""
+        known, queue, n_due = self.known, [], self._n_pending - self.schedule.delay
+        for column, n_runs, outcomes in self.queue:
+            assert outcomes is not None
+            n_arriving = min(max(n_due, 0), n_runs)
+            if n_arriving:
+                known = tell_runs(known, column, outcomes[:, :, :n_arriving])
+            if n_arriving < n_runs:
+                queue.append(_Pending(column, n_runs - n_arriving, outcomes[:, :, n_arriving:]))
+            n_due -= n_runs
+        return replace(self, known=known, queue=tuple(queue))
 
     @cached_property
     def _fantasies(self) -> _Fantasies:
@@ -278,7 +309,7 @@ class ScheduledFutures(Futures):
 
     def _fantasize(self, count: int) -> _Fantasies:
         """Every combination of the pending results if there are few, and else a sample of `count`."""
-        if self._n_combinations(len(self.queue), count):
+        if self._n_combinations(self._n_pending, count):
             return self._listed_fantasies()
         return self._sampled_fantasies(count)
 
@@ -292,8 +323,8 @@ class ScheduledFutures(Futures):
     def _listed_fantasies(self) -> _Fantasies:
         futures = self.known
         chances = self.shortlist.rows.new_ones(len(self.shortlist.rows), self.n_paths, 1, dtype=torch.float64)
-        for pending in self.queue:
-            column = pending.column.repeat_interleave(chances.shape[2], 1)
+        for own_column in [pending.column for pending in self.queue for _ in range(pending.n_runs)]:
+            column = own_column.repeat_interleave(chances.shape[2], 1)
             outcomes, result_chances = futures.results(column)
             parents = parent_index(result_chances)
             futures = futures.paths(parents).told(column.gather(1, parents), outcomes.flatten(1, 2))
@@ -305,12 +336,23 @@ class ScheduledFutures(Futures):
         rows, worlds = self.shortlist.rows, self.worlds_of_paths
         chances = rows.new_ones(len(rows), self.n_paths, count, dtype=torch.float64) / count
         futures = self.known.paths(parent_index(chances))
-        levels = sobol_columns(count, len(self.queue), rows.device)
-        for place, pending in enumerate(self.queue):
-            shift = 0 * chances[..., :1] if worlds is None else worlds.quantiles("fantasy", place)[..., None]
-            column, level = pending.column.repeat_interleave(count, 1), (levels[:, place] + shift).flatten(1) % 1
-            futures = futures.told(column, futures.draw(column, level.clamp(EDGE, 1 - EDGE)))
+        levels = sobol_columns(count, self._n_pending, rows.device).split([each.n_runs for each in self.queue], 1)
+        for place, (pending, own_levels) in enumerate(zip(self.queue, levels, strict=True)):
+            shift = 0 * chances[..., :1] if worlds is None else worlds.quantiles(1, "fantasy", place)
+            shifted = ((own_levels + shift[..., None]).flatten(1, 2) % 1).clamp(EDGE, 1 - EDGE)
+            column = pending.column.repeat_interleave(count, 1)
+            futures = tell_runs(futures, column, draw_runs(futures, column, shifted))
         return _Fantasies(futures, chances)
+
+
+def _first_queue(pending: Tensor, schedule: Schedule, posterior: Futures) -> tuple[_Pending, ...]:
+    """The queue of the `pending (B, Q)` columns. One study's many runs of a design are one entry, if they can be."""
+    if len(pending) > 1 or pending.shape[1] <= _FEW_PENDING or not isinstance(posterior, Repeats):
+        return tuple(_Pending(column, 1) for column in pending.split(1, 1) if column.numel())
+    n_due_first = max(pending.shape[1] - schedule.delay, 0)  # they arrive together, so their order doesn't matter
+    in_order = torch.cat([pending[0, :n_due_first].sort().values, pending[0, n_due_first:]])
+    columns, counts = in_order.unique_consecutive(return_counts=True)
+    return tuple(_Pending(column.view(1, 1), count) for column, count in zip(columns, counts.tolist(), strict=True))
 
 
 def _seed_of(offset: float) -> int:

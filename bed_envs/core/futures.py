@@ -183,6 +183,22 @@ class Shortlists(Protocol):
         """Up to `count` distinct rows `(B, P)`, best first, with the rows that are not available last."""
 
 
+def draw_runs(futures: Futures, picks: Tensor, levels: Tensor) -> Tensor:
+    """The outcomes `(B, W, n, ...)` of n runs of `picks (B, W)`, at the quantiles `levels (B, W, n)`."""
+    if levels.shape[2] == 1:
+        return futures.draw(picks, levels[..., 0])[:, :, None]
+    assert isinstance(futures, Repeats)
+    return futures.draw_runs(picks, levels)
+
+
+def tell_runs(futures: Futures, picks: Tensor, outcomes: Tensor) -> Futures:
+    """The posterior once n runs of `picks (B, W)` gave `outcomes (B, W, n, ...)`."""
+    if outcomes.shape[2] == 1:
+        return futures.told(picks, outcomes[:, :, 0])
+    assert isinstance(futures, Repeats)
+    return futures.told_runs(picks, outcomes)
+
+
 def once(method: Callable[[Any], Tensor]) -> Callable[[Any], Tensor]:
     """Cache a method of `Futures` that takes no argument. A posterior never changes, so the answer stays true."""
     name = f"_kept_{method.__qualname__}"

@@ -17,6 +17,7 @@ KEPT_DRAWS = 512  # on the paths of a rollout; more are thinned
 KEPT_DECISIONS = 16  # likewise
 _OUTLYING = 5.0  # times the mean loss, beyond which a draw is sampled more often than its weight says
 _MIN_WEIGHT = 1e-18  # since a denormal number is slow
+_LATER_DIGITS = 2**20
 TINY = 1e-30
 
 
@@ -176,7 +177,14 @@ class Weighted(Futures, ABC):
         return at(take(self.outcomes, picks), passed(self._chances_in_world(picks), levels))
 
     def draw_runs(self, picks: Tensor, levels: Tensor) -> Tensor:
-        """The outcomes `(B, W, n, ...)` of n runs of `picks (B, W)` in the path's world."""
+        """The outcomes `(B, W, n, ...)` of n runs of `picks (B, W)` in the path's world.
+
+        On a path that has none, the first level picks one by the weights, and its later digits serve the first run.
+        """
+        if self.world is None:
+            first = levels[..., 0]
+            levels = torch.cat([(first[..., None] * _LATER_DIGITS) % 1, levels[..., 1:]], 2)
+            return replace(self, world=passed(self.weights, first)).draw_runs(picks, levels)
         total = self._chances_in_world(picks).cumsum(2)
         places = torch.searchsorted(total[..., :-1].contiguous(), levels.to(total) * total[..., -1:], right=True)
         rows = picks[..., None] * total.shape[2] + places
