@@ -13,12 +13,13 @@ from bed_envs.adapters.fast.starts import FirstStates, Truths, first_states, tru
 from bed_envs.adapters.general import GeneralBatch, GeneralPath, Info
 from bed_envs.adapters.observations import Observation, checked_actions
 from bed_envs.adapters.problems import Draw, torch_mode
+from bed_envs.core.protocols import Follows
 from bed_envs.core.simulator import Simulator
 from bed_envs.core.task import Task
 from bed_envs.support.kernels import NoKernel
 
 # A larger batch is faster on the simulator, for some task with kernels. docs/speed.md has the measurements.
-MAX_ENVS, _MAX_ENVS_WITHOUT_BELIEF = 16, 8
+MAX_ENVS, _MAX_ENVS_WITHOUT_BELIEF, _MAX_ENVS_IN_PLACE_OF_REFITS = 16, 8, 1024
 _MAX_KEPT_ANSWERS, _MAX_KEPT_COSTS = 4096, 1 << 20  # by `SharedCosts`; each answer is N costs
 
 
@@ -34,8 +35,7 @@ class FastPath:
             raise NoKernel("the env works in tensors")
         if general.shows_belief and not task.utility.needs_belief:
             raise NoKernel("belief=True asks for a posterior that the decision does without")
-        max_envs = MAX_ENVS if task.utility.needs_belief else _MAX_ENVS_WITHOUT_BELIEF
-        if size > max_envs:
+        if size > (max_envs := _most_envs(task, self.predictor)):
             raise NoKernel(f"more than {max_envs} envs are faster on the batched simulator")
         row_costs = None if task.row_costs is None else task.row_costs.numpy(force=True)
         self.rules = Rules(task.layout, task.utility, kernels, row_costs, SharedCosts(task), general.shows_belief)
@@ -72,6 +72,15 @@ class FastPath:
             return self._converted[1]  # some tasks always start from the same state
         with torch.inference_mode() if self.general.inference else torch.no_grad():
             return first_states(self.general.task, self.predictor, self.rules.kernels, self.general.space, draw.state)
+
+
+def _most_envs(task: Task, predictor: Any) -> int:
+    """The largest batch that is faster here than on the simulator."""
+    if not task.utility.needs_belief:
+        return _MAX_ENVS_WITHOUT_BELIEF
+    # Where episodes restart at different steps, the simulator fits each treatment's GP anew at every step.
+    refits_every_arm = task.layout.ends_early and task.layout.n_arms and isinstance(predictor, Follows)
+    return _MAX_ENVS_IN_PLACE_OF_REFITS if refits_every_arm else MAX_ENVS
 
 
 class FastBatch:
