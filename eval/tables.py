@@ -113,7 +113,7 @@ def _difference_table(comparison: Comparison) -> str:
         [name, *(with_interval(comparison.difference(name, first, *kind)) for kind in kinds.values())]
         for name in others
     ]
-    return table(f"Paired difference from {first}, with its 95% interval", ["agent", *kinds], rows)
+    return table(f"Paired difference, each agent minus {first}, with its 95% interval", ["agent", *kinds], rows)
 
 
 def _bounds_table(comparison: Comparison) -> str:

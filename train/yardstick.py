@@ -60,7 +60,7 @@ def in_words(entry: dict[str, Any]) -> str:
         verdict = "TNDP is BEHIND edug, which needs no training. Train for longer, or use edug or lookahead."
     return (
         f"On {entry['episodes']:,} validation problems TNDP has {number(tndp)} and edug {number(edug)}: a paired "
-        f"difference of {number(gap, '+')} [{number(low, '+')}, {number(high, '+')}]. {verdict}"
+        f"difference, TNDP minus edug, of {number(gap, '+')} [{number(low, '+')}, {number(high, '+')}]. {verdict}"
     )
 
 
