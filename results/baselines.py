@@ -1,77 +1,115 @@
-"""Run and store a baseline of a suite: python -m results.baselines SUITE BASELINE [TASK ...]
+"""Run whatever the suites' stored baselines lack, tuning included: python -m results.baselines
 
-Cells are kept under runs/results, so a run that was stopped goes on, and no agent is trained twice.
+Each finished run is written under results/board or train/study/baselines, and the leaderboard is drawn again. Commit
+those, and any clone goes on from there. A process uses one thread: start one for each core, and they share the work.
 """
 
 import argparse
-import os
-from typing import Any
+import sys
+import time
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack
 
-import numpy as np
+import torch
+from threadpoolctl import threadpool_limits
 
-from bed_envs.adapters.registry import make_task
-from bed_envs.core.fingerprint import fingerprint
 from bed_envs.support.commands import keep_heap
-from bed_envs.support.files import write_atomically
-from bed_train.study.cells import Cell, CellResult
-from bed_train.study.grid import read_grid
-from bed_train.study.planning import plan_cells
-from bed_train.study.stored import Baseline, path_of
-from bed_train.study.suites import Suite, suite_named
-from results import tuning
-from results.cards import NO_AIDS
-from results.page import ROOT
+from bed_envs.support.errors import BedError
+from bed_envs.support.files import claim
+from bed_eval.identity import digest
+from results import leaderboard
+from results.board import cells, tuning
+from results.board.rows import ROWS, Row
 
-_UPDATES = 150  # TNDP's batch of 128 episodes is made smaller where the budget would hold fewer batches
+Job = tuning.Try | cells.Run
 
 
-def agent_of(suite: Suite, name: str, task: str) -> str | dict[str, Any]:
-    """A baseline on one task: the name of a ready agent, or training options."""
-    if name in tuning.SHARED:
-        return tuning.SHARED[name] | tuning.best(name, task)
-    if name in ("tndp", "tndp-unaided"):
-        table = suite.tasks[task]
-        horizon = make_task(table.id, **table.env_kwargs).layout.horizon
-        options = {"batch_size": min(suite.steps // (_UPDATES * horizon), 128)}
-        return options | NO_AIDS if name == "tndp-unaided" else options
-    return "tndp" if name == "tndp-shipped" else name
+def missing(rows: Sequence[Row], tasks: Sequence[str] = ()) -> Iterator[Job]:
+    """The tries and the runs that these rows lack, in order: on the `tasks`, or else on all."""
+    tried = tuning.recorded()
+    for row in rows:
+        jobs = [*(each for each in tuning.tries(row) if each.key not in tried), *cells.missing_runs(row)]
+        yield from (job for job in jobs if job.task in tasks or not tasks)
 
 
-def store(suite: Suite, name: str, task: str) -> None:
-    """Run a baseline's cells on one task, and add their scores to its file."""
-    agent = agent_of(suite, name, task)
-    agents = {"agents": [agent]} if isinstance(agent, str) else {"agents": [name], "train": {name: agent}}
-    grid = read_grid({"suite": suite.name, "tasks": [task], "validation_episodes": 0} | agents)
-    cells, failures = plan_cells(grid, ROOT / "runs" / "results" / suite.name, [os.getcwd()], {})
-    if failures:
-        raise RuntimeError(failures)
-    scores = np.stack([_scores(cell) for cell in cells])
-    path, table = path_of(suite, name), grid.table(task)
-    baseline = Baseline.read(path) if path.exists() else Baseline()
-    baseline.scores[task] = scores
-    baseline.runs[task] = {"agent": agent, "fingerprint": fingerprint(make_task(str(table.id), **table.env_kwargs))}
-    baseline.write(path)
-    print(name, task, scores.mean(1).round(4), flush=True)
+def run_missing(rows: Sequence[Row], tasks: Sequence[str] = (), minutes: float = float("inf")) -> list[Job]:
+    """Do the missing jobs that no other process has, and start none after so many `minutes`. Returns the failed."""
+    deadline, failed = time.monotonic() + 60 * minutes, []
+    with _writing():
+        for row in rows:  # a process may have been killed before it stored them, or they were run in two clones
+            cells.store_finished(row)
+    while time.monotonic() < deadline:
+        with ExitStack() as held:
+            with _writing():
+                jobs = (job for job in missing(rows, tasks) if job not in failed and _is_ready(job))
+                job = next((job for job in jobs if _take(job, held)), None)
+            if job is None:
+                break
+            try:
+                _do(job)
+            except Exception:
+                print(f"FAILED {job}\n{traceback.format_exc()}", file=sys.stderr, flush=True)
+                failed.append(job)
+    return failed
 
 
-def _scores(cell: Cell) -> np.ndarray:
-    if not cell.result.exists():
-        if isinstance(result := cell.run(), str):
-            raise RuntimeError(f"{cell.place}: {result}")
-        write_atomically(cell.result, result)
-    cell_result = CellResult.read(cell.result)
-    assert cell_result is not None
-    return cell_result.comparison.values(cell.place.agent)[:, -1]
+def _is_ready(job: Job) -> bool:
+    """Whether the tuning that a job rests on is done."""
+    return isinstance(job, tuning.Try) or tuning.best_setting(job.row) is not None
+
+
+def _take(job: Job, held: ExitStack) -> bool:
+    """Lock a job until `held` closes, unless another process has it."""
+    try:
+        held.enter_context(claim(cells.WORK / "locks" / digest(str(job))))
+    except BedError:
+        return False
+    return True
+
+
+def _writing() -> AbstractContextManager[object]:
+    """The lock on the stored results."""
+    return claim(cells.WORK / "locks" / "writing", wait=True)
+
+
+def _do(job: Job) -> None:
+    started = time.process_time()
+    result = job.run()
+    with _writing():
+        job.keep(result)
+    print(f"{job}: {time.process_time() - started:.0f} CPU seconds", flush=True)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command. The status is 1 if a run failed."""
+    parser = argparse.ArgumentParser("python -m results.baselines", description=__doc__)
+    suites, names = (
+        list(dict.fromkeys(each)) for each in zip(*((row.suite.name, row.name) for row in ROWS), strict=True)
+    )
+    tasks = list(dict.fromkeys(task for row in ROWS for task in row.suite.tasks))
+    parser.add_argument("--suites", nargs="+", default=suites, choices=suites, metavar="NAME", help="default: all")
+    parser.add_argument("--rows", nargs="+", default=names, choices=names, metavar="NAME", help="default: all")
+    parser.add_argument("--tasks", nargs="+", default=(), choices=tasks, metavar="NAME", help="default: all")
+    parser.add_argument("--minutes", type=float, default=float("inf"), help="start no run after so long")
+    parser.add_argument("--list", action="store_true", help="only say how much is missing")
+    arguments = parser.parse_args(argv)
+    rows = [row for row in ROWS if row.suite.name in arguments.suites and row.name in arguments.rows]
+
+    failed = []
+    if not arguments.list:
+        keep_heap()
+        torch.set_num_threads(1)
+        with threadpool_limits(1):
+            failed = run_missing(rows, arguments.tasks, arguments.minutes)
+        with _writing():
+            leaderboard.redraw()
+    for row in rows:
+        if jobs := list(missing([row], arguments.tasks)):
+            n_tries = sum(isinstance(job, tuning.Try) for job in jobs)
+            print(f"{row.suite.name} {row.name} lacks {n_tries} tries and {len(jobs) - n_tries} runs")
+    return 1 if failed else 0
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser("python -m results.baselines", description=__doc__)
-    parser.add_argument("suite", type=suite_named)
-    parser.add_argument(
-        "baseline", help=f"{', '.join(tuning.SHARED)}, tndp, tndp-unaided, tndp-shipped, or any agent's name"
-    )
-    parser.add_argument("tasks", nargs="*", help="default: all")
-    arguments = parser.parse_args()
-    keep_heap()
-    for each in arguments.tasks or arguments.suite.tasks:
-        store(arguments.suite, arguments.baseline, each)
+    sys.exit(main())

@@ -45,12 +45,16 @@ def study(name: str, stored: Mapping[tuple[str, str, int], str]) -> StudyResults
 def table(name: str, header: Sequence[object], rows: Iterable[Sequence[object]]) -> None:
     """Write a table into the docs, between <!-- name --> and <!-- end -->."""
     lines = [header, ["---"] * len(header), *rows]
-    text = "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
-    print(f"{name}\n{text}\n", flush=True)
+    text(name, "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines))
+
+
+def text(name: str, markdown: str) -> None:
+    """Write any Markdown into the docs, between <!-- name --> and <!-- end -->."""
+    print(f"{name}\n{markdown}\n", flush=True)
     pattern = re.compile(rf"(<!-- {name} -->\n).*?(<!-- end -->)", re.DOTALL)
     for path in (ROOT / "docs").rglob("*.md"):
         if pattern.search(content := path.read_text()):
-            write_atomically(path, pattern.sub(lambda found: f"{found[1]}\n{text}\n\n{found[2]}", content))
+            write_atomically(path, pattern.sub(lambda found: f"{found[1]}\n{markdown}\n\n{found[2]}", content))
 
 
 def steps_table(name: str, comparison: Comparison, steps: Sequence[int], against: str, metric: str = "utility") -> None:

@@ -3,12 +3,14 @@
 import sys
 from contextlib import closing, nullcontext
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 
 import torch
 from stable_baselines3.common.logger import Logger, TensorBoardOutputFormat
 from tqdm.auto import tqdm
 
+from bed_agents.core.agent import Agent
 from bed_agents.tndp.sb3.algorithm import TNDP
 from bed_agents.tndp.sb3.learning import BAR
 from bed_envs.adapters.registry import make_env, task_of
@@ -19,7 +21,7 @@ from bed_envs.support.errors import BedError, check_int, check_number
 from bed_envs.support.files import PathLike, claim, holds_files
 from bed_train.plan import RECORD, Plan
 from bed_train.ranks import joined, wait_for_all
-from bed_train.supervisor import CHECKPOINT, Supervisor
+from bed_train.supervisor import CHECKPOINT, Supervisor, Validator, validate
 from bed_train.yardstick import ENTRY, against_edug, in_words
 
 DEFAULT_MINUTES = 3.0
@@ -35,10 +37,12 @@ def train(
     checkpoint_seconds: float = 20.0,
     validation_episodes: int | None = None,
     compare_with_edug: bool = True,
+    validator: Validator | None = None,
 ) -> TNDP:
     """Carry out `plan` in the folder `out`, and return the agent.
 
     Unless validation is off, it ends by comparing the agent with `edug`, which it prints and stores in the card.
+    A `validator` gives the points of the learning curve, in place of the realised utility of the agent's own decisions.
 
     After Ctrl-C it writes a checkpoint and raises KeyboardInterrupt. With `resume`, a run of `steps` ends with the
     weights of an unbroken run, given the same device, threads and ranks.
@@ -56,6 +60,8 @@ def train(
         plan = _with_budget(plan, agent)
         episodes = _validation_size(agent) if validation_episodes is None else validation_episodes
         task = _held_out(task_of(env)) if check_int("validation_episodes", episodes, 0) else task_of(env)
+        if episodes and validator is None:
+            validator = partial(_realised_utility, task, episodes)
         with claim(folder) if writer else nullcontext():
             if writer and not (resume and (folder / RECORD).exists()):
                 if holds_files(folder):
@@ -76,7 +82,7 @@ def train(
             agent.set_logger(Logger(None, [TensorBoardOutputFormat(str(folder / "tensorboard"))] if writer else []))
             shown = writer and sys.stderr.isatty()
             with closing(agent.logger), tqdm(total=1.0, disable=not shown, leave=False, bar_format=BAR) as bar:
-                supervisor = Supervisor(folder if writer else None, task, episodes, checkpoint_seconds, bar)
+                supervisor = Supervisor(folder if writer else None, validator, checkpoint_seconds, bar)
                 _learn(agent, plan, supervisor)
             if writer and episodes and compare_with_edug:
                 seconds = _COMPARING * agent.seconds if validation_episodes is None else 0
@@ -98,6 +104,10 @@ def _learn(agent: TNDP, plan: Plan, supervisor: Supervisor) -> None:
             raise KeyboardInterrupt
         supervisor.save()
     supervisor.report()
+
+
+def _realised_utility(task: Task, episodes: int, agent: Agent) -> float:
+    return validate(agent, task, episodes)[:, -1].mean()
 
 
 def _held_out(task: Task) -> Task:

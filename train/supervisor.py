@@ -3,7 +3,7 @@
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -14,24 +14,36 @@ from tqdm.auto import tqdm
 from bed_agents.core.agent import Agent
 from bed_agents.tndp.sb3.algorithm import TNDP
 from bed_agents.tndp.training.ranks import agree
+from bed_envs.core.protocols import Predictor
 from bed_envs.core.task import Task
 from bed_envs.support.numbers import format_number
 from bed_envs.support.seeding import stream
-from bed_eval.playing import batch_size, join, play
+from bed_eval.playing import Curves, batch_size, join, play
 from bed_train.curve import VALIDATIONS, LearningCurve
 
 CHECKPOINT, BEST = "checkpoint.zip", "best"
+Validator = Callable[[Agent], float]  # an agent's mean score on validation problems
 
 
 def validate(agent: Agent, task: Task, episodes: int) -> np.ndarray:
-    """The realised net utility `(episodes, T + 1)` on fixed problems that training and `compare` never draw."""
+    """The realised net utility `(episodes, T + 1)` of an agent's own decisions on the validation problems."""
+    return net_utility(validation_curves(agent, task, episodes, agent.predictor))
+
+
+def validation_curves(agent: Agent, task: Task, episodes: int, predictor: Predictor | None) -> Curves:
+    """Every score, with `predictor` deciding, on fixed problems that training and `compare` never draw."""
     size, device = batch_size(task.layout), getattr(agent, "device", "cpu")
     problems = (
         task.cases(start, min(size, episodes - start), stream(0, "validation", start, device=device))
         for start in range(0, episodes, size)
     )
-    curves = join([play(task, agent, problem, agent.predictor) for problem in problems])
-    return curves.get("net_utility", curves["utility"])
+    return join([play(task, agent, problem, predictor) for problem in problems])
+
+
+def net_utility(curves: Curves, by_posterior: bool = False) -> np.ndarray:
+    """The utility less any charges, `(episodes, T + 1)`: as realised, or as the deciding predictor expects it."""
+    realised = curves.get("net_utility", curves["utility"])
+    return realised - curves["utility"] + curves["expected_utility"] if by_posterior else realised
 
 
 class Supervisor(BaseCallback):
@@ -40,9 +52,9 @@ class Supervisor(BaseCallback):
     model: TNDP
     reads_locals = False  # so no step is copied to the host for it
 
-    def __init__(self, folder: Path | None, task: Task, episodes: int, every: float, bar: tqdm) -> None:
+    def __init__(self, folder: Path | None, validator: Validator | None, every: float, bar: tqdm) -> None:
         super().__init__()
-        self.folder, self.task, self.episodes, self.every, self.bar = folder, task, episodes, every, bar
+        self.folder, self.validator, self.every, self.bar = folder, validator, every, bar
         self.signalled = self.stopping = False
         self._saved = time.monotonic()
         self._validated: int | None = None
@@ -67,8 +79,8 @@ class Supervisor(BaseCallback):
 
     def report(self) -> None:
         """Validate, log the result, and keep the weights in the folder `BEST` if none have done better."""
-        if self.folder is not None and self.episodes:
-            utility = validate(self.model, self.task, self.episodes)[:, -1].mean()
+        if self.folder is not None and self.validator is not None:
+            utility = self.validator(self.model)
             self.logger.record("validation/utility", utility)
             self.model.dump_logs()
             curve, steps = LearningCurve(self.folder), self.model.num_timesteps

@@ -22,6 +22,8 @@ EXAMPLES = {
     "maskable_ppo": (1000, "gamma 0.99: right with"),
     "dqn": (400, "Paired difference"),
     "cleanrl_ppo": (640, "Paired difference"),
+    "set_ppo": (1, "set PPO"),
+    "record_minari": (3, "3 episodes"),
     "vector_loop": (8, "update 7"),
     "own_head": (100, "The myopic rule has"),
     "escalation": (4, "edug, harm 0.02"),
@@ -73,7 +75,10 @@ def test_each_name_in_the_map_of_the_papers_is_defined_where_it_is_said_to_be():
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_an_example_runs(name, monkeypatch, capsys):
+def test_an_example_runs(name, monkeypatch, capsys, tmp_path):
+    if name == "record_minari":
+        pytest.importorskip("minari")
+        monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     budget, expected = EXAMPLES[name]
     monkeypatch.setattr(sys, "argv", [name, str(budget)])
     names = runpy.run_path(str(ROOT / f"examples/{name}.py"), run_name="__main__")

@@ -30,7 +30,7 @@ assert not {"torch", "matplotlib", "stable_baselines3", "pandas"} & set(sys.modu
 
 for program, *arguments in json.loads(sys.argv[2]):
     assert main[program](arguments) == 0
-assert main["bed-study"](["--suite", "planning", "--agent", "random", "--out", "suite", "--workers", "0"]) == 0
+assert main["bed-study"](["--suite", "planning-v1", "--agent", "random", "--out", "suite", "--workers", "0"]) == 0
 assert "scaled" in open("suite/scores.csv").readline()
 
 live = bed_agents.Live("Trial-v0", agent="tndp")

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from bed_envs.adapters.registry import env_ids, make_env, register_task
+from bed_agents.core.registry import make_agent
+from bed_envs.adapters.registry import env_ids, make_env, register_task, task_of
 from bed_envs.support.errors import BedError
 from bed_envs.support.files import claim, from_json, to_json
 from bed_envs.support.importing import import_object
@@ -24,6 +25,7 @@ from bed_eval.comparison import AgentResult, Comparison
 from bed_eval.evaluation import error_message
 from bed_eval.playing import Record
 from bed_eval.scenarios import Scenarios
+from bed_train.study.access import Access, metered
 from bed_train.study.folders import Origin
 from bed_train.study.grid import Place
 from bed_train.study.learners import Training
@@ -34,10 +36,11 @@ _MAX_WORKERS = 1024  # on one machine
 
 
 class CellResult(NamedTuple):
-    """A finished cell: a comparison of its one agent, and its validation score by steps of training."""
+    """A finished cell: a comparison of its one agent, its validation score by steps, and its use of the model."""
 
     comparison: Comparison
     learning: list[tuple[int, float]]
+    access: Access | None = None  # outside a suite, nothing is counted
 
     def packed(self) -> bytes:
         """The content of a result file."""
@@ -50,6 +53,7 @@ class CellResult(NamedTuple):
             "predictor": result.predictor,
             "design_seconds": result.design_seconds,
             "learning": self.learning,
+            "access": None if self.access is None else self.access.model_dump(),
         }
         text = np.frombuffer(to_json(KIND, VERSION, metadata).encode(), np.uint8)
         arrays: dict[str, Any] = {"about": text, **result.curves, **result.record.arrays()}
@@ -65,7 +69,8 @@ class CellResult(NamedTuple):
             metadata = from_json(arrays.pop("about").tobytes(), KIND, VERSION, path)
             record = Record.taken_from(arrays)
             agents = {metadata["agent"]: AgentResult(arrays, metadata["predictor"], metadata["design_seconds"], record)}
-            return cls(Comparison(metadata["settings"], metadata["data_sets"], agents), metadata["learning"])
+            access = Access(**metadata["access"]) if metadata.get("access") else None
+            return cls(Comparison(metadata["settings"], metadata["data_sets"], agents), metadata["learning"], access)
         return None
 
 
@@ -83,6 +88,8 @@ class Cell:
     env_kwargs: dict[str, Any]
     factory: Callable[..., Any]  # the task, for a worker that has not registered it
     evaluation: dict[str, Any]  # the keywords of `compare`
+    in_suite: bool
+    by_posterior: bool  # whether the learning curve is of the utility that the task's posterior expects
     threads: int
     imports: list[str]
     search_paths: list[str]  # the folder that relative paths start from, and then others that hold the user's modules
@@ -123,16 +130,34 @@ class Cell:
     def _train_and_evaluate(self) -> CellResult:
         agent: Any = self.agent
         learning: list[tuple[int, float]] = []
+        access, env_kwargs = Access(), self.env_kwargs
         if isinstance(self.agent, Training):
-            agent, learning = self.agent.run(self.result.parent / "run")
-        env = make_env(self.env_id, default_split="test", **self.env_kwargs)
-        return CellResult(play_once(env, {self.place.agent: agent}, self.evaluation), learning)
+            folder = self.result.parent / "run"
+            agent, learning = self.agent.run(folder, self.by_posterior)
+            access = Access.kept_in(folder)
+            if access.reads_belief or self.agent.env_kwargs.get("belief"):
+                env_kwargs = env_kwargs | {"belief": True}
+        env = make_env(self.env_id, default_split="test", **env_kwargs)
+        if not self.in_suite:
+            return CellResult(play_once(env, {self.place.agent: agent}, self.evaluation), learning)
+
+        if isinstance(agent, str):  # a rule that tunes itself does so now, which is its training
+            with metered(task_of(env)) as meter:
+                agent = make_agent(agent, env, self.evaluation["seed"])
+            access = meter.as_training()
+        with metered(task_of(env)) as meter:
+            comparison = play_once(env, {self.place.agent: agent}, self.evaluation)
+        access |= meter.as_playing(self.evaluation["episodes"]) | Access.of_agent(agent)
+        return CellResult(comparison, learning, access)
 
 
 def play_once(env: Any, agents: dict[str, Any], evaluation: dict[str, Any]) -> Comparison:
-    """`compare` with the keywords `evaluation`, which hold at most one scenario."""
+    """`compare` with the keywords `evaluation`, which hold at most one scenario. An agent that fails raises."""
     result = compare(env, agents, **evaluation)
-    return next(iter(result.values())) if isinstance(result, Scenarios) else result
+    comparison = next(iter(result.values())) if isinstance(result, Scenarios) else result
+    if comparison.failures:
+        raise BedError(" ".join(comparison.failures.values()))
+    return comparison
 
 
 @contextmanager

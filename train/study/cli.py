@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         metavar="FILE.toml",
         help="the study: envs or a suite, agents, seeds, and a [train.NAME] for each to train",
     )
-    add("--suite", metavar="NAME", help="in place of a file: the benchmark suite planning or design")
+    add("--suite", metavar="NAME", help="in place of a file: a benchmark suite, such as planning-v2 or design-v1")
     add("--function", action="append", default=[], metavar="MODULE:NAME", help="with --suite: your training function")
     add("--agent", action="append", default=[], metavar="NAME", help="with --suite: a ready agent, such as random")
     add("--out", type=Path, required=True, metavar="DIR", help="for the cells, tables and figures")

@@ -14,6 +14,7 @@ from bed_envs.support.figures import escape_label, save_figure
 from bed_eval.figures import style
 
 _N_COLUMNS = 3
+_LOWEST_SCALED, _MARGIN = -1.0, 0.15  # the scaled axis reaches at least so low, and so far beyond its curves
 
 
 def write_figures(
@@ -22,13 +23,17 @@ def write_figures(
     scores: pd.DataFrame,
     values: Mapping[Any, np.ndarray],
     learning: pd.DataFrame,
+    is_scaled: bool = False,
 ) -> None:
-    """Write the figures of scores, episodes and learning. `values` is `(seeds, episodes, T + 1)` by (env, agent)."""
-    styles = {agent: style(index) for index, agent in enumerate(summary["agent"].unique())}
+    """Write the figures of scores, episodes and learning. `values` is `(seeds, episodes, T + 1)` by (env, agent).
+
+    `learning` may have further agents, and its scores are on a suite's scale if `is_scaled`.
+    """
+    styles = _styles(summary["agent"])
     figures = {
         "scores": _scores_figure(summary, scores, styles) if len(summary) else None,
         "episodes": _episodes_figure(values, styles) if values else None,
-        "learning": _learning_figure(learning, styles) if len(learning) else None,
+        "learning": learning_figure(learning, is_scaled, summary["agent"]) if len(learning) else None,
     }
     for name, figure in figures.items():
         write_figure(folder, name, figure)
@@ -44,7 +49,7 @@ def write_figure(folder: Path, name: str, figure: Figure | None) -> None:
 
 
 def profile_figure(standings: pd.DataFrame, profile: pd.DataFrame) -> Figure:
-    """Each agent's interquartile mean over a suite, beside its performance profile."""
+    """Each agent's interquartile mean over a suite, beside its performance profile. A line parts any tracks."""
     figure = Figure((10, 4), layout="constrained")
     ranking, shares = figure.subplots(1, 2, width_ratios=[2, 3])
     for height, row in enumerate(standings.itertuples()):
@@ -52,6 +57,10 @@ def profile_figure(standings: pd.DataFrame, profile: pd.DataFrame) -> Figure:
         ranking.hlines(height, row.iqm_low, row.iqm_high, color=line_style["color"], linewidth=7, alpha=0.35)
         ranking.plot(row.iqm, height, **line_style)
         shares.step(curve["threshold"], curve["share"], markevery=(height, 25), markersize=5, **line_style)
+    for track, rows in standings.reset_index(drop=True).groupby("track") if "track" in standings else ():
+        top = rows.index.min() - 0.5
+        ranking.axhline(top, color="black", linewidth=0.6)
+        ranking.text(0.01, top, track, transform=ranking.get_yaxis_transform(), va="top", fontsize=8, style="italic")
     ranking.set_yticks(range(len(standings)), map(escape_label, standings["agent"]))
     ranking.set(xlabel="interquartile mean, with its 95% interval", ylim=(len(standings) - 0.5, -0.5))
     shares.set(xlabel="scaled score", ylabel="share of runs that reach it", ylim=(-0.03, 1.03))
@@ -95,14 +104,28 @@ def _episodes_figure(values: Mapping[Any, np.ndarray], styles: Mapping[str, Any]
     return _with_legend(figure)
 
 
-def _learning_figure(learning: pd.DataFrame, styles: Mapping[str, Any]) -> Figure:
+def learning_figure(learning: pd.DataFrame, is_scaled: bool, first_agents: Iterable[str] = ()) -> Figure:
+    """Validation scores by steps of training. The `first_agents` have the styles that they have in other figures."""
     figure, panels = _panels(learning["env"])
+    styles = _styles([*first_agents, *learning["agent"]])
     for (env, agent), rows in learning.groupby(["env", "agent"], sort=False):
         curves = [(run["steps"].to_numpy(), run["score"].to_numpy()) for _, run in rows.groupby("seed")]
         _draw_runs(panels[env], curves, agent, styles[agent])
-        panels[env].set(xlabel="steps of training", ylabel="validation score")
+        panels[env].set(
+            xlabel="steps of training", ylabel="scaled validation score" if is_scaled else "validation score"
+        )
         panels[env].xaxis.set_major_formatter(EngFormatter(sep=""))
+    for env, rows in learning.groupby("env") if is_scaled else ():
+        for anchor in (0, 1):
+            panels[env].axhline(anchor, color="black", linewidth=0.6, zorder=0)
+        # An untrained agent may lie many units below 0, so the axis reaches only as far down as the curves' ends.
+        ends = rows.groupby(["agent", "seed"])["score"].last()
+        panels[env].set_ylim(min(ends.min(), _LOWEST_SCALED) - _MARGIN, max(rows["score"].max(), 1) + _MARGIN)
     return _with_legend(figure)
+
+
+def _styles(agents: Iterable[str]) -> dict[str, Any]:
+    return {agent: style(index) for index, agent in enumerate(dict.fromkeys(agents))}
 
 
 def _draw_runs(

@@ -103,6 +103,12 @@ class Grid(BaseModel):
         self.problem_seed, self.predictor = PROBLEM_SEED, "env"
         if "seeds" not in self.model_fields_set:
             self.seeds = list(SEEDS)
+        if "validation_episodes" not in self.model_fields_set:
+            self.validation_episodes = suite.validation_episodes
+
+    def by_posterior(self, env: str) -> bool:
+        """Whether a task is scored by the utility that its own posterior expects, in place of the realised one."""
+        return self.suite is not None and suite_named(self.suite).tasks[env].by_posterior
 
     def table(self, env: str) -> EnvTable:
         """The `[env.NAME]` table of a task, with the defaults filled in."""

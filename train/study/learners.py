@@ -6,6 +6,7 @@ import pickle
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,23 +15,27 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
+from bed_agents.core.agent import Agent
 from bed_agents.core.external import as_agent
 from bed_agents.tndp.presets import make_settings
 from bed_agents.tndp.sb3.algorithm import TNDP
 from bed_agents.tndp.sb3.policies import TNDPPolicy, TNDPQPolicy
-from bed_envs.adapters.meter import step_budget
-from bed_envs.adapters.observations import observation_space
-from bed_envs.adapters.registry import make_env, make_task, task_of
+from bed_envs.adapters.registry import make_env, task_of
 from bed_envs.adapters.sb3 import make_vec_env
-from bed_envs.support.errors import BedError, check_int, check_options
+from bed_envs.core.protocols import Predictor
+from bed_envs.core.task import Task
+from bed_envs.support.errors import BedError, check_int, check_options, require
 from bed_envs.support.files import write_atomically
 from bed_envs.support.importing import import_object
 from bed_train.curve import VALIDATIONS, LearningCurve
 from bed_train.plan import Plan
 from bed_train.run import train
-from bed_train.supervisor import validate
+from bed_train.study.access import Meter, metered
+from bed_train.study.wrapped import with_its_wrappers
+from bed_train.supervisor import Validator, net_utility, validation_curves
 
 _OWN_POLICIES = ("TNDPPolicy", "TNDPQPolicy", "MaskableTNDPPolicy")
+_CONTRIB_ALGORITHMS = ("MaskablePPO", "RecurrentPPO", "QRDQN", "TRPO", "TQC")
 
 
 @dataclass(frozen=True)
@@ -74,8 +79,9 @@ class Training:
             offered = {"seed", *accepted & {"folder", "report"}}
             check_options("The function", function, options.keys() - {"function"} | offered, skip=1)
         elif "algorithm" in options:
-            algorithm = options["algorithm"] = _imported(options["algorithm"], "stable_baselines3")
-            policy = options.setdefault("policy", "MultiInputPolicy")
+            algorithm = options["algorithm"] = _algorithm(options["algorithm"])
+            is_recurrent = "MultiInputLstmPolicy" in getattr(algorithm, "policy_aliases", ())
+            policy = options.setdefault("policy", "MultiInputLstmPolicy" if is_recurrent else "MultiInputPolicy")
             if policy in _OWN_POLICIES or ":" in str(policy):
                 options["policy"] = _imported(policy, "bed_agents")
             check_int("steps", options.get("steps"), 1)
@@ -89,17 +95,24 @@ class Training:
             plan = self.plan()
             make_settings(task, plan.preset or "default", **plan.settings)
 
-    def run(self, folder: Path) -> tuple[Any, list[tuple[int, float]]]:
-        """Train in `folder`, or take what it holds. Returns the agent, and its validation score by steps."""
+    def run(self, folder: Path, by_posterior: bool = False) -> tuple[Any, list[tuple[int, float]]]:
+        """Train in `folder`, or take what it holds. Returns the agent, and its validation score by steps.
+
+        In a suite, the folder also keeps the run's `Access`.
+        """
         set_random_seed(self.seed)
-        with nullcontext() if self.budget is None else step_budget(self.budget):
+        task = task_of(make_env(self.env_id, **self.env_kwargs))
+        with nullcontext() if self.budget is None else metered(task, self.budget) as meter:
+            validator = partial(self._validation_score, task, meter, by_posterior) if self.validation_episodes else None
             if "function" in self.options:
-                agent = self._train_by_function(folder)
+                agent = self._train_by_function(folder, validator)
             elif "algorithm" in self.options:
-                agent = self._train_by_algorithm(folder)
+                agent = self._train_by_algorithm(folder, validator)
             else:
-                agent = self._train_by_bed_train(folder)
-        return agent, LearningCurve(folder).points()
+                agent = self._train_by_bed_train(folder, validator)
+        if meter is not None:
+            meter.as_training().keep_in(folder)
+        return with_its_wrappers(agent, task), LearningCurve(folder).points()
 
     def plan(self) -> Plan:
         """The options, as `bed-train` takes them."""
@@ -107,17 +120,17 @@ class Training:
         flags = {name: settings.pop(name, None) for name in ("steps", "minutes", "preset")}
         return Plan(self.env_id, self.env_kwargs, settings=settings, seed=self.seed, threads=self.threads, **flags)
 
-    def _train_by_bed_train(self, folder: Path) -> TNDP:
+    def _train_by_bed_train(self, folder: Path, validator: Validator | None) -> TNDP:
         plan = self.plan()
         options: dict[str, Any] = {"device": self.device, "validation_episodes": self.validation_episodes}
-        agent = train(plan, folder, resume=True, compare_with_edug=False, **options)
+        agent = train(plan, folder, resume=True, compare_with_edug=False, validator=validator, **options)
         env, preset = agent.get_env(), plan.preset or "default"
         untrained = TNDP("TNDPPolicy", env, preset, seed=self.seed, device=self.device, **plan.settings)
-        self._reporter(folder)(0, untrained)
+        _reporter(folder, validator)(0, untrained)
         return agent
 
-    def _train_by_algorithm(self, folder: Path) -> BaseAlgorithm:
-        options, saved, report = dict(self.options), folder / "agent.zip", self._reporter(folder)
+    def _train_by_algorithm(self, folder: Path, validator: Validator | None) -> BaseAlgorithm:
+        options, saved, report = dict(self.options), folder / "agent.zip", _reporter(folder, validator)
         algorithm, steps, n_envs = options.pop("algorithm"), options.pop("steps"), options.pop("n_envs", 1)
         normalizes = options.pop("normalize", False)
         envs = make_vec_env(self.env_id, n_envs, **self.env_kwargs)
@@ -142,33 +155,52 @@ class Training:
         normalizer = VecNormalize.load(str(folder / "normalize.pkl"), envs) if normalizes else None
         return algorithm.load(saved, normalizer, device=self.device)
 
-    def _train_by_function(self, folder: Path) -> Any:
+    def _train_by_function(self, folder: Path, validator: Validator | None) -> Any:
         options = dict(self.options)
         function = options.pop("function")
         folder.mkdir(parents=True, exist_ok=True)
-        offered = {"folder": folder, "report": self._reporter(folder)}
+        offered = {"folder": folder, "report": _reporter(folder, validator)}
         options |= {name: value for name, value in offered.items() if name in inspect.signature(function).parameters}
         return function(make_env(self.env_id, **self.env_kwargs), seed=self.seed, **options)
 
-    def _reporter(self, folder: Path) -> Callable[[int, Any], None]:
-        """A function that validates an agent, and adds its score to the folder's learning curve."""
-        if not self.validation_episodes:
-            return lambda steps, agent: None
-        task = make_task(self.env_id, **self.env_kwargs).validation()
+    def _validation_score(self, task: Task, meter: Meter | None, by_posterior: bool, agent: Any) -> float:
+        """An agent's mean final score on validation problems. In a suite the env decides, as it will in the test."""
+        held_out = task.validation()
+        reads_belief = self.env_kwargs.get("belief", False) or (meter is not None and meter.steps.with_belief > 0)
+        player = as_agent(with_its_wrappers(agent, task), held_out, reads_belief)
+        predictor = player.predictor if meter is None else None
+        return validation_score(player, held_out, self.validation_episodes, predictor, by_posterior)
 
-        def report(steps: int, agent: Any) -> None:
-            values = validate(as_agent(agent, task), task, self.validation_episodes)
-            LearningCurve(folder).add(steps, values[:, -1].mean())
 
-        return report
+def validation_score(agent: Agent, task: Task, episodes: int, predictor: Predictor | None, by_posterior: bool) -> float:
+    """The mean final net utility on validation problems, with `predictor` deciding, or else the task's own."""
+    return float(net_utility(validation_curves(agent, task, episodes, predictor), by_posterior)[:, -1].mean())
+
+
+def _reporter(folder: Path, validator: Validator | None) -> Callable[[int, Any], None]:
+    """A function that validates an agent, and adds its score to the folder's learning curve."""
+
+    def report(steps: int, agent: Any) -> None:
+        if validator is not None:
+            LearningCurve(folder).add(steps, validator(agent))
+
+    return report
 
 
 def _normalized(env: VecEnv, options: dict[str, Any]) -> VecNormalize:
     """The env with its rewards and numbers standardised. Masks are left alone, and all that TNDP's network sees."""
-    policy, parts = options["policy"], observation_space(task_of(env).layout)
+    policy = options["policy"]
+    parts: Any = env.observation_space
     is_ours = isinstance(policy, type) and issubclass(policy, TNDPPolicy | TNDPQPolicy)
     numbers = [name for name, part in parts.items() if isinstance(part, Box)]
     return VecNormalize(env, norm_obs=not is_ours, gamma=options.get("gamma", 0.99), norm_obs_keys=numbers)
+
+
+def _algorithm(name: Any) -> Any:
+    """The class of an algorithm, of which a bare name may be Stable-Baselines3's or sb3-contrib's."""
+    if name in _CONTRIB_ALGORITHMS:
+        require("sb3_contrib", extra="maskable")
+    return _imported(name, "sb3_contrib" if name in _CONTRIB_ALGORITHMS else "stable_baselines3")
 
 
 def _imported(name: Any, default_module: str) -> Any:

@@ -119,6 +119,8 @@ class _CellBuilder:
             env_kwargs=table.env_kwargs,
             factory=factory,
             evaluation=evaluation,
+            in_suite=grid.suite is not None,
+            by_posterior=grid.by_posterior(place.env),
             threads=grid.threads,
             imports=grid.imports,
             search_paths=self.search_paths,

@@ -4,18 +4,19 @@ import re
 from collections.abc import Mapping, Sequence
 
 import pandas as pd
+from matplotlib.ticker import EngFormatter
 
 from bed_eval.tables import number
 
 _HEADINGS = {
     "env": "Task",
     "agent": "Agent",
-    "other": "Against",
+    "other": "Other",
     "runs": "Runs",
     "mean": "Mean",
     "iqm": "Interquartile mean",
-    "difference": "Difference",
-    "improvement": "Probability of improvement",
+    "difference": "Difference (agent minus other)",
+    "improvement": "Probability of improvement (agent over other)",
 }
 _LATEX_ESCAPES = {sign: rf"\{sign}" for sign in "&%$#_{}"} | {'"': r'\texttt{"}'}
 _LATEX_ESCAPES |= {
@@ -40,6 +41,11 @@ def latex(tables: Sequence[pd.DataFrame]) -> str:
     """Tables of text as LaTeX, for the booktabs package."""
     escaped = [table.map(_latex_text).rename(columns=_latex_text) for table in tables if len(table)]
     return "\n".join(table.to_latex(index=False) for table in escaped)
+
+
+def count(value: float) -> str:
+    """A count or a mean of counts as short text, such as 0, 4.5, 1.2k or 3M."""
+    return EngFormatter(sep="")(float(f"{value:.2g}")) if value >= 1 else f"{value:.2g}"
 
 
 def readable(table: pd.DataFrame) -> pd.DataFrame:

@@ -20,8 +20,10 @@ from bed_train.study import report
 from bed_train.study.cells import CellResult
 from bed_train.study.figures import write_figures
 from bed_train.study.grid import Grid, Place
+from bed_train.supervisor import net_utility
 
 POOLED = "all tasks"
+LEARNING_COLUMNS = ["env", "agent", "seed", "steps", "score"]
 
 
 @dataclass
@@ -43,8 +45,8 @@ class StudyResults:
     def scores(self) -> pd.DataFrame:
         """A row for each env, agent and seed. A ready agent plays once, and has that score for every seed."""
         rows = [
-            (place.env, place.agent, seed, outcome.comparison.values(place.agent)[:, -1].mean())
-            for place, outcome in self.outcomes.items()
+            (place.env, place.agent, seed, self._values(place)[:, -1].mean())
+            for place in self.outcomes
             for seed in (self.grid.seeds if place.seed is None else [place.seed])
         ]
         return pd.DataFrame(rows, columns=["env", "agent", "seed", "score"])
@@ -67,7 +69,7 @@ class StudyResults:
 
     @cached_property
     def pairs(self) -> pd.DataFrame:
-        """Each agent against each one before it: the difference of their means, and the probability of improvement."""
+        """Each agent against each one before it: its mean minus the other's, and the chance that it does better."""
         return paired_table(
             (env, agent, other, agents[agent], agents[other])
             for env, agents in self._runs_by_task()
@@ -78,11 +80,11 @@ class StudyResults:
     def learning(self) -> pd.DataFrame:
         """The validation score of each trained run, by the steps that it had trained on."""
         rows = [(*place, *point) for place, outcome in self.outcomes.items() for point in outcome.learning]
-        return pd.DataFrame(rows, columns=["env", "agent", "seed", "steps", "score"])
+        return pd.DataFrame(rows, columns=LEARNING_COLUMNS)
 
     def values(self, env: str, agent: str) -> np.ndarray:
         """The net utility `(seeds, episodes, T + 1)` of an agent's finished runs."""
-        runs = [each.comparison.values(agent) for place, each in self.outcomes.items() if place[:2] == (env, agent)]
+        runs = [self._values(place) for place in self.outcomes if place[:2] == (env, agent)]
         if not runs:
             raise BedError(f"This study has no finished run of {agent!r} on {env!r}.")
         return np.stack(runs)
@@ -119,10 +121,20 @@ class StudyResults:
         write_atomically(folder / "report.md", self.markdown())
         write_atomically(folder / "tables.tex", self.latex())
         values = {place[:2]: self.values(*place[:2]) for place in self.outcomes}
-        write_figures(folder, self.summary, self.scores, values, self.learning)
+        write_figures(folder, self.summary, self.scores, values, *self._learning_curves())
 
     def __str__(self) -> str:
         return self.markdown()
+
+    def _values(self, place: Place) -> np.ndarray:
+        """One run's score for each episode and step, `(episodes, T + 1)`."""
+        return net_utility(
+            self.outcomes[place].comparison.agents[place.agent].curves, self.grid.by_posterior(place.env)
+        )
+
+    def _learning_curves(self) -> tuple[pd.DataFrame, bool]:
+        """The curves to draw, as in `learning`, and whether their scores are scaled."""
+        return self.learning, False
 
     def _note(self) -> str:
         return (
@@ -156,7 +168,7 @@ class StudyResults:
 
 
 def paired_table(pairs: Iterable[tuple[str, str, str, list[Runs], list[Runs]]]) -> pd.DataFrame:
-    """A table of the difference and the probability of improvement, for each (task, agent, other, runs, runs)."""
+    """For each (task, agent, other, runs, runs): agent minus other, and the chance that the agent does better."""
     rows = [
         (
             env,

@@ -1,5 +1,6 @@
 """The results of a suite: scaled scores, one number for each agent, and where it stands among the stored baselines."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -12,12 +13,22 @@ from bed_eval import seeds
 from bed_eval.seeds import Runs
 from bed_eval.tables import number
 from bed_train.study import report
+from bed_train.study.access import MODEL_FREE, TRACKS, Access
 from bed_train.study.figures import profile_figure, write_figure
-from bed_train.study.results import POOLED, StudyResults, estimate_cells, estimate_columns, paired_table
-from bed_train.study.stored import Baseline, stored_baselines
+from bed_train.study.results import (
+    LEARNING_COLUMNS,
+    POOLED,
+    StudyResults,
+    estimate_cells,
+    estimate_columns,
+    paired_table,
+)
+from bed_train.study.stored import Baseline, stored_baselines, validation_scale
 from bed_train.study.suites import SEEDS, Suite, suite_named
 
-STORED = " (stored)"
+STORED, DREW_TRUTHS = " (stored)", " (drawn truths)"
+CALL_HEADINGS = {"training_calls": "Calls in training", "playing_calls": "Calls a problem"}
+_ACCESS_COLUMNS = ("track", "drew_truths", *CALL_HEADINGS)
 _THRESHOLDS = np.arange(-50, 126) / 100
 _N_BLOCKS = 100  # the problems are resampled in this many blocks, which is faster and has the same variance
 ByTask = dict[str, Runs]
@@ -37,7 +48,7 @@ def scaled(scores: np.ndarray, zero: np.ndarray, one: np.ndarray) -> np.ndarray:
 class SuiteResults(StudyResults):
     """What `run_study` returns for a suite. Its tables of all tasks are in scaled scores."""
 
-    _TABLES = (*StudyResults._TABLES, "standings", "baselines", "profile")
+    _TABLES = (*StudyResults._TABLES, "standings", "baselines", "profile", "stored_learning")
 
     @cached_property
     def suite(self) -> Suite:
@@ -46,17 +57,53 @@ class SuiteResults(StudyResults):
 
     @cached_property
     def scores(self) -> pd.DataFrame:
-        """A row for each task, agent and seed, with its score before and after scaling."""
-        by_place = [
-            self._scaled(place.env, each.comparison.values(place.agent)[None, :, -1], 1).values.mean()
-            for place, each in self.outcomes.items()
+        """A row for each task, agent and seed, with its score before and after scaling.
+
+        Where a suite scores by the posterior, the realised score stands beside them.
+        """
+        places = [place for place in self.outcomes for _ in (self.grid.seeds if place.seed is None else [place.seed])]
+        by_run = [self._scaled(place.env, self._values(place)[None, :, -1], 1).values.mean() for place in places]
+        table = super().scores.assign(scaled=np.round(by_run, 12))
+        if not any(task.by_posterior for task in self.suite.tasks.values()):
+            return table
+        return table.assign(
+            realised=[self.outcomes[each].comparison.values(each.agent)[:, -1].mean() for each in places]
+        )
+
+    @cached_property
+    def learning(self) -> pd.DataFrame:
+        """The validation score of each trained run, by the steps that it had trained on, before and after scaling."""
+        return self._with_scaled(super().learning, self.grid.validation_episodes)
+
+    @cached_property
+    def stored_learning(self) -> pd.DataFrame:
+        """The same for the stored baselines."""
+        rows = [
+            (env, name + STORED, seed, *point)
+            for env in self.grid.envs
+            for name, each in self._stored.items()
+            for seed, curve in zip(SEEDS, each.runs.get(env, {}).get("learning", []), strict=False)
+            for point in curve
         ]
-        repeats = [len(self.grid.seeds) if place.seed is None else 1 for place in self.outcomes]
-        return super().scores.assign(scaled=np.repeat(by_place, repeats).round(12) if repeats else [])
+        return self._with_scaled(pd.DataFrame(rows, columns=LEARNING_COLUMNS), self.suite.validation_episodes)
+
+    @cached_property
+    def access(self) -> dict[str, Access]:
+        """Each agent's and baseline's use of the model: its runs' mean calls, and all that any run used."""
+        runs: dict[str, list[Access]] = defaultdict(list)
+        for place, outcome in self.outcomes.items():
+            runs[place.agent].append(outcome.access or Access())
+        for name, baseline in self._stored.items():
+            stored = [baseline.runs[env] for env in self.grid.envs if env in baseline.runs]
+            runs[name + STORED] = [Access(**each) for run in stored for each in run.get("access", [])]
+        return {agent: Access.mean(each) for agent, each in runs.items() if each}
 
     @cached_property
     def standings(self) -> pd.DataFrame:
-        """Each agent and baseline, best first: its interquartile mean with the 95% interval, and each task's mean."""
+        """Each agent and baseline, best first: its interquartile mean with the 95% interval, and each task's mean.
+
+        In a suite with tracks, the model-free agents come first, and further columns give each one's `Access`.
+        """
         rows = []
         for agent, runs in (self._study_runs | self.stored_runs).items():
             complete = self._on_all_tasks(runs)
@@ -64,11 +111,16 @@ class SuiteResults(StudyResults):
             by_task = [runs[env].values.mean() if env in runs else np.nan for env in self.grid.envs]
             rows.append([agent, *overall, *by_task])
         table = pd.DataFrame(rows, columns=["agent", *estimate_columns("iqm"), *self.grid.envs]).round(12)
-        return table.sort_values("iqm", ascending=False, kind="stable", ignore_index=True)
+        table = table.sort_values("iqm", ascending=False, kind="stable", ignore_index=True)
+        if not self.suite.has_tracks:
+            return table
+        for column in _ACCESS_COLUMNS:
+            table[column] = [getattr(self.access[agent], column) for agent in table["agent"]]
+        return table.sort_values("track", key=lambda tracks: tracks.map(TRACKS.index), kind="stable", ignore_index=True)
 
     @cached_property
     def baselines(self) -> pd.DataFrame:
-        """Each agent against each stored baseline on the same problems, in scaled scores: by task, and over all."""
+        """Each agent minus each stored baseline on the same problems, in scaled scores: by task, and over all."""
         return paired_table(self._against_baselines())
 
     @cached_property
@@ -100,9 +152,32 @@ class SuiteResults(StudyResults):
         return f"{note} This is not the suite's score, which takes every task and seeds 0 to 2."
 
     def _report_tables(self) -> list[pd.DataFrame]:
-        by_task = self.standings[self.grid.envs].map(number)
+        standings = self.standings
+        text = report.readable(standings).join(standings[self.grid.envs].map(number))
+        rankings = [text]
+        if self.suite.has_tracks:
+            calls = standings[list(CALL_HEADINGS)].map(report.count).rename(columns=CALL_HEADINGS)
+            is_free = standings["track"] == MODEL_FREE
+            text["Agent"] += np.where(standings["drew_truths"] & is_free, DREW_TRUTHS, "")
+            free, with_access = text[is_free], text.join(calls)[~is_free]
+            rankings = [
+                free.rename(columns={"Agent": "Model-free"}),
+                with_access.rename(columns={"Agent": "Model-access"}),
+            ]
         differences = [table[table["env"] == POOLED].drop(columns="env") for table in (self.pairs, self.baselines)]
-        return [report.readable(self.standings).join(by_task), *map(report.readable, differences)]
+        return [*rankings, *map(report.readable, differences)]
+
+    def _learning_curves(self) -> tuple[pd.DataFrame, bool]:
+        if not len(self.learning):
+            return self.learning, True
+        curves = pd.concat([each for each in (self.learning, self.stored_learning) if len(each)])
+        return curves.assign(score=curves["scaled"]), True
+
+    def _with_scaled(self, learning: pd.DataFrame, episodes: int) -> pd.DataFrame:
+        """Learning curves, each point of which is of so many `episodes`, with a column of scaled scores."""
+        scales = {env: validation_scale(self.suite, env, episodes) for env in learning["env"].unique()}
+        zero, one = np.array([scales[env] for env in learning["env"]]).reshape(-1, 2).T
+        return learning.assign(scaled=(learning["score"] - zero) / (one - zero))
 
     def _pooled(self) -> dict[str, list[Runs]]:
         return {agent: complete for agent, runs in self._study_runs.items() if (complete := self._on_all_tasks(runs))}
@@ -138,6 +213,7 @@ class SuiteResults(StudyResults):
                 env: self._scaled(env, each.scores[env], len(SEEDS)) for env in self.grid.envs if env in each.scores
             }
             for name, each in self._stored.items()
+            if each.scores.keys() & self.grid.envs
         }
 
     @cached_property

@@ -6,6 +6,7 @@ from typing import Any
 from torch.distributions import Beta, Distribution
 
 from bed_envs.support.errors import check_choice
+from bed_train.study.panels import parity_panel, subtype_panel
 
 SEEDS = 0, 1, 2
 PROBLEM_SEED = 7177  # not the default of `compare`, so that nobody tunes on the test problems by chance
@@ -22,6 +23,10 @@ class SuiteTask:
         best: the stored baseline whose score is 1: the optimum, or else the best that was known.
         env_kwargs: its options.
         shift: another prior for the test problems' truth, which no agent is told.
+        isolates: what the task asks of an agent, in a few words.
+        by_posterior: whether an episode is scored by the utility that the task's own posterior expects. Where that has
+            the true prior, it has the realised utility's mean and far less noise.
+        hard: whether it is of the hard tier, which is meant to be beyond today's model-free methods.
     """
 
     id: str
@@ -30,16 +35,28 @@ class SuiteTask:
     best: str
     env_kwargs: dict[str, Any] = field(default_factory=dict)
     shift: Distribution | None = None
+    isolates: str = ""
+    by_posterior: bool = False
+    hard: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class Suite:
-    """Tasks by name, the steps of training on each, and the stored baseline whose score is 0."""
+    """Tasks by name, and what they share.
+
+    Attributes:
+        steps: of training, on each task.
+        zero: the stored baseline whose score is 0.
+        has_tracks: whether model-free agents are ranked apart from those with model access.
+        validation_episodes: for each point of a learning curve, unless a study says otherwise.
+    """
 
     name: str
     steps: int
     zero: str
     tasks: dict[str, SuiteTask]
+    has_tracks: bool = False
+    validation_episodes: int = 100
 
 
 PLANNING = Suite(
@@ -77,7 +94,89 @@ DESIGN = Suite(
         "dosing": SuiteTask(id="Dosing-v0", episodes=200, batch=20, best="edug"),
     },
 )
-SUITES = [PLANNING, DESIGN]  # oldest first
+PLANNING_2 = Suite(
+    name="planning-v2",
+    steps=1_000_000,
+    has_tracks=True,
+    validation_episodes=1000,
+    zero="edug",
+    tasks={
+        "diagnosis": SuiteTask(
+            id="Diagnosis-v0", isolates="branching", episodes=1000, batch=250, best="bellman", by_posterior=True
+        ),
+        "workup": SuiteTask(
+            id="Workup-v0", isolates="unequal costs", episodes=1000, batch=250, best="bellman", by_posterior=True
+        ),
+        "exam": SuiteTask(
+            id="Exam-v0", isolates="stopping", episodes=18_000, batch=1000, best="sprt", by_posterior=True
+        ),
+        "trial-prices": SuiteTask(
+            id="Trial-v0",
+            env_kwargs={"price": (0.0005, 0.01)},
+            isolates="a new price in each problem",
+            episodes=12_000,
+            batch=2000,
+            best="bellman",
+            by_posterior=True,
+        ),
+        "trial-shifted": SuiteTask(
+            id="Trial-v0",
+            env_kwargs={"n_arms": 3},
+            shift=Beta(1 / 3, 1.0),
+            isolates="a shifted prior",
+            episodes=4000,
+            batch=2000,
+            best="bellman",
+        ),
+        "priced": SuiteTask(
+            id="DecisionALPriced-v0",
+            isolates="stopping among noisy results",
+            episodes=2500,
+            batch=50,
+            best="threshold",
+            by_posterior=True,
+        ),
+        "panels": SuiteTask(
+            id="Panels-v0",
+            isolates="a new pool in each problem",
+            episodes=3000,
+            batch=250,
+            best="bellman",
+            by_posterior=True,
+            hard=True,
+        ),
+        "screening": SuiteTask(
+            id="Screening-v0",
+            env_kwargs={"n_candidates": 50, "cheap_cost": 0.1},
+            isolates="two assays",
+            episodes=14_000,
+            batch=250,
+            best="funnel",
+            hard=True,
+        ),
+        "subtypes": SuiteTask(
+            id="Diagnosis-v0",
+            env_kwargs=subtype_panel(),
+            isolates="deep branching",
+            episodes=1000,
+            batch=250,
+            best="bellman",
+            by_posterior=True,
+            hard=True,
+        ),
+        "parity": SuiteTask(
+            id="Diagnosis-v0",
+            env_kwargs=parity_panel(),
+            isolates="tests that tell only together",
+            episodes=1000,
+            batch=250,
+            best="bellman",
+            by_posterior=True,
+            hard=True,
+        ),
+    },
+)
+SUITES = [PLANNING, DESIGN, PLANNING_2]  # oldest first
 
 
 def suite_named(name: str) -> Suite:

@@ -14,6 +14,7 @@ from bed_envs import BedError
 from bed_envs.adapters.registry import make_env, task_of
 from bed_envs.core.fingerprint import changed
 from bed_eval import seeds
+from bed_eval.identity import array_digest
 from bed_train import run_study
 from bed_train.study.cells import play_once
 from bed_train.study.cli import main
@@ -21,7 +22,10 @@ from bed_train.study.grid import read_grid
 from bed_train.study.learners import Training
 from bed_train.study.standings import scaled
 from bed_train.study.stored import stored_baselines
-from bed_train.study.suites import PLANNING, SEEDS, SUITES, suite_named
+from bed_train.study.suites import PLANNING, PLANNING_2, SEEDS, SUITES, suite_named
+from bed_train.supervisor import net_utility
+
+ANCHORS = {"planning-v1": "be520384", "design-v1": "3903b40b", "planning-v2": "4e6e9fb3"}
 
 LEARNER = """
 import gymnasium as gym
@@ -63,29 +67,53 @@ def test_the_stored_baselines_belong_to_their_task(suite_name, name):
         assert changed(json.loads(text), task_of(env)) is None
     assert stored[task.best].scores[name].mean() > stored[suite.zero].scores[name].mean()
     first_batch = grid.evaluation(name) | {"episodes": task.batch}
-    played = play_once(env, {"zero": suite.zero}, first_batch).values("zero")[:, -1]
+    curves = play_once(env, {"zero": suite.zero}, first_batch).agents["zero"].curves
+    played = net_utility(curves, task.by_posterior)[:, -1]
     before = stored[suite.zero].scores[name][0, : task.batch]
-    unpaired = np.abs(played - before[:, None]).mean()
+    unpaired = np.abs(played - before[:, None]).mean() + 1e-6  # on a panel, every problem may score alike
     assert np.abs(played - before).mean() < 0.25 * unpaired  # another processor may round a tie the other way
 
 
-@pytest.mark.parametrize("suite", SUITES, ids=lambda suite: suite.name)
-def test_the_leaderboard_shows_the_stored_baselines(suite, root, monkeypatch):
+def test_the_leaderboard_shows_the_stored_baselines(root, monkeypatch):
     monkeypatch.syspath_prepend(root)
-    from results.leaderboard import table
+    from results import leaderboard
 
     page = (root / "docs/leaderboard.md").read_text()
-    assert [row for row in table(suite)[1] if " | ".join(row) not in page] == []
+    rows = [row for _, rows in leaderboard.tables().values() for row in rows]
+    assert [row for row in rows if " | ".join(row) not in page] == []
+    assert leaderboard.unsolved(PLANNING_2) in page and not [row for row in rows if "-" in row]
+
+
+def test_a_suites_anchors_stay_as_they_were_stored():
+    def anchors(suite):
+        stored = stored_baselines(suite)
+        return [stored[name].scores[key] for key, task in suite.tasks.items() for name in (suite.zero, task.best)]
+
+    assert {suite.name: array_digest(*anchors(suite))[:8] for suite in SUITES} == ANCHORS
+
+
+@pytest.mark.parametrize(("name", "optimum"), [("subtypes", 0.5 + 0.49 * 0.99**3), ("parity", 0.5 + 0.98**4 / 2)])
+def test_the_hard_panels_best_plan_is_the_one_they_were_built_for(name, optimum):
+    stored = stored_baselines(PLANNING_2)
+    assert stored["bellman"].scores[name].mean() == pytest.approx(optimum, abs=1e-4)
+    assert stored["edug"].scores[name].mean() < optimum - 0.15
+
+
+def test_planning_v2_has_enough_problems_to_tell_its_anchors_apart():
+    stored = stored_baselines(PLANNING_2)
+    for name, task in PLANNING_2.tasks.items():
+        span = (stored[task.best].scores[name] - stored["edug"].scores[name])[0]
+        assert span.std() / len(span) ** 0.5 / span.mean() < (0.1 if name == "priced" else 0.05), name
 
 
 def test_a_task_that_has_changed_is_refused(monkeypatch):
     monkeypatch.setattr("bed_envs.tasks.panels._positive_chance", lambda bit, accuracy: accuracy.where(bit, 0.5))
     with pytest.raises(BedError, match="Panels-v0 has other"):
-        run_study({"suite": "planning", "agents": ["random"]}, "out")
+        run_study({"suite": "planning-v1", "agents": ["random"]}, "out")
 
 
 def test_one_command_gives_the_score_the_profile_and_the_differences(capsys):
-    assert main(["--suite", "planning", "--function", "learner:train", "--out", "out", "--workers", "0"]) == 0
+    assert main(["--suite", "planning-v1", "--function", "learner:train", "--out", "out", "--workers", "0"]) == 0
     scores, stored = pd.read_csv("out/scores.csv"), stored_baselines(PLANNING)
     assert list(scores) == ["env", "agent", "seed", "score", "scaled"] and len(scores) == 3 * len(PLANNING.tasks)
     for row in scores.itertuples():
@@ -103,7 +131,7 @@ def test_one_command_gives_the_score_the_profile_and_the_differences(capsys):
 
 def test_workers_change_no_score():
     ppo = {"algorithm": "PPO", "steps": 64, "n_envs": 8, "n_steps": 4, "batch_size": 32, "normalize": True}
-    study = {"suite": "planning", "tasks": ["trial-shifted"], "seeds": [0], "validation_episodes": 0}
+    study = {"suite": "planning-v1", "tasks": ["trial-shifted"], "seeds": [0], "validation_episodes": 0}
     study |= {"agents": ["ppo", "edug", "random"], "train": {"ppo": ppo}}
     alone, together = run_study(study, "alone", workers=0), run_study(study, "together", workers=2)
     assert not alone.failures and alone.scores.equals(together.scores) and alone.baselines.equals(together.baselines)
@@ -111,7 +139,7 @@ def test_workers_change_no_score():
 
 
 def test_a_tndp_plays_the_shifted_task_that_it_was_not_trained_on():
-    study = {"suite": "planning", "tasks": ["trial-shifted"], "seeds": [0], "validation_episodes": 0}
+    study = {"suite": "planning-v1", "tasks": ["trial-shifted"], "seeds": [0], "validation_episodes": 0}
     results = run_study(study | {"agents": ["t"], "train": {"t": {"steps": 60, "batch_size": 2}}}, "out", workers=0)
     assert results.values("trial-shifted", "t")[0, :, 0].mean() == pytest.approx(1 / 4, abs=0.02)  # Beta(1/3, 1)
 
@@ -123,7 +151,7 @@ def test_a_stock_algorithm_stops_at_the_budget_within_its_rollout():
 
 
 def test_a_run_past_the_budget_fails_and_its_agent_gets_no_score():
-    study = {"suite": "planning", "tasks": ["trial-prices"], "seeds": [0, 1], "agents": ["mine"]}
+    study = {"suite": "planning-v1", "tasks": ["trial-prices"], "seeds": [0, 1], "agents": ["mine"]}
     results = run_study(study | {"train": {"mine": {"function": "learner:greedy"}}}, "out", workers=0)
     ((place, reason),) = results.failures.items()
     assert place.seed == 1 and "budget of 100,000" in reason and "mine" not in list(results.standings.agent)
@@ -143,7 +171,7 @@ def test_a_run_past_the_budget_fails_and_its_agent_gets_no_score():
 )
 def test_what_a_suite_fixes_cant_be_changed(changes, message):
     with pytest.raises(BedError, match=message):
-        run_study({"suite": "planning", "agents": ["mine"], "train": {"mine": {}}} | changes, "out")
+        run_study({"suite": "planning-v1", "agents": ["mine"], "train": {"mine": {}}} | changes, "out")
 
 
 def test_the_interval_of_a_scaled_score_covers_the_truth():

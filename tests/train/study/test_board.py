@@ -1,0 +1,72 @@
+"""The command that fills the stored baselines does each missing run once, wherever it was stopped."""
+
+import shutil
+from contextlib import ExitStack
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from bed_train.study import stored, suites
+from results import baselines
+from results.board import cells, tuning
+from results.board.rows import Row
+
+TRAINED = []
+
+
+class Fixed:
+    batched = True
+
+    def __init__(self, tests):
+        self.tests = np.array(tests)
+
+    def predict(self, obs):
+        return self.tests[obs["history_mask"].sum(1)]
+
+
+def train(env, seed, steps, tests):
+    TRAINED.append((seed, steps, tests))
+    return Fixed([int(test) for test in tests])
+
+
+@pytest.fixture
+def row(tmp_path, monkeypatch):
+    """A learner of a suite of one task, whose files are in a folder of their own."""
+    suite = replace(suites.PLANNING_2, tasks={"diagnosis": suites.PLANNING_2.tasks["diagnosis"]})
+    for name in ("edug", "bellman"):
+        shutil.copy(stored.path_of(suite, name), tmp_path)
+    shutil.copy(tuning.RECORD, tmp_path)
+    monkeypatch.setattr(stored, "FOLDER", tmp_path)
+    monkeypatch.setattr(tuning, "RECORD", tmp_path / "tuning.csv")
+    monkeypatch.setattr(cells, "FOLDER", tmp_path / "cells")
+    monkeypatch.setattr(cells, "WORK", tmp_path / "work")
+    TRAINED.clear()
+    settings = ({"tests": "012"}, {"tests": "374"})  # a plan that doesn't branch, and the general tests
+    return Row(suite, "fixed", options={"function": f"{__name__}:train"}, settings=settings)
+
+
+def test_it_tunes_skips_what_another_process_has_and_goes_on_in_a_clone(row):
+    with ExitStack() as other_process:
+        assert baselines._take(cells.Run(row, "diagnosis", 1), other_process)
+        assert baselines.run_missing([row]) == []
+    assert not cells.stored(row).scores and len(list(cells.FOLDER.iterdir())) == 2
+    shutil.rmtree(cells.WORK)
+    assert baselines.run_missing([row]) == [] and not list(baselines.missing([row]))
+    tried = [(tuning.SEED, 500_000, tests) for tests in ("012", "374")]
+    assert [*tried, *((seed, 1_000_000, "374") for seed in (0, 2, 1))] == TRAINED
+    assert cells.stored(row).scores["diagnosis"].shape == (3, 1000) and not list(cells.FOLDER.iterdir())
+
+
+def test_a_changed_agent_replaces_its_row_only_when_that_is_whole(row):
+    suite = replace(row.suite, tasks={name: suites.PLANNING_2.tasks[name] for name in ("diagnosis", "parity")})
+    old = Row(suite, "random")
+    new = replace(old, given={"diagnosis": "edug", "parity": "kg-star"}, revision=1)
+    baselines.run_missing([old])
+    before = cells.stored(old).scores["diagnosis"]
+    baselines.run_missing([new], ["diagnosis"])
+    assert cells.is_outdated(new) and (cells.stored(new).scores["diagnosis"] == before).all()
+    baselines.run_missing([new])
+    after = cells.stored(new)
+    assert after.scores["diagnosis"].mean() > before.mean() and list(after.cant_play) == ["parity"]
+    assert after.is_complete(suite) and not cells.is_outdated(new)
