@@ -1,8 +1,11 @@
 """A suite's two tracks: what an agent used of its task's model, beyond observations and rewards."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import reduce
+from operator import or_
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel
@@ -51,13 +54,10 @@ class Access(BaseModel):
         return cls(knows_model=module.startswith("bed_agents.baselines.") and module != model_free.__name__)
 
     @classmethod
-    def mean(cls, runs: Iterable["Access"]) -> "Access":
+    def mean(cls, runs: Sequence["Access"]) -> "Access":
         """The mean calls of some runs, and whatever any of them used."""
-        fields = [run.model_dump() for run in runs]
-        combined = {name: [each[name] for each in fields] for name in cls.model_fields}
-        return cls(
-            **{name: sum(all_) / len(all_) if name.endswith("calls") else any(all_) for name, all_ in combined.items()}
-        )
+        training, playing = fmean(run.training_calls for run in runs), fmean(run.playing_calls for run in runs)
+        return reduce(or_, runs).model_copy(update={"training_calls": training, "playing_calls": playing})
 
     def __or__(self, other: "Access") -> "Access":
         """All that either tells of one run."""

@@ -111,7 +111,7 @@ def _wrapped_env(model: BaseAlgorithm, task: Task) -> Any:
     if not isinstance(envs, SubprocVecEnv):
         return envs.envs[0] if isinstance(envs, DummyVecEnv) else envs
     try:
-        envs.env_is_wrapped(_PickledWhenAsked, 0)
+        envs.env_is_wrapped(_PickledWhenAsked, 0)  # type: ignore[arg-type]
         return pickle.loads(envs.get_attr("pickled_with_wrappers", 0)[0])
     except EOFError as error:
         raise BedError("This model's wrappers can't be pickled, to leave their process. Use a DummyVecEnv.") from error
