@@ -40,8 +40,10 @@ class SetPolicy(nn.Module):
 
     def facts(self, obs: dict) -> Tensor:
         """All that is neither the history nor the pool, `(B, F)`."""
-        facts = [obs[name] / self.horizon for name in ("steps_left", "budget_left") if name in obs]
+        facts = [obs["steps_left"] / self.horizon]
         facts += [obs[name] for name in ("context", "belief_mean", "belief_std") if name in obs]
+        if "budget_left" in obs:
+            facts.append(obs["budget_left"].log1p() / 4)  # about 1, whether it counts steps or money
         if "price" in obs:
             facts.append((obs["price"] * self.horizon).log())
         return torch.cat(facts, 1)

@@ -79,6 +79,13 @@ class Meter(NamedTuple):
     steps: Steps
     model: ModelCalls
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Leave out the model calls inside, as those for a learning curve, from which the agent learns nothing."""
+        calls = self.model.calls
+        yield
+        self.model.calls = calls
+
     def as_training(self) -> Access:
         """The use of the model, if the agent was training."""
         with_belief = self.steps.with_belief

@@ -169,7 +169,8 @@ class Training:
         reads_belief = self.env_kwargs.get("belief", False) or (meter is not None and meter.steps.with_belief > 0)
         player = as_agent(with_its_wrappers(agent, task), held_out, reads_belief)
         predictor = player.predictor if meter is None else None
-        return validation_score(player, held_out, self.validation_episodes, predictor, by_posterior)
+        with nullcontext() if meter is None else meter.paused():
+            return validation_score(player, held_out, self.validation_episodes, predictor, by_posterior)
 
 
 def validation_score(agent: Agent, task: Task, episodes: int, predictor: Predictor | None, by_posterior: bool) -> float:

@@ -43,8 +43,9 @@ def model_free(env, seed, report):
     return InOrder()
 
 
-def reads_the_belief(env, seed):
+def reads_the_belief(env, seed, report):
     step_20(env, belief=True)
+    report(20, InOrder("belief_std"))
     return InOrder("belief_std")
 
 
