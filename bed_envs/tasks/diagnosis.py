@@ -104,13 +104,17 @@ class Diagnosis(Task):
             result=["positive"],
             outcomes=(0, 1),
             unknowns=self._state_chances,
-            joint=lambda state, belief: JointDraws(torch.arange(len(self.panel.prior)), self.panel.posterior(state)[0]),
+            joint=self._state_numbers,
         )
 
     def _state_chances(self, state: State, belief: Belief) -> Unknowns:
         """The posterior chance of each hidden state."""
         names = [f"state {number}" for number in range(len(self.panel.prior))]
         return Unknowns.of_chances(names, self.panel.posterior(state)[0])
+
+    def _state_numbers(self, state: State, belief: Belief) -> JointDraws:
+        """Each hidden state's number, with its chance."""
+        return JointDraws(torch.arange(len(self.panel.prior)), self.panel.posterior(state)[0])
 
     def draw(self, axes: Axes, state: State, truth: Truth) -> None:
         """Each treatment's expected and true payoff, over the results so far."""

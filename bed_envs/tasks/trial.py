@@ -11,7 +11,7 @@ from torch.distributions import Beta, Distribution
 from bed_envs.core.layout import Layout, Price
 from bed_envs.core.state import Belief, Problem, State, Truth, one_hot_start
 from bed_envs.core.task import Task
-from bed_envs.core.vocabulary import Unknowns, Vocabulary
+from bed_envs.core.vocabulary import JointDraws, Unknowns, Vocabulary
 from bed_envs.predictors.conjugate.beta import BetaRates
 from bed_envs.support.distributions import seeded
 from bed_envs.support.errors import BedError, check_int, check_number
@@ -81,7 +81,7 @@ class Trial(Task):
             result=["success"],
             outcomes=(0, 1),
             unknowns=self._rate_posteriors,
-            joint=lambda state, belief: self.predictor.rate_draws(state),
+            joint=self._rate_draws,
         )
 
     def _rate_posteriors(self, state: State, belief: Belief) -> Unknowns:
@@ -91,6 +91,9 @@ class Trial(Task):
         successes, failures = (counts[0, :, None].numpy(force=True) for counts in self.predictor.counts(state))
         names = [f"rate[{arm}]" for arm in range(self.layout.n_arms)]
         return Unknowns.of_quantiles(names, beta(1 + successes, 1 + failures).ppf)
+
+    def _rate_draws(self, state: State, belief: Belief) -> JointDraws:
+        return self.predictor.rate_draws(state)
 
     def draw(self, axes: Axes, state: State, truth: Truth) -> None:
         """Each arm's posterior, and its true rate."""

@@ -1,8 +1,10 @@
 """A copy of a study goes its own way, and can be merged with its original through a file."""
 
+import pickle
 from copy import copy
 
 import pandas as pd
+import pytest
 
 from bed_agents import Experiment, Live
 
@@ -36,3 +38,10 @@ def test_a_copy_of_a_live_study_has_its_own_rows(tmp_path):
     original.save(tmp_path / "study.json")
     twin.correct(0, 0)
     assert Live.load(tmp_path / "study.json").frame()["result"].tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("env_id", ["Trial-v0", "Diagnosis-v0"])
+def test_a_live_study_can_be_pickled(env_id):
+    live = Live(env_id, "random")
+    live.tell(0, 1)
+    assert pickle.loads(pickle.dumps(live)).options().equals(live.options())
