@@ -6,6 +6,7 @@ standard error, corrected for the small sample, times Student's t with Satterthw
 """
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -65,7 +66,7 @@ def _mean(scores: Scores) -> np.ndarray:
 
 def _bootstrap_estimate(statistic: Callable[..., np.ndarray], *agents: Sequence[Runs]) -> Estimate:
     """`statistic` of the agents' `Scores`, with its interval."""
-    draws = [_Bootstrap(runs, np.random.default_rng(index)) for index, runs in enumerate(zip(*agents, strict=True))]
+    draws = [_Bootstrap(runs, index) for index, runs in enumerate(zip(*agents, strict=True))]
 
     def value(seeds: bool, problems: bool) -> np.ndarray:
         return statistic(*map(list, zip(*(each.scores(seeds, problems) for each in draws), strict=True)))
@@ -84,7 +85,7 @@ def _bootstrap_estimate(statistic: Callable[..., np.ndarray], *agents: Sequence[
 class _Bootstrap:
     """The bootstrap's draws for one task, which all the agents share."""
 
-    def __init__(self, agents: Sequence[Runs], rng: np.random.Generator) -> None:
+    def __init__(self, agents: Sequence[Runs], task_index: int) -> None:
         shapes = [np.shape(each.values) for each in agents]
         if any(len(shape) != 2 or 0 in shape or shape[1] != shapes[0][1] for shape in shapes):
             raise BedError(f"Scores must be (seeds, problems), on the same problems for each agent, not {shapes}.")
@@ -92,15 +93,21 @@ class _Bootstrap:
         if groups is not None and len(set(groups)) > 1:
             cluster = np.unique(groups, return_inverse=True)[1]
         self.clusters = count = cluster.max() + 1
-        weight = rng.multinomial(count, np.full(count, 1 / count), _DRAWS).astype(float)
+        repeats, self.seed_indices = _resamples(task_index, count, frozenset(n_seeds for n_seeds, _ in shapes))
+        weight = repeats.astype(float)
         totals = [np.stack([np.bincount(cluster, row) for row in each.values], 1) for each in agents]
         self.observed = [np.mean(each.values, 1)[None] for each in agents]
         self.resampled = [weight @ total / (weight @ np.bincount(cluster))[:, None] for total in totals]
-        self.seed_indices = {
-            seeds: rng.integers(seeds, size=(_DRAWS, seeds)) for seeds in sorted({n for n, _ in shapes})
-        }
 
     def scores(self, seeds: bool, problems: bool) -> list[np.ndarray]:
         """Each agent's scores `(draws, seeds)`, with the seeds, the problems, both or neither resampled."""
         scores = self.resampled if problems else self.observed
         return [np.take_along_axis(each, self.seed_indices[each.shape[1]], 1) if seeds else each for each in scores]
+
+
+@lru_cache(64)  # a report asks for the same ones for every agent and statistic
+def _resamples(task_index: int, clusters: int, seed_counts: frozenset[int]) -> tuple[np.ndarray, dict[int, np.ndarray]]:
+    """How often each draw has each cluster, `(draws, clusters)`, and its seeds `(draws, seeds)` for each count."""
+    rng = np.random.default_rng(task_index)
+    repeats = rng.multinomial(clusters, np.full(clusters, 1 / clusters), _DRAWS).astype(np.uint8)
+    return repeats, {seeds: rng.integers(seeds, size=(_DRAWS, seeds)) for seeds in sorted(seed_counts)}

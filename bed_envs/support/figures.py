@@ -20,8 +20,9 @@ def escape_label(text: object) -> str:
 
 
 def save_figure(figure: Any, path: Path, dpi: int = 150) -> None:
-    """Write a figure atomically, in the format that its suffix names."""
+    """Write a figure atomically, in the format that its suffix names. Its layout is then fixed."""
     check_choice("figure format", path.suffix.lower(), [".png", ".pdf", ".svg"])
     buffer = io.BytesIO()
     figure.savefig(buffer, format=path.suffix[1:].lower(), dpi=dpi)
+    figure.set_layout_engine(None)  # so that another format needn't work it out again
     write_atomically(path, buffer.getvalue())

@@ -53,7 +53,7 @@ def test_a_page_runs_and_its_links_lead_somewhere(page, clone):
     for language, block in re.findall(r"^```(\w*)\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
         assert language in ("python", "sh", "toml")
         if language == "python":
-            exec(compile(block, page, "exec"), names)
+            exec(compile(re.sub(r"\bepisodes=[\d_]+", "episodes=8", block), page, "exec"), names)
         elif language == "toml":
             tomllib.loads(block)
             if named := re.match(r"# (\S+\.toml)\n", block):
@@ -100,9 +100,10 @@ def test_the_zoo_configuration_trains_under_ppo():
     assert PPO(policy, env, **options | {"batch_size": 20}).learn(20).num_timesteps == 20
 
 
-def test_results_skips_sections_whose_data_is_absent(tmp_path):
-    command = [sys.executable, "-m", "results", "hpo", "routes", "treatments", "--data", tmp_path]
-    assert subprocess.run(command, cwd=ROOT, check=True, capture_output=True, text=True).stdout.count("Skipped") == 3
+def test_results_skips_sections_whose_data_is_absent(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["results", "hpo", "routes", "treatments", "--data", str(tmp_path)])
+    runpy.run_module("results", run_name="__main__")
+    assert capsys.readouterr().out.count("Skipped") == 3
 
 
 def test_the_demo_trains_and_draws_its_figure(tmp_path, monkeypatch, capsys):

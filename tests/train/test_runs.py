@@ -18,8 +18,9 @@ from bed_train.cli import main
 from bed_train.curve import LearningCurve
 from bed_train.supervisor import validate
 
-ARGUMENTS = ["DecisionAL-v0", "--steps", "320", "--env-kwargs", "horizon=2", "--set", "batch_size=4", "--threads", "1",
-             "--device", "cpu", "--validation-episodes", "4", "--checkpoint-seconds", "0"]  # fmt: skip
+ARGUMENTS = ["DecisionAL-v0", "--steps", "320", "--env-kwargs", "horizon=2", "n_candidates=8",
+             "--set", "batch_size=4", "--threads", "1", "--device", "cpu", "--validation-episodes", "4",
+             "--checkpoint-seconds", "0"]  # fmt: skip
 
 
 def weights(folder):
@@ -109,28 +110,42 @@ def test_a_full_disk_keeps_the_old_file(tmp_path, monkeypatch):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
 
 
+# Each rank imports once, and forks a new process for each run.
 WORKER = """
-import os, sys, torch
+import functools, multiprocessing, os, sys
+from bed_envs.support.commands import reduce_garbage_collection
+reduce_garbage_collection()
+import torch, torch._dynamo
 from bed_agents.tndp.train import Trainer
-from bed_envs import BedError, make_task
 from bed_train import Plan, train
 
-rank, folder, stop, losses, update = os.environ["RANK"], sys.argv[1], int(sys.argv[2]), [], Trainer.update
+rank, losses, update = os.environ["RANK"], [], Trainer.update
 
-def watched(self, *arguments):
-    if len(losses) == stop and rank == "1":
-        os.kill(os.getpid(), 2)
-    figures = update(self, *arguments)
-    losses.append(figures and float(figures["train/nll"]))
-    return figures
+def run(folder, stop):
+    def watched(self, *arguments):
+        if len(losses) == stop and rank == "1":
+            os.kill(os.getpid(), 2)
+        figures = update(self, *arguments)
+        losses.append(figures and float(figures["train/nll"]))
+        return figures
 
-Trainer.update = watched
-try:
-    plan = Plan("Trial-v0", {"horizon": 4, "price": 0.02}, steps=1500, settings={"batch_size": 24})
-    agent = train(plan, folder, resume=True, device="cpu", validation_episodes=2)
-    torch.save((agent.policy.network.state_dict(), losses), f"{folder}-{rank}.pt")
-except KeyboardInterrupt:
-    pass
+    Trainer.update = watched
+    try:
+        plan = Plan("Trial-v0", {"horizon": 4, "price": 0.02}, steps=1500, settings={"batch_size": 24})
+        agent = train(plan, folder, resume=True, device="cpu", validation_episodes=2)
+        torch.save((agent.policy.network.state_dict(), losses), f"{folder}-{rank}.pt")
+    except KeyboardInterrupt:
+        pass
+
+join = torch.distributed.init_process_group
+for number, (name, stop) in enumerate([("whole", -1), ("broken", 6), ("broken", -1)]):
+    if number:  # torchrun's store serves only one group
+        place = {"init_method": f"file://{sys.argv[1]}/store-{number}", "rank": int(rank), "world_size": 2}
+        torch.distributed.init_process_group = functools.partial(join, **place)
+    process = multiprocessing.get_context("fork").Process(target=run, args=(f"{sys.argv[1]}/{name}", stop))
+    process.start()
+    process.join()
+    assert process.exitcode == 0
 """
 
 
@@ -139,8 +154,7 @@ def test_two_ranks_see_other_problems_keep_equal_weights_and_resume(tmp_path):
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d",
               "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", tmp_path / "worker.py"]  # fmt: skip
     loopback = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
-    for name, stop in (("whole", -1), ("broken", 6), ("broken", -1)):
-        subprocess.run([*launch, tmp_path / name, str(stop)], check=True, env=loopback, timeout=200)
+    subprocess.run([*launch, tmp_path], check=True, env=loopback, timeout=200)
     first, second, resumed = (torch.load(tmp_path / f"{name}.pt") for name in ("whole-0", "whole-1", "broken-0"))
     for other in (second, resumed):
         torch.testing.assert_close(other[0], first[0], atol=0, rtol=0)

@@ -13,7 +13,7 @@ from typing import Any
 import cloudpickle
 import loky
 
-from bed_envs.support.commands import keep_heap
+from bed_envs.support.commands import keep_heap, reduce_garbage_collection
 from bed_envs.support.errors import BedError, check_int, require
 from bed_envs.support.files import PathLike, claim, holds_files, read_bytes, to_json, write_atomically
 from bed_envs.support.importing import import_object
@@ -186,6 +186,7 @@ def _cluster(address: str) -> Iterator[Executor]:
 
 def _start_worker(parent: int) -> None:
     """Make a local worker end with the study, even if that is killed."""
+    reduce_garbage_collection()
 
     def watch() -> None:
         while os.getppid() == parent:

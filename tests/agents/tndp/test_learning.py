@@ -32,12 +32,12 @@ def weights(agent):
     return torch.nn.utils.parameters_to_vector(agent.policy.parameters()).detach()
 
 
-@pytest.mark.parametrize("algo", ["reinforce", "ppo"])
-def test_it_really_learns_both_heads(algo):
+@pytest.mark.parametrize(("algo", "steps"), [("reinforce", 6000), ("ppo", 4000)])
+def test_it_really_learns_both_heads(algo, steps):
     env = gym.make("TargetedRegression-v0", n_candidates=20)
     agent = TNDP("TNDPPolicy", env, algo=algo, seed=0, gp_features=False, warmup=0.6, learning_rate=5e-3)
     before = compare(env, {"tndp": agent}, 500).curve("tndp").mean[-1]
-    after = compare(env, {"tndp": agent.learn(25_000), "random": "random"}, 500)
+    after = compare(env, {"tndp": agent.learn(steps)}, 500)
     assert after.curve("tndp").mean[-1] > before + 0.8
     assert (
         compare(env, {"tndp": agent, "random": "random"}, 500, predictor="env").difference("tndp", "random").low > 0.3

@@ -1,3 +1,5 @@
+from functools import partial
+
 import gymnasium as gym
 import pytest
 from stable_baselines3.common.env_util import make_vec_env
@@ -27,6 +29,7 @@ def test_a_wrapper_is_known_by_its_type():
 
 @pytest.mark.parametrize("wrapper", [None, gym.wrappers.FlattenObservation])
 def test_wrappers_are_found_in_worker_processes(wrapper):
-    env = make_vec_env("bed_envs:TopK-v0", wrapper_class=wrapper, vec_env_cls=SubprocVecEnv)
+    forked = partial(SubprocVecEnv, start_method="fork")  # a fresh worker would import torch again
+    env = make_vec_env("bed_envs:TopK-v0", wrapper_class=wrapper, vec_env_cls=forked)
     assert bool(skipped_wrappers(env)) == bool(wrapper)
     env.close()

@@ -16,10 +16,11 @@ from bed_eval import compare
 BANK = pd.DataFrame(
     {"item": list("pqrst"), "a": [0.8, 2.5, 1.4, 3.5, 1.0], "b": [-1, 0.2, 1.1, -0.4, 0.5], "c": [0, 0.2, 0.1, 0.3, 0]}
 )
+PARAMETERS = {item: parameters for item, *parameters in BANK.itertuples(index=False)}
 
 
 def right(item, ability):
-    a, b, c = BANK.set_index("item").loc[item]
+    a, b, c = PARAMETERS[item]
     return c + (1 - c) * expit(a * (ability - b))
 
 
