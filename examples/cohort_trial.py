@@ -1,6 +1,6 @@
 """A trial with cohorts, late results and a covariate, run from a spreadsheet. In this folder:
 
-bed-suggest cohort_trial.csv --task cohort_trial:Cohorts-v0 --append
+bed-suggest cohort_trial.csv --task cohort_trial:CohortTrial-v0 --append
 """
 
 import torch
@@ -35,4 +35,4 @@ def cohorts(horizon=24):
     return ModelTask(prior, improvement, utility=mean_benefit, decisions=list(RULES), **patients)
 
 
-register_task("Cohorts-v0", cohorts)
+register_task("CohortTrial-v0", cohorts)

@@ -11,7 +11,7 @@ import torch
 
 from bed_agents import make_agent
 from bed_agents.planning.batches import BatchSearch
-from bed_envs import Course, make_task
+from bed_envs import Course, Task, make_task
 from bed_envs.core.state import State
 
 Counts = tuple[int, int, int, int]  # the failures and the successes of arm 0, and then of arm 1
@@ -78,21 +78,18 @@ class TwoArms:
         return [(Position(counts, queue[n_due:]), chance) for counts, chance in arrivals.items()]
 
     def optimum(self) -> float:
-        """The best expected net utility, by backward induction."""
+        """The best expected net utility."""
+        return _optimal_value(self, START)
 
-        @cache
-        def value(position: Position) -> float:
-            batches = combinations_with_replacement((0, 1), self.batch) if self._has_room(position) else ()
-            going_on = (sum(p * value(later) for later, p in self.successors(position, arms)) for arms in batches)
-            return max([self.stop_value(position), *going_on])
-
-        return value(START)
+    def worth_of_one_more(self, position: Position) -> float:
+        """What one more patient, who ends a batch, is worth over stopping, if optimal play follows."""
+        return max(_value_of_running(self, position, (arm,)) for arm in (0, 1)) - self.stop_value(position)
 
     def value(self, policy: Policy, negligible: float = 0.0) -> float:
         """A policy's expected net utility. It is made to stop in positions whose chance is `negligible`."""
         total, chances = 0.0, {START: 1.0}
         while chances:
-            asked = [each for each, chance in chances.items() if self._has_room(each) and chance > negligible]
+            asked = [each for each, chance in chances.items() if self.has_room(each) and chance > negligible]
             batches = dict(zip(asked, policy(asked) if asked else [], strict=True))
             later: dict[Position, float] = defaultdict(float)
             for position, chance in chances.items():
@@ -105,8 +102,12 @@ class TwoArms:
         return total
 
     def myopic(self, positions: Sequence[Position]) -> list[Arms]:
-        """The `Policy` that runs the batch which would be best as the last, if that is better than stopping."""
-        batches = [(), *combinations_with_replacement((0, 1), self.batch)]
+        """The `Policy` that runs the batch which would be best as the last, if that is better than stopping.
+
+        Of batches that are equally good, it takes the most even.
+        """
+        every = combinations_with_replacement((0, 1), self.batch)
+        batches = [(), *sorted(every, key=lambda arms: abs(2 * sum(arms) - self.batch))]
 
         def best(position: Position) -> Arms:
             counts, pending = position
@@ -120,7 +121,7 @@ class TwoArms:
         agent = make_agent(name, task)
 
         def ask(positions: Sequence[Position]) -> list[Arms]:
-            course = _course_at(task, positions)
+            course = course_at(task, positions)
             if self.batch == 1:
                 return [(arm,) * (arm < 2) for arm in agent.act(course.state).tolist()]
             designs, goes_on = BatchSearch(course, self.batch).by_planner(agent.in_batches_of(self.batch))
@@ -131,11 +132,23 @@ class TwoArms:
             arms for start in range(0, len(positions), _CHUNK) for arms in ask(positions[start : start + _CHUNK])
         ]
 
-    def _has_room(self, position: Position) -> bool:
+    def has_room(self, position: Position) -> bool:
+        """Whether the horizon allows another batch."""
         return position.n_patients + self.batch <= self.horizon
 
 
-def _course_at(task, positions: Sequence[Position]) -> Course:
+@cache
+def _optimal_value(trial: TwoArms, position: Position) -> float:
+    """The Bellman equation."""
+    batches = combinations_with_replacement((0, 1), trial.batch) if trial.has_room(position) else ()
+    return max([trial.stop_value(position), *(_value_of_running(trial, position, arms) for arms in batches)])
+
+
+def _value_of_running(trial: TwoArms, position: Position, arms: Arms) -> float:
+    return sum(chance * _optimal_value(trial, later) for later, chance in trial.successors(position, arms))
+
+
+def course_at(task: Task, positions: Sequence[Position]) -> Course:
     """The library's studies in some positions, which have as many results and as many pending patients."""
     cells = torch.tensor([[cell for cell, n in enumerate(each.counts) for _ in range(n)] for each in positions]).long()
     arms, results = cells // 2, (cells % 2).float()

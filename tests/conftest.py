@@ -35,6 +35,14 @@ def real_data():
 
 
 @pytest.fixture
+def marker_id():
+    """The id of `tests.marker.marker_task`, while a test runs."""
+    bed_envs.register_task("Marker-v0", "tests.marker:marker_task")
+    yield "Marker-v0"
+    del gym.registry["Marker-v0"]
+
+
+@pytest.fixture
 def reactions():
     """48 fully measured rows, with one numeric, one text and one boolean input. The best is 90 C, water, stirred."""
     grid = [(t, s, b) for t in np.arange(20, 140, 10) + 0.5 for s in ("water", "ethanol") for b in (True, False)]
