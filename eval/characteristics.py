@@ -52,7 +52,11 @@ class CharacteristicsReporter:
         if layout.continuous:
             self.ranges = np.tile([-1.0, 1.0], (layout.design_dim, 1))
         else:
-            self.ranges = torch.stack(tuple(first.candidates.flatten(0, 1).aminmax(dim=0)), 1).cpu().numpy()
+            self.ranges = (
+                torch.stack(tuple(first.candidates[..., : layout.design_dim].flatten(0, 1).aminmax(dim=0)), 1)
+                .cpu()
+                .numpy()
+            )
 
     def describe(self, scenario: str, comparison: Comparison) -> list[Characteristic]:
         """Every operating characteristic of every agent in one scenario's comparison."""
@@ -101,7 +105,7 @@ class CharacteristicsReporter:
         edges = np.linspace(self.ranges[:, 0], self.ranges[:, 1], _N_BINS + 1, axis=1)
         shown_edges = np.linspace(in_units[:, 0], in_units[:, 1], _N_BINS + 1, axis=1)
         named = len(self.vocabulary.design) == len(self.ranges)
-        for column, values in enumerate(np.moveaxis(record.designs, 2, 0)):
+        for column, values in enumerate(np.moveaxis(record.designs[..., : len(self.ranges)], 2, 0)):
             name = self.vocabulary.design[column] if named else f"design_{column + 1}"
             bin_indices = np.where(np.isnan(values), -1, np.digitize(values, edges[column, 1:-1]))
             digits = _digits_to_tell_apart(shown_edges[column])

@@ -75,6 +75,10 @@ def value_of_information(
     task = task_of(env)
     if not isinstance(task, ModelTask) or task.model.likelihood is None:
         raise BedError(f"The value of information needs a ModelTask with a likelihood, and {task.env_id} has none.")
+    if task.layout.covariate_dim:
+        raise BedError(
+            "The value of one repeated design needs subjects who are alike. With covariates, use Live.worth."
+        )
     sizes = sorted({check_int("a size", size, 1, MAX_SIZE) for size in np.ravel(sizes).tolist()})
     check_int("the number of sizes", len(sizes), 1)
     n_studies = math.ceil(check_int("studies", studies, 10 * N_REPLICATES, MAX_STUDIES) / N_REPLICATES)

@@ -18,7 +18,7 @@ TRIALS = {
     "`delay=3`": TwoArms(delay=3),
     "Batches of five": TwoArms(batch=5),
     "Batches of five, `price=0.0005`": TwoArms(batch=5, price=0.0005),
-    "Batches of three, `delay=2`, `horizon=18`": TwoArms(horizon=18, delay=2, batch=3),
+    "Batches of three, `delay=2`": TwoArms(delay=2, batch=3),
 }
 SEEDS, TRAINING_STEPS, EPISODES = (0, 1, 2), 200_000, 2000
 

@@ -104,14 +104,16 @@ class TwoArms:
     def myopic(self, positions: Sequence[Position]) -> list[Arms]:
         """The `Policy` that runs the batch which would be best as the last, if that is better than stopping.
 
-        Of batches that are equally good, it takes the most even.
+        Of batches that are equally good, it takes the one that leaves the pending patients most even.
         """
-        every = combinations_with_replacement((0, 1), self.batch)
-        batches = [(), *sorted(every, key=lambda arms: abs(2 * sum(arms) - self.batch))]
+        batches = list(combinations_with_replacement((0, 1), self.batch))
 
         def best(position: Position) -> Arms:
             counts, pending = position
-            return max(batches, key=lambda arms: round(self.stop_value(Position(counts, pending + arms)), 12))
+            evenest_first = sorted(batches, key=lambda arms: abs(2 * sum(pending + arms) - len(pending + arms)))
+            return max(
+                [(), *evenest_first], key=lambda arms: round(self.stop_value(Position(counts, pending + arms)), 12)
+            )
 
         return list(map(best, positions))
 

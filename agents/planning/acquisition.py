@@ -1,6 +1,6 @@
 """The one-step acquisition function of any task: expected Decision Utility Gain (Eq. 6 of the TNDP paper)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, cast
@@ -106,9 +106,9 @@ class Acquisition:
         futures = self._pending_futures(state)
         return (futures.unrelated() if unrelated else futures).pending_gain(_PENDING_FANTASIES)
 
-    def typical_pending_results(self, state: State) -> Tensor:
-        """One fantasy `(B, Q, ...)` of the results of Q pending designs."""
-        return self._pending_futures(state).typical_results()
+    def believed_results(self, state: State, levels: Sequence[float]) -> Tensor:
+        """One fantasy `(B, Q, ...)` of the results of Q pending designs, at these quantiles."""
+        return self._pending_futures(state).believed_results(levels)
 
     def posterior(self, state: State, shortlist: Shortlist, detail: Resolution = MEDIUM) -> Futures:
         """The posterior, ready to fantasize results of the `shortlist`: by its own fast update, or by refitting."""

@@ -80,14 +80,19 @@ class CountSearch:
         return cls(state, schedule, layout.can_stop, n_steps, levels)
 
     def best_batch(self, size: int) -> tuple[Tensor, Tensor]:
-        """The best rows `(B, size)` to run now, and what they are worth `(B,)` over stopping, if play then goes on."""
+        """The best rows `(B, size)` to run now, and what they are worth `(B,)` over stopping, if play then goes on.
+
+        Of equally good batches, it is the one that spreads the pending designs most evenly.
+        """
         batches, state = self._batches(size), self.state.with_pending_packed()
         n_pending = len(self.levels) - 1 - self.n_steps
         queues = list(map(tuple, state.with_pending_slots(n_pending).pending_row.tolist()))
         by_queue = {queue: self._worths(queue, batches) for queue in set(queues)}
         worths = torch.stack([by_queue[queue][problem] for problem, queue in enumerate(queues)])
         scale = worths.nan_to_num(neginf=0.0).abs().amax(1, keepdim=True).clamp_min(1e-300)
-        best = (worths / scale).round(decimals=_TIE_DECIMALS).argmax(1)
+        rounded = (worths / scale).round(decimals=_TIE_DECIMALS)
+        crowding = worths.new_tensor([[_crowding(queue + batch) for batch in batches] for queue in queues])
+        best = crowding.where(rounded == rounded.amax(1, keepdim=True), torch.inf).argmin(1)
         return torch.tensor(batches, device=best.device)[best], worths.gather(1, best[:, None])[:, 0]
 
     def _worths(self, pending: Rows, batches: list[Rows]) -> Tensor:
@@ -95,9 +100,8 @@ class CountSearch:
         return torch.cat([self._running(0, pending, batch) for batch in batches], 1) - self._stopping(0, pending)
 
     def _batches(self, size: int) -> list[Rows]:
-        """Every batch of this `size`. The most even come first, and so win ties."""
-        batches = combinations_with_replacement(range(self.state.action_mask.shape[1]), size)
-        return sorted(batches, key=lambda batch: sum(map(batch.count, batch)))
+        """Every batch of this `size`."""
+        return list(combinations_with_replacement(range(self.state.action_mask.shape[1]), size))
 
     def _value(self, level: int, pending: Rows) -> Tensor:
         """The expected net utility `(B, W)` of optimal play, from each set of counts with these rows `pending`."""
@@ -134,6 +138,11 @@ class CountSearch:
         n_rows, n_results = chances.shape[2:]
         successors = _lattice(n_rows * n_results, level + 1, later.device).successors.view(-1, n_rows, n_results)
         return (chances[:, :, row] * later[:, successors[:, row]]).sum(2)
+
+
+def _crowding(rows: Rows) -> int:
+    """The sum of the squares of the rows' counts."""
+    return sum(map(rows.count, rows))
 
 
 def _is_affordable(futures: Futures, schedule: Schedule, depth: int) -> bool:

@@ -7,6 +7,7 @@ Every pending result comes before the decision. So a design x is worth what it a
 The outer mean is over K fantasies of the pending results, as with BoTorch's `X_pending`.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -27,7 +28,6 @@ _PATH_FANTASIES = 4  # and on an imagined path
 _LISTED_PER_SAMPLED = 4  # every combination of results is listed, if that takes at most this many times as many
 _FANTASY_NUMBERS = 8000  # that the root's fantasies hold for one design, roughly
 _FEW_PENDING = 8  # of more designs than this, equal ones are taken in together
-_GOLDEN_RATIO = 0.618034  # its multiples spread evenly over [0, 1)
 _OFFSET_SEEDS = 1 << 20
 
 
@@ -123,12 +123,11 @@ class ScheduledFutures(Futures):
         before = self.known.paths(torch.zeros_like(fantasies.chances, dtype=torch.long).flatten(1))
         return fantasies.mean(fantasies.futures.gain_since(before))[:, 0].double()
 
-    def typical_results(self) -> Tensor:
-        """One fantasy `(B, Q, ...)` of the root's pending results. The first is a median, and the others vary."""
+    def believed_results(self, levels: Sequence[float]) -> Tensor:
+        """One fantasy `(B, Q, ...)` of the root's Q pending results, at these quantiles."""
         futures, outcomes = self.known, []
-        for place, column in enumerate(self.columns.pending.split(1, 1)):
-            level = torch.full_like(column, 0.5 + _GOLDEN_RATIO * place, dtype=torch.float64) % 1
-            outcomes.append(futures.draw(column, level))
+        for column, level in zip(self.columns.pending.split(1, 1), levels, strict=True):
+            outcomes.append(futures.draw(column, torch.full_like(column, level, dtype=torch.float64)))
             futures = futures.told(column, outcomes[-1])
         return torch.cat(outcomes, 1)
 

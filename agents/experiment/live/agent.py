@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from bed_agents.baselines.believer import with_believed_results
+from bed_agents.baselines.believer import Believer
 from bed_agents.core.agent import Agent, state_for_agent
 from bed_agents.core.external import ExternalAgent, as_agent
 from bed_agents.core.registry import make_agent
@@ -139,12 +139,12 @@ class LiveAgent:
 
     def _act_afresh(self, state: State) -> Tensor:
         """The action in a state that no replay leads to."""
-        agent = self._planner_for(1) if isinstance(self.agent, Planner) else self.agent
+        agent: Agent = self._planner_for(1) if isinstance(self.agent, Planner) else self.agent
         n_started = int(state.history_mask.sum() + state.n_pending())
         agent.rng.set_state(stream(self._seed, "designs started", n_started).get_state())
         self._replayed = None  # whatever the agent remembers is no longer that of the study's rows
         if not agent.reads_pending:
-            state = with_believed_results(self.task, state, agent.predictor)
+            agent = Believer(self.task, agent)
         return agent.act(state_for_agent(self.task, state), deterministic=True)
 
 

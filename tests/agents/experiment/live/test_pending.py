@@ -22,9 +22,10 @@ def snapshot(live):
 def test_results_come_in_any_order_or_never_and_pending_designs_use_the_budget():
     live, plain = Live("Trial-v0", budget=7), Live("Trial-v0", budget=7)
     assert live.ask() is not None and live.propose(4) and not live.pending
-    for arm in (1, 0, 1):
+    assert live.ask(2) == [0, 1]
+    for arm in (1, 0, 0):
         live.add_pending(arm)
-    assert live.ask(2) == [0, 0] and live.pending == [1, 0, 1, 0, 0] and live.decide().spent == 5
+    assert live.pending == [0, 1, 1, 0, 0] and live.decide().spent == 5
     before = snapshot(live)
     with pytest.raises(BedError, match=r"batch of 3.*2 or fewer"):
         live.ask(3)
