@@ -59,9 +59,11 @@ class Columns:
         if not (task.layout.continuous or task.layout.covariate_dim):
             return cls._of_distinct_rows(state, chosen, pending)
         n_problems, n_designs = chosen.rows.shape
-        n_subjects = n_typical_subjects(task, n_designs) if looks_ahead else 0
-        subjects = task.typical_subjects(n_subjects).to(state.covariates) if n_subjects else []
-        states = [state, *(state.but(covariates=subject.expand(n_problems, -1)) for subject in subjects)]
+        states = [state]
+        if looks_ahead and task.layout.covariate_dim:
+            n_subjects = clamped(_SUBJECT_COLUMNS // n_designs, _MIN_SUBJECTS, _MAX_SUBJECTS)
+            subjects = task.typical_subjects(n_subjects).to(state.covariates)
+            states += [state.but(covariates=subject.expand(n_problems, -1)) for subject in subjects]
         designs = torch.cat([*(each.for_subject(chosen.designs) for each in states), pending.designs], 1)
         rows = torch.cat([chosen.rows.repeat(1, len(states)), pending.rows], 1)
         places = torch.arange(rows.shape[1], device=rows.device).expand_as(rows)
@@ -77,11 +79,6 @@ class Columns:
         places = order.argsort(dim=1)
         shortlist = Shortlist.of_rows(state, order[:, : wanted.shape[1]])
         return cls(shortlist, places.gather(1, chosen.rows)[:, None], places.gather(1, pending.rows))
-
-
-def n_typical_subjects(task: Brief, n_designs: int) -> int:
-    """M, how many subjects stand for all that may come, in a plan that chooses among `n_designs`."""
-    return clamped(_SUBJECT_COLUMNS // n_designs, _MIN_SUBJECTS, _MAX_SUBJECTS) if task.layout.covariate_dim else 0
 
 
 def has_pending(state: State) -> bool:

@@ -83,9 +83,9 @@ class Simulator(Course):
         return scores | self.task.metrics(self.decision, self.state, self.truth)
 
     def _next_state(self, observed: State, spent: Tensor, goes_on: Tensor | None) -> tuple[State, Tensor]:
+        if not (self.task.layout.delay or self.task.layout.covariate_dim):
+            return super()._next_state(observed, spent, goes_on)
         state = _after_arrivals(self.constraints, self.task, observed, self.truth, self.budget, spent, goes_on)
-        if not self.task.layout.delay:
-            return state, observed.history_mask.select(1, -1)
         return state, state.history_mask.sum(1) > self.state.history_mask.sum(1)
 
 

@@ -20,7 +20,7 @@ def snapshot(live):
 
 
 def test_results_come_in_any_order_or_never_and_pending_designs_use_the_budget():
-    live, plain = Live("Trial-v0", budget=7), Live("Trial-v0", budget=7)
+    live, plain = Live("Trial-v0", "edug", budget=7), Live("Trial-v0", budget=7)
     assert live.ask() is not None and live.propose(4) and not live.pending
     assert live.ask(2) == [0, 1]
     for arm in (1, 0, 0):
