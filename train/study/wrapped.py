@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium.spaces import flatten_space
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.vec_env import (
     DummyVecEnv,
     SubprocVecEnv,
@@ -28,6 +29,7 @@ from bed_envs.adapters.wrappers import skipped_wrappers
 from bed_envs.core.task import Task
 from bed_envs.support.errors import BedError
 
+Model = BaseAlgorithm | BasePolicy
 _UNKNOWN_REWARD = np.nan  # so that a wrapper that shows rewards to the model is found out
 _HARMLESS = {
     "VecNormalize",
@@ -39,9 +41,9 @@ _HARMLESS = {
 
 def with_its_wrappers(agent: Any, task: Task) -> Any:
     """The agent itself if it can play the task's own observations, and else behind copies of its env's wrappers."""
-    if not isinstance(agent, BaseAlgorithm):
+    if not isinstance(agent, Model):
         return agent
-    envs = agent.get_env()
+    envs = _env_of(agent)
     if isinstance(agent.observation_space, gym.spaces.Dict) and not _is_closed(envs):
         return agent if set(skipped_wrappers(envs)) <= _HARMLESS else WrappedModel(agent, task)
     return WrappedModel(agent, task)
@@ -54,11 +56,11 @@ class WrappedModel:
         observation_space: that of the env inside the wrappers.
     """
 
-    def __init__(self, model: BaseAlgorithm, task: Task) -> None:
+    def __init__(self, model: Model, task: Task) -> None:
         self.model, trained_on = model, _wrapped_env(model, task)
         self._relay = _Relay(task, trained_on.unwrapped.observation_space)
         self._env = _wrappers_around(trained_on, self._relay)
-        self._envs = _vec_wrappers_around(model.get_env(), DummyVecEnv([lambda: self._env]))
+        self._envs = _vec_wrappers_around(_env_of(model), DummyVecEnv([lambda: self._env]))
         self.observation_space = self._relay.observation_space
         self._takes_masks = "action_masks" in inspect.signature(model.predict).parameters
         self._action: Any = None  # the model's last
@@ -98,13 +100,17 @@ class _Relay(gym.Env[Any, Any]):
         return self.observation["action_mask"] > 0
 
 
+def _env_of(model: Model) -> VecEnv | None:
+    return model.get_env() if isinstance(model, BaseAlgorithm) else None
+
+
 def _is_closed(envs: VecEnv | None) -> bool:
     return envs is not None and isinstance(envs.unwrapped, SubprocVecEnv) and envs.unwrapped.closed
 
 
-def _wrapped_env(model: BaseAlgorithm, task: Task) -> Any:
+def _wrapped_env(model: Model, task: Task) -> Any:
     """One env inside the model's vector env, with its Gymnasium wrappers; or the batched env, which has none."""
-    envs: Any = model.get_env()
+    envs: Any = _env_of(model)
     if envs is None or _is_closed(envs):
         return _env_with_space(task, (model if envs is None else envs.unwrapped).observation_space)
     envs = envs.unwrapped

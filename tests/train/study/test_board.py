@@ -7,10 +7,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from bed_envs import make_task
 from bed_train.study import stored, suites
+from bed_train.study.learners import Training
 from results import baselines
 from results.board import cells, tuning
-from results.board.rows import Row
+from results.board.rows import ROWS, Row
 
 TRAINED = []
 
@@ -70,3 +72,16 @@ def test_a_changed_agent_replaces_its_row_only_when_that_is_whole(row):
     after = cells.stored(new)
     assert after.scores["diagnosis"].mean() > before.mean() and list(after.cant_play) == ["parity"]
     assert after.is_complete(suite) and not cells.is_outdated(new)
+
+
+def test_every_learners_options_suit_every_task():
+    tasks = {}
+    for row in (row for row in ROWS if row.options is not None):
+        for name, table in row.suite.tasks.items():
+            if (row.suite.name, name) not in tasks:
+                tasks[row.suite.name, name] = make_task(table.id, **table.env_kwargs)
+            for setting in row.settings or [{}]:
+                rest = {"seed": 0, "validation_episodes": 0, "device": "cpu", "threads": 1, "budget": row.suite.steps}
+                training = Training.of(table.id, table.env_kwargs, row.agent(name, setting), **rest)
+                training.check(tasks[row.suite.name, name])
+                assert training.options["steps"] == row.suite.steps

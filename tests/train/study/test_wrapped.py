@@ -76,6 +76,7 @@ def test_a_flattened_model_plays_from_worker_processes_and_from_its_file(tmp_pat
         "closed": with_its_wrappers(model, task),
         "loaded": with_its_wrappers(PPO.load(tmp_path / "model.zip"), task),
     }
+    players["policy"] = with_its_wrappers(model.policy, task)
     result = compare("Panels-v0", players, 4)
     assert all((result.record(name).rows == result.record("open").rows).all() for name in players)
 
