@@ -158,14 +158,15 @@ class Evaluation:
             key = f"{digest([agent_key, problem_key])}-{start}"  # a problem may recur, with other noise
             curves = journal.read(key) if start or prepared.spec else None
             if curves is None:
-                curves = self._play(prepared, problem, start)
+                curves = self.play_batch(prepared, problem, start)
                 journal.write(key, curves)
             if agent_key and not start:
                 agent_key += array_digest(*(values for part, values in curves.items() if part != "design_seconds"))
             bar.update(len(problem.state))
             yield curves
 
-    def _play(self, prepared: PreparedAgent, problem: Problem, start: int) -> Curves:
+    def play_batch(self, prepared: PreparedAgent, problem: Problem, start: int) -> Curves:
+        """One agent on the batch of problems from number `start`, with the random streams of that batch."""
         agent, own_stream = prepared.agent, prepared.agent.rng
         agent.reseed(stream(self.seed, "agent", start))
         rng = stream(self.seed, "contrastive", start, device=self.device)

@@ -20,6 +20,7 @@ class Row:
     Attributes:
         name: the row's. For an agent that needs no training, it is also the agent's.
         given: for such an agent, its name with options, on the tasks that need any.
+        parts: for such an agent, how many runs share a task's batches, where one would take hours.
         options: those of training, on every task. None for an agent that needs none.
         settings: the further options among which tuning chooses one, for all tasks.
         revision: raised when the agent changes, so that the row is run again.
@@ -28,6 +29,7 @@ class Row:
     suite: Suite
     name: str
     given: dict[str, str] = field(default_factory=dict)
+    parts: dict[str, int] = field(default_factory=dict)
     options: Options | None = None
     settings: tuple[Options, ...] = ()
     revision: int = 0
@@ -98,7 +100,7 @@ ROWS = [
     # The planners, which are slow. An anchor's scores stay, so one whose agent has changed gets a second row.
     Row(DESIGN, "edug-0.4", dict.fromkeys(DESIGN.tasks, "edug")),
     Row(PLANNING, "lookahead-0.4", dict.fromkeys(PLANNING.tasks, "lookahead")),
-    Row(PLANNING_2, "lookahead"),
+    Row(PLANNING_2, "lookahead", parts={"exam": 6, "priced": 10, "screening": 14}),
     # TNDP.
     Row(PLANNING_2, "tndp-unaided", options=_UNAIDED, settings=_TNDP_SETTINGS),
     Row(PLANNING_2, "tndp", options=_AIDED, settings=_TNDP_SETTINGS),

@@ -22,13 +22,14 @@ from bed_envs.support.files import claim, from_json, to_json
 from bed_envs.support.importing import import_object
 from bed_eval.comparing import compare
 from bed_eval.comparison import AgentResult, Comparison
-from bed_eval.evaluation import error_message
-from bed_eval.playing import Record
+from bed_eval.evaluation import Evaluation, error_message
+from bed_eval.playing import Curves, Record, join
 from bed_eval.scenarios import Scenarios
 from bed_train.study.access import Access, metered
 from bed_train.study.folders import Origin
 from bed_train.study.grid import Place
 from bed_train.study.learners import Training
+from bed_train.study.suites import PROBLEM_SEED, SuiteTask
 
 KIND, VERSION = "bed-envs study cell", 1
 _CELL_LOCK = threading.Lock()  # cells seed the global generators, so a worker's threads take turns
@@ -158,6 +159,16 @@ def play_once(env: Any, agents: dict[str, Any], evaluation: dict[str, Any]) -> C
     if comparison.failures:
         raise BedError(" ".join(comparison.failures.values()))
     return comparison
+
+
+def play_batches(env: Any, agent: Any, task: SuiteTask, starts: list[int]) -> Curves:
+    """An agent on a part of a suite's test problems: the batches that begin at the numbers `starts`."""
+    evaluation = Evaluation(
+        env, task.episodes, PROBLEM_SEED, batch=task.batch, device="cpu", predictor="env", contrastive=None
+    )
+    evaluation.add_agents([agent])
+    (prepared,) = evaluation.agents.values()
+    return join([evaluation.play_batch(prepared, evaluation.problem(start, task.shift), start) for start in starts])
 
 
 @contextmanager

@@ -8,8 +8,13 @@ import numpy as np
 import pytest
 
 from bed_envs import make_task
+from bed_envs.support.files import write_atomically
 from bed_train.study import stored, suites
+from bed_train.study.cells import CellResult
+from bed_train.study.grid import read_grid
 from bed_train.study.learners import Training
+from bed_train.study.planning import plan_cells
+from bed_train.supervisor import net_utility
 from results import baselines
 from results.board import cells, tuning
 from results.board.rows import ROWS, Row
@@ -50,7 +55,7 @@ def row(tmp_path, monkeypatch):
 
 def test_it_tunes_skips_what_another_process_has_and_goes_on_in_a_clone(row):
     with ExitStack() as other_process:
-        assert baselines._take(cells.Run(row, "diagnosis", 1), other_process)
+        assert baselines._take(cells.Seed(row, "diagnosis", 1), other_process)
         assert baselines.run_missing([row]) == []
     assert not cells.stored(row).scores and len(list(cells.FOLDER.iterdir())) == 2
     shutil.rmtree(cells.WORK)
@@ -72,6 +77,21 @@ def test_a_changed_agent_replaces_its_row_only_when_that_is_whole(row):
     after = cells.stored(new)
     assert after.scores["diagnosis"].mean() > before.mean() and list(after.cant_play) == ["parity"]
     assert after.is_complete(suite) and not cells.is_outdated(new)
+
+
+@pytest.mark.parametrize(("name", "task"), [("random", "trial-shifted"), ("edug", "panels")])
+def test_a_rule_that_is_run_in_parts_scores_as_in_a_study(row, name, task):
+    parted = Row(suites.PLANNING_2, f"{name}-again", {task: name}, parts={task: 2})
+    assert baselines.run_missing([parted], [task]) == []
+    ours = cells.stored(parted)
+    (cell,), _ = plan_cells(
+        read_grid({"suite": "planning-v2", "tasks": [task], "agents": [name]}), cells.WORK, ["."], {}
+    )
+    write_atomically(cell.result, cell.run())
+    comparison, _, access = CellResult.read(cell.result)
+    theirs = net_utility(comparison.agents[name].curves, cell.by_posterior)[:, -1]
+    assert np.allclose(ours.scores[task][0], theirs)
+    assert ours.runs[task]["access"] == [pytest.approx(access.model_dump())]
 
 
 def test_every_learners_options_suit_every_task():
