@@ -13,6 +13,7 @@ from torch import Tensor
 
 from bed_envs.core.task import Task
 from bed_envs.core.vocabulary import vocabulary_of
+from bed_envs.support.devices import cpu_by_default
 from bed_envs.support.errors import BedError
 from bed_envs.support.seeding import normal, stream
 
@@ -71,7 +72,7 @@ def _summaries(task: Task, with_details: bool) -> dict[str, dict[str, list[float
     """The `parts` and the `details` of a fingerprint."""
     task = task.stand_in()
     probes = task.fingerprint_probes()
-    with torch.device("cpu"):
+    with cpu_by_default():
         try:
             problem = task.sample(probes.n_problems, stream(0, "fingerprint problems"))
         except BedError:  # as in a search whose table has too few results to replay

@@ -1,5 +1,7 @@
 """Choosing a torch device."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
 
 from bed_envs.support.errors import BedError, check_int
@@ -15,6 +17,11 @@ def resolve_device(device: torch.device | str) -> torch.device:
     if name not in known:
         raise BedError(f"Device {name!r} is not available on this machine. Choose from: auto, {', '.join(known)}.")
     return torch.device(name)
+
+
+def cpu_by_default() -> AbstractContextManager[object]:
+    """A context in which new tensors are on the CPU. Torch's own slows every call, so it is used only if need be."""
+    return nullcontext() if torch.empty(0).is_cpu else torch.device("cpu")
 
 
 def set_threads(threads: int | None) -> None:

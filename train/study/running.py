@@ -2,8 +2,6 @@
 
 import os
 import sys
-import threading
-import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import BrokenExecutor, Executor, Future, as_completed
 from contextlib import closing, contextmanager
@@ -13,7 +11,7 @@ from typing import Any
 import cloudpickle
 import loky
 
-from bed_envs.support.commands import keep_heap, reduce_garbage_collection
+from bed_envs.support.commands import keep_heap
 from bed_envs.support.errors import BedError, check_int, require
 from bed_envs.support.files import PathLike, claim, holds_files, read_bytes, to_json, write_atomically
 from bed_envs.support.importing import import_object
@@ -26,6 +24,7 @@ from bed_train.study.results import StudyResults
 from bed_train.study.standings import SuiteResults
 from bed_train.study.stored import check_anchors
 from bed_train.study.suites import suite_named
+from bed_train.study.worker import start_worker
 
 _CANCELLED = "It was cancelled, as when a cluster closes. Run the study again to go on."
 CellResults = Iterator[tuple[Cell, bytes | str]]  # each cell with its result file's content, or why it failed
@@ -162,7 +161,7 @@ def _run_on_processes(cells: list[Cell], workers: int) -> CellResults:
 @contextmanager
 def _pool(workers: int, threads: int) -> Iterator[Executor]:
     limits = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
-    pool = loky.ProcessPoolExecutor(workers, initializer=_start_worker, initargs=(os.getpid(),), env=limits)
+    pool = loky.ProcessPoolExecutor(workers, initializer=start_worker, initargs=(os.getpid(),), env=limits)
     try:
         yield pool
     except BaseException:
@@ -182,19 +181,6 @@ def _cluster(address: str) -> Iterator[Executor]:
         raise BedError(f"No Dask scheduler answers at {address} ({error}). Check the address.") from error
     with client:
         yield client.get_executor(pure=False)
-
-
-def _start_worker(parent: int) -> None:
-    """Make a local worker end with the study, even if that is killed."""
-    reduce_garbage_collection()
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.2)
-        os._exit(1)
-
-    if os.name == "posix":  # elsewhere, a process keeps its parent's id
-        threading.Thread(target=watch, daemon=True).start()
 
 
 def _run_pickled_cell(search_paths: list[str], pickled: bytes) -> bytes | str:

@@ -17,6 +17,7 @@ from bed_envs.core.mechanistic.continuous import continuous_part
 from bed_envs.core.mechanistic.discrete import DiscretePart, TablePart, checked_draws, discrete_part
 from bed_envs.core.mechanistic.parts import NamedValues, PriorPart
 from bed_envs.support.densities import on_device, support_of
+from bed_envs.support.devices import cpu_by_default
 from bed_envs.support.distributions import seeded
 from bed_envs.support.dtypes import default_dtype
 from bed_envs.support.errors import BedError, check_int
@@ -155,7 +156,7 @@ class Prior:
 @contextmanager
 def cpu_float32_defaults() -> Iterator[None]:
     """New tensors are float32 on the CPU inside, whatever the user has made torch's defaults."""
-    with _CPU, default_dtype(torch.float32):
+    with cpu_by_default(), default_dtype(torch.float32):
         yield
 
 

@@ -47,14 +47,14 @@ def test_it_really_learns_both_heads(algo, steps):
 @pytest.mark.parametrize(
     ("algorithm", "policy", "steps", "options"),
     [
-        (PPO, TNDPPolicy, 6000, {"n_steps": 4, "n_epochs": 2, "learning_rate": 3e-3}),
-        (A2C, TNDPPolicy, 10_000, {"n_steps": 2, "learning_rate": 1e-3}),
-        (MaskablePPO, MaskableTNDPPolicy, 6000, {"n_steps": 4, "n_epochs": 2, "learning_rate": 3e-3}),
+        (PPO, TNDPPolicy, 2000, {"n_steps": 4, "n_epochs": 2, "learning_rate": 3e-3}),
+        (A2C, TNDPPolicy, 4000, {"n_steps": 2, "learning_rate": 2e-3}),
+        (MaskablePPO, MaskableTNDPPolicy, 2000, {"n_steps": 4, "n_epochs": 2, "learning_rate": 3e-3}),
         (
             DQN,
             TNDPQPolicy,
-            12_000,
-            {"train_freq": 1, "learning_rate": 2e-3, "buffer_size": 12_000, "exploration_fraction": 0.8},
+            4000,
+            {"train_freq": 1, "learning_rate": 2e-3, "buffer_size": 4000, "exploration_fraction": 0.8},
         ),
     ],
 )

@@ -14,7 +14,9 @@ from bed_agents import make_agent
 from bed_envs import BedError
 
 
-def test_both_checkers_pass_without_warnings(env):
+def test_both_checkers_pass_without_warnings(env, monkeypatch):
+    # The checkers draw the start again and again. The test of the picture below draws it for real.
+    monkeypatch.setattr("bed_envs.adapters.render.picture", lambda *_: np.zeros((320, 800, 3), np.uint8))
     with warnings.catch_warnings(action="error"):
         warnings.filterwarnings("ignore", ".*unconventional shape")
         check_env(env.unwrapped)
@@ -63,7 +65,8 @@ def test_a_used_row_pays_nothing_and_bad_actions_raise(env):
 
 def test_the_picture_follows_the_episode(env):
     obs, _ = env.reset(seed=0)
-    first = env.render()
+    with warnings.catch_warnings(action="error"):
+        first = env.render()
     env.step(make_agent("random", env).predict(obs)[0])
     assert first.shape == (320, 800, 3) and first.dtype == np.uint8 and (first != env.render()).any()
 

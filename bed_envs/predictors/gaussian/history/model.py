@@ -25,6 +25,7 @@ from bed_envs.predictors.gaussian.history.trust import hypothesis_probabilities
 from bed_envs.predictors.gaussian.posterior import CholeskyFactor, _Projected
 from bed_envs.predictors.gaussian.table import Forecast, TableGP, TablePosterior
 from bed_envs.predictors.gaussian.table.outcomes import UNBOUNDED
+from bed_envs.support.devices import cpu_by_default
 
 MAX_RESULTS = 1000  # of the new campaign. With more, the past has nothing to add, and the table GP serves alone.
 _INFLATION_OF_FEW = 4.0  # variances are multiplied by 1 + this / results, since the scale was fitted to those
@@ -140,7 +141,7 @@ class HistoryGP(TableGP):
     def of(cls, campaigns: Sequence[PastCampaign], widths: Sequence[int] = ()) -> Self:
         """The model that learns from these `campaigns`. `widths` are as in `TableGP`."""
         widths = tuple(widths) or (1,) * campaigns[0].x.shape[1]
-        with torch.no_grad(), torch.device("cpu"):
+        with torch.no_grad(), cpu_by_default():
             family = Family.fit(campaigns, widths)
             return cls(widths=widths, family=family, probabilities=hypothesis_probabilities(family))
 
