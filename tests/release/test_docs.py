@@ -37,9 +37,10 @@ def run_line(line):
         subprocess.run(["make", "--dry-run", "-C", ROOT, *arguments], check=True, capture_output=True)
         return
     budget = [] if {"--steps", "--resume"} & {*arguments} else ["--steps", "40"]
+    episodes = "100" if "--sizes" in arguments else "1" if "lookahead" in arguments else "2"
     cheap = {
         "bed-train": ["--validation-episodes", "1", *budget],
-        "bed-eval": ["--episodes", "100" if "--sizes" in arguments else "2"],
+        "bed-eval": ["--episodes", episodes],
         "bed-study": ["--workers", "0"],
         "bed-bench": ["--quick", "--only", "envs"],
     }
