@@ -44,29 +44,18 @@ class BatchSearch:
         self._check_room()
         layout = self.course.task.layout
         if self.size == 1:
-            state = self._leaving(self._for_subject(self.course, 0), 0.0, 0)
-            design, stops = layout.actions.split_stop(planner.act(state), state)
-            return [design], ~stops
+            return self._single_design(planner)
         n_steps = max(int(planner.plan_length(self.course.state).min()), self.size)
         search = None
         if type(planner).merit is Planner.merit:  # the exact search knows no other measure than the net gain
             search = CountSearch.of(planner.acquisition, self.course.state, self.size, n_steps)
         if search is None:
-            designs = self._by_exchange(planner)
-        else:
-            rows, worth = search.best_batch(self.size)
-            designs = list(rows.unbind(1))
-            pays = is_worth_it(layout, self.course.state, worth) | (not layout.can_stop)
-            if planner.particle_model is None and (search.n_steps == n_steps or pays.all()):
-                return designs, pays
-        if not layout.can_stop:
-            return designs, torch.ones_like(self.course.ended)
-        if self._surely_pays(planner, designs):
-            return designs, torch.ones_like(self.course.ended)
-        last = self._without(self.size - 1, designs)
-        appraisal = planner.appraise(last.state)
-        worth = appraisal.worth + self._worth_of_pending(planner, last, self.size - 1)
-        return [*designs[:-1], appraisal.design], is_worth_it(layout, last.state, worth)
+            return self._appraised(planner, self._by_exchange(planner))
+        rows, worth = search.best_batch(self.size)
+        pays = is_worth_it(layout, self.course.state, worth) | (not layout.can_stop)
+        if planner.particle_model is None and (search.n_steps == n_steps or pays.all()):
+            return list(rows.unbind(1)), pays
+        return self._appraised(planner, list(rows.unbind(1)))
 
     def by_agent(self, act: Callable[[State], Tensor | None]) -> list[Tensor]:
         """The designs that `act` gives in turn, up to the first state in which it stops by giving None."""
@@ -82,17 +71,31 @@ class BatchSearch:
             course = course.with_pending(design)
         return designs
 
+    def _single_design(self, planner: Planner) -> tuple[list[Tensor], Tensor]:
+        """`by_planner` for a batch of one, which is the planner's own action."""
+        course = self._for_subject(self.course, 0)
+        design, stops = course.task.layout.actions.split_stop(planner.act(self._leaving(course, 0.0, 0)), course.state)
+        if not stops.any():
+            self._check_open(course, design, 0)
+        return [design], ~stops
+
+    def _appraised(self, planner: Planner, designs: list[Tensor]) -> tuple[list[Tensor], Tensor]:
+        """The batch, and whether it pays `(B,)`: by what the others add, and what going on with the last is worth."""
+        layout = self.course.task.layout
+        if not layout.can_stop or self._surely_pays(planner, designs):
+            return designs, torch.ones_like(self.course.ended)
+        last = self._without(self.size - 1, designs)
+        worth = planner.appraise(last.state).worth + self._worth_of_pending(planner, last, self.size - 1)
+        return designs, is_worth_it(layout, last.state, worth)
+
     def _by_exchange(self, planner: Planner) -> list[Tensor]:
         """The greedy batch, with each design of a small one planned again. A rule may depend on their order."""
-
-        def planned(state: State) -> Tensor:
-            return planner.appraise(state, Precision.NONE).design
-
         if self.course.task.layout.restricted:
-            return self._in_turn(planned)
+            return self._in_turn(lambda state: planner.appraise(state, Precision.NONE).design)
         designs = self._in_turn(planner.myopic_design)
         for place in range(self.size) if self.size <= _MAX_EXCHANGED else ():
-            designs[place] = planned(self._without(place, designs).state)
+            appraisal = planner.appraise(self._without(place, designs).state, Precision.NONE)
+            designs[place] = appraisal.where(appraisal.worth > -torch.inf, appraisal.but(design=designs[place])).design
         return designs
 
     def _in_turn(self, choose: Callable[[State], Tensor]) -> list[Tensor]:
@@ -181,15 +184,11 @@ class BatchSearch:
             raise self._too_large(place)
 
     def _too_large(self, n_fitting: int) -> BedError:
-        pending = " beside those that are pending" if self.course.state.n_pending().any() else ""
-        return BedError(
-            f"A batch of {self.size} is more than the horizon, the budget and the rule leave room for{pending}. "
-            + (
-                f"Ask for {n_fitting} or fewer."
-                if n_fitting
-                else "Tell a result, or withdraw a design." * bool(pending)
-            )
-        )
+        message = f"A batch of {self.size} is more than the horizon, the budget and the rule leave room for"
+        advice = f" Ask for {n_fitting} or fewer." if n_fitting else ""
+        if not self.course.state.n_pending().any():
+            return BedError(f"{message}.{advice}")
+        return BedError(f"{message}, beside those that are pending.{advice or ' Tell their results, or withdraw one.'}")
 
 
 def _open_costs(course: Course) -> Tensor:

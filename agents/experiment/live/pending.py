@@ -85,7 +85,8 @@ class Pending:
 
     def check_new(self, progress: Progress, started: Started) -> None:
         """Refuse a design that can't be run beside those that are pending."""
-        if "new" not in self.with_design("new", started).placed(progress):
+        rivals = type(self)(self.codec) if self.codec.task.layout.actions.reusable else self
+        if "new" not in rivals.with_design("new", started).placed(progress):
             raise BedError(f"the design {started.design!r} is pending, skipped or run already, and can't be run again.")
 
     def settled(self, progress: Progress) -> Self:
