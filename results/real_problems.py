@@ -45,7 +45,7 @@ class Binned(Agent):
 
 
 def redraw(data: Path) -> None:
-    """Rewrite the shipped models' cards, and then the tables of docs/real-problems.md."""
+    """Rewrite the shipped models' cards, and then the tables of docs/myopia.md."""
     for env_id, episodes in (("Exam-v0", 4000), ("Workup-v0", 4000), ("Search-v0", 64)):
         score_card(env_id[:-3].lower(), final(run(env_id, env_id, ["tndp"], episodes), "tndp", _metric(env_id)))
     if not (data / "adaptive-test").is_dir():

@@ -11,7 +11,7 @@ from bed_envs.predictors.gaussian.improvement import log_expected_improvement
 from bed_envs.predictors.gaussian.table import TableGP, TablePosterior
 from bed_envs.predictors.gaussian.table.model import table_model
 
-# Chosen on the tuning tables of docs/tables.md. The margin is in standard deviations of the results.
+# Chosen on the tuning tables of docs/campaigns.md. The margin is in standard deviations of the results.
 _EXPLORATION, _MARGIN = 0.7, 0.25
 
 

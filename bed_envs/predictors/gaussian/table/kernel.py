@@ -21,7 +21,7 @@ class _LogNormal(NamedTuple):
         return torch.exp(self.mean + self.sd * z)
 
 
-# docs/tables.md says how the priors were chosen.
+# docs/campaigns.md says how the priors were chosen.
 _LENGTHSCALE = _LogNormal(0.15, 0.7)
 _EFFECT_VARIANCE = _LogNormal(-1.1, 0.75)  # of all the main effects
 _INPUT_EFFECT = _LogNormal(0.0, 0.75)  # the factor on that variance for one input

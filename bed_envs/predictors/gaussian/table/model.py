@@ -105,7 +105,7 @@ class TablePosterior(Posterior):
 class TableGP(Surrogate):
     """A GP for measured tables, with main effects, log scales, a compressed bad tail and a learned noise level.
 
-    It is deterministic, and depends on neither the order of the results nor their units. docs/tables.md describes it.
+    It is deterministic, and depends on neither the order of the results nor their units. See docs/campaigns.md.
 
     Attributes:
         n_arms: one-hot treatment columns at the end of a design. Each treatment has its own function. Treatments are
