@@ -3,13 +3,12 @@
 import time
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import torch
 
-from bed_agents import TNDP, make_agent
+from bed_agents import TNDP, Agent, make_agent
 from bed_envs import Simulator, register_task
 from bed_envs.support.seeding import stream
 from results import page
@@ -28,11 +27,10 @@ def register(data: Path) -> None:
 
 
 @torch.no_grad()
-def errors(designs: Any, head: TNDP) -> Scores:
+def errors(agent: Agent, head: TNDP) -> Scores:
     """Each held-out eye's `real` and `stated` mean squared error, where one agent designs and a network estimates."""
     task = gym.make(ENV_ID).get_wrapper_attr("task")
-    agent, problems = make_agent(designs, task), task.cases(0, task.n_cases, stream(0, "eyes"))
-    simulator = Simulator(task, problems, head.predictor)
+    simulator = Simulator(task, task.cases(0, task.n_cases, stream(0, "eyes")), head.predictor)
     while not simulator.done:
         simulator.step(agent.act(simulator.state))
     real = (simulator.decision - simulator.truth.parameters).square().mean(1)
@@ -42,11 +40,16 @@ def errors(designs: Any, head: TNDP) -> Scores:
 
 def run_scores(steps: int, seed: int) -> Scores:
     """Train a default TNDP, and score it, its untrained start, and random stimuli under its head."""
-    agent = TNDP("TNDPPolicy", gym.make(ENV_ID), seed=seed, device="cpu")
+    env = gym.make(ENV_ID)
+    agent = TNDP("TNDPPolicy", env, seed=seed, device="cpu")
     untrained, start = errors(agent, agent), time.process_time()
     agent.learn(steps)
     notes = {"seconds": round(time.process_time() - start), "aids": agent.card["aids"]}
-    controls = {"untrained": untrained, "random": errors("random", agent)} if (steps, seed) == (SHORT, 0) else {}
+    controls = (
+        {"untrained": untrained, "random": errors(make_agent("random", env), agent)}
+        if (steps, seed) == (SHORT, 0)
+        else {}
+    )
     return errors(agent, agent) | notes | controls
 
 

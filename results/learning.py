@@ -2,6 +2,7 @@
 
 import math
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from bed_eval.statistics import estimate
 from results.cards import NO_AIDS, aids
 from results.myopia import FOUR_ARMS, FUNNEL
 from results.page import table
+from results.stored import Scores, stored
 
 PRICES = (0.001, 0.002, 0.003, 0.005, 0.01)
 
@@ -45,6 +47,10 @@ def hidden_dosing() -> ModelTask:
     return ModelTask(prior, simulate=run, bounds=[(0, 24)], estimate=Dosing().log_dose, horizon=10)
 
 
+register_task("OwnTrial-v0", own_trial)
+register_task("HiddenDosing-v0", hidden_dosing)
+
+
 class Run(NamedTuple):
     """A row of the table. With no `episodes`, its score is exact. `rival` is a simple rule for the task."""
 
@@ -59,35 +65,32 @@ class Run(NamedTuple):
     settings: dict[str, Any] = {}  # noqa: RUF012
 
 
-RUNS = [
-    Run("Trial-v0", "Trial-v0", 800_000, rival="kg-star"),
-    Run("the same with no aid", "Trial-v0", 800_000, seeds=1, settings=NO_AIDS),
-    Run("the same as a `ModelTask`", "OwnTrial-v0", 800_000, {"price": 0.002}),
-    Run(
-        "prices 0.001 to 0.01: the largest shortfall",
-        "Trial-v0",
-        1_000_000,
-        {"price": (PRICES[0], PRICES[-1])},
-        rival="kg-star",
-    ),
-    Run("four arms", "Trial-v0", 1_500_000, FOUR_ARMS, 16_000, "net_utility", rival="kg-star"),
-    Run("Diagnosis-v0", "Diagnosis-v0", 100_000, rival="edug"),
-    Run("the same with no aid", "Diagnosis-v0", 1_000_000, settings=NO_AIDS),
-    Run("Screening-v0, regret", "Screening-v0", 200_000, {}, 1000, "regret", seeds=1, rival=FUNNEL),
-    Run(
+WITH_AIDS = {"aids": True}
+PRICE_RANGE = {"price": (PRICES[0], PRICES[-1])}
+RUNS = {
+    "trial": Run("Trial-v0", "Trial-v0", 800_000, rival="kg-star"),
+    "trial-aided": Run("the same with `aids=True`", "Trial-v0", 800_000, seeds=1, settings=WITH_AIDS),
+    "own-trial": Run("the same as a `ModelTask`", "OwnTrial-v0", 800_000, {"price": 0.002}),
+    "prices": Run("prices 0.001 to 0.01: the largest shortfall", "Trial-v0", 1_000_000, PRICE_RANGE, rival="kg-star"),
+    "four-arms": Run("four arms", "Trial-v0", 1_500_000, FOUR_ARMS, 16_000, "net_utility", rival="kg-star"),
+    "diagnosis": Run("Diagnosis-v0", "Diagnosis-v0", 100_000, rival="edug"),
+    "diagnosis-unaided": Run("the same with `aids=False`", "Diagnosis-v0", 1_000_000, settings=NO_AIDS),
+    "panels": Run("Panels-v0", "Panels-v0", 200_000, {}, 10_000, seeds=1, rival="edug"),
+    "panels-unaided": Run("the same with `aids=False`", "Panels-v0", 2_000_000, {}, 10_000, settings=NO_AIDS),
+    "screening": Run("Screening-v0, regret", "Screening-v0", 200_000, {}, 1000, "regret", seeds=1, rival=FUNNEL),
+    "gp-features": Run(
         "DecisionAL-v0 with `gp_features=true`",
         "DecisionAL-v0",
         20_000,
-        {},
-        1000,
+        episodes=1000,
         rival="gp-deig",
         settings={"gp_features": True},
     ),
-    Run("Dosing-v0", "Dosing-v0", 400_000, {}, 2000, rival="static"),
-    Run("the same with `simulate=`", "HiddenDosing-v0", 400_000, {}, 2000, seeds=1),
-    Run("Epidemic-v0", "examples.epidemic:Epidemic-v0", 150_000, {}, 2000, seeds=1),
-    Run("CES-v0", "CES-v0", 500_000, {}, 2000, seeds=1, rival="static"),
-]
+    "dosing": Run("Dosing-v0", "Dosing-v0", 400_000, {}, 2000, rival="static"),
+    "hidden-dosing": Run("the same with `simulate=`", "HiddenDosing-v0", 400_000, {}, 2000, seeds=1),
+    "epidemic": Run("Epidemic-v0", "examples.epidemic:Epidemic-v0", 150_000, {}, 2000, seeds=1),
+    "ces": Run("CES-v0", "CES-v0", 500_000, {}, 2000, seeds=1, rival="static"),
+}
 
 
 def score(run: Run, agent: TNDP | str) -> str:
@@ -111,22 +114,27 @@ def new_tndp(run: Run, seed: int) -> TNDP:
     return TNDP("TNDPPolicy", gym.make(run.env_id, **run.options), seed=seed, device="cpu", **run.settings)
 
 
-def reference_cells(run: Run) -> list[str]:
-    """The cells that put a run's score in context: its aids, its untrained control and its rival."""
-    untrained = new_tndp(run, 0)
-    rival = f"`{run.rival}` {score(run, run.rival)}" if run.rival else ""
-    return [aids(untrained.card), score(run, untrained), rival]
+def run_cells(run: Run) -> Scores:
+    """Train and score each seed, and then the first one's untrained start and the rival."""
+    started = time.process_time()
+    agents = [new_tndp(run, seed).learn(run.steps) for seed in range(run.seeds)]
+    seconds = (time.process_time() - started) / run.seeds
+    return {
+        "CPU s": f"{seconds:.0f}",
+        "Each seed": ", ".join(score(run, each) for each in agents),
+        "Aids": aids(agents[0].card),
+        "Untrained": score(run, new_tndp(run, 0)),
+        "Simple rule": f"`{run.rival}` {score(run, run.rival)}" if run.rival else "",
+    }
+
+
+def cells(name: str) -> Scores:
+    """The row of one of the `RUNS`, by column."""
+    run = RUNS[name]
+    return {"Task": run.label, "Steps": f"{run.steps:,}"} | stored(f"learning-{name}", partial(run_cells, run))
 
 
 def redraw(data: Path) -> None:
-    """Train and score each seed of each run."""
-    register_task("OwnTrial-v0", own_trial)
-    register_task("HiddenDosing-v0", hidden_dosing)
-    rows = []
-    for run in RUNS:
-        started = time.process_time()
-        agents = [new_tndp(run, seed).learn(run.steps) for seed in range(run.seeds)]
-        seconds = (time.process_time() - started) / run.seeds
-        scores = ", ".join(score(run, each) for each in agents)
-        rows.append([run.label, f"{run.steps:,}", f"{seconds:.0f}", scores, *reference_cells(run)])
-    table("learning", ["Task", "Steps", "CPU s", "Each seed", "Aids", "Untrained", "Simple rule"], rows)
+    """Rewrite the table of docs/training.md."""
+    rows = [cells(name) for name in RUNS]
+    table("learning", list(rows[0]), [list(row.values()) for row in rows])

@@ -198,8 +198,9 @@ def _takes(tokens: str, suits_task: bool, overrides: Recipe) -> bool:
 
 def _is_aided_by_default(task: Brief, recipe: Recipe, overrides: Recipe) -> bool:
     """Whether a recipe takes its aids unasked. It does where three minutes of training without them do worse."""
-    declines_gp = traits.has_gp(task) and overrides.get("gp_features") is False
-    return not declines_gp and recipe["tokens"] != "sites"
+    if head_class(recipe["head"]).kind in ("payoffs", "estimates"):
+        return recipe["tokens"] != "sites" and (traits.picks_a_few_tests(task) or "explore" in overrides)
+    return not (traits.has_gp(task) and overrides.get("gp_features") is False)
 
 
 def _aids(task: Brief, kind: str, recipe: Recipe) -> Recipe:
