@@ -50,6 +50,7 @@ def check_settings(task: Brief, settings: Settings, kind: str, changed: Collecti
 
 def _needs(task: Brief, settings: Settings, kind: str) -> list[_Need]:
     is_paper, is_summed = settings.tokens == "paper", settings.tokens == "summed"
+    reads_gp = is_paper or settings.tokens == "arms"
     possible_kinds = traits.most_direct_prediction(task), traits.most_general_prediction(task)
     is_plain_pool = not (task.layout.continuous or traits.is_model(task))
     has_drawn_labels = kind in ("payoffs", "estimates") and not settings.exact_labels
@@ -58,7 +59,7 @@ def _needs(task: Brief, settings: Settings, kind: str) -> list[_Need]:
     return [
         _Need(["head"], kind in possible_kinds, "another task"),
         _Need(["layers"], settings.tokens not in ("arms", "sites", "columns"), "an encoder with attention"),
-        _Need(["gp_features"], traits.has_gp(task) and is_paper, "paper tokens, and a task with a GP"),
+        _Need(["gp_features"], traits.has_gp(task) and reads_gp, "paper or arms tokens, and a task with a GP"),
         _Need(["relative"], is_paper, "paper tokens"),
         _Need(["hints"], is_summed and is_plain_pool, "summed tokens, and a pool that is no ModelTask"),
         _Need(["heads", "feedforward", "norm_first", "bf16"], settings.layers, "layers of attention"),

@@ -8,7 +8,7 @@ import torch
 
 from bed_agents.tndp import traits
 from bed_agents.tndp.aids.exact_labels import ExactLabels
-from bed_agents.tndp.aids.gp_features import GPFeatureEncoder
+from bed_agents.tndp.aids.gp_features import GPArmEncoder, GPFeatureEncoder
 from bed_agents.tndp.aids.hints import ExpectedRewards, HintedEncoder
 from bed_agents.tndp.aids.teacher import Teacher
 from bed_agents.tndp.aids.tries import Tries
@@ -308,7 +308,9 @@ def _landmarks(blueprint: Blueprint, head: type[PredictionHead]) -> tuple[Encode
 
 
 def _arms(blueprint: Blueprint, head: type[PredictionHead]) -> tuple[Encoder, type[PolicyHead]]:
-    return ArmEncoder(blueprint.layout, blueprint.settings, head.n_features(blueprint.sizes)), ArmPolicyHead
+    layout, settings, sizes, gp = blueprint
+    parts = layout, settings, head.n_features(sizes)
+    return ArmEncoder(*parts) if gp is None else GPArmEncoder(*parts, gp), ArmPolicyHead
 
 
 def _sites(blueprint: Blueprint, head: type[PredictionHead]) -> tuple[Encoder, type[PolicyHead]]:

@@ -31,11 +31,28 @@ class ArmInputs(Inputs):
     nearest_open: Tensor  # (B, K), the distance of each arm's nearest row that can still be run
 
 
-class ArmEncoder(Encoder):
+class ComparingArms(Encoder):
+    """An encoder whose `Encoding.queries (B, K, W)` are the arms at x*, and whose policy and value compare them."""
+
+    def add_planner(self, width: int, n_prediction_features: int) -> None:
+        """Make the layers that `with_prediction` needs."""
+        self.summary_width = 2 * width
+        self.planner = mlp(n_prediction_features + 1 + self.clock_width, width, width, kind=nn.SiLU)
+
+    def with_prediction(self, encoding: Encoding, features: Tensor, inputs: Inputs) -> Encoding:
+        """A new vector for each arm, from its prediction, its nearest open row and the clock; and their summary."""
+        assert isinstance(inputs, ArmInputs)
+        n_arms = self.layout.n_arms
+        clock = inputs.clock[:, None].expand(-1, n_arms, -1)
+        of_arms = [features.unflatten(1, (n_arms, -1)), inputs.nearest_open[..., None].sqrt(), clock]
+        arms = silu(self.planner(torch.cat(of_arms, -1)))
+        return replace(encoding, summary=torch.cat([arms.mean(1), arms.amax(1)], 1), queries=arms)
+
+
+class ArmEncoder(ComparingArms):
     """A deep set over each arm's results: their means and slopes under learned kernels of the distance from x*.
 
-    An arm's prediction depends on its own results alone. The policy and the value then compare the arms.
-    Its `Encoding.queries (B, K, W)` are the arms at x*.
+    An arm's prediction depends on its own results alone.
     """
 
     first_widths: Tensor
@@ -44,14 +61,13 @@ class ArmEncoder(Encoder):
         super().__init__(layout, settings)
         width = settings.width
         self.shares_history = not layout.unknown_scale
-        self.summary_width = 2 * width
         self.distances, self.results = Scales(1), Scales(1)
         n_features = _N_KERNELS * (5 + _N_KERNELS)
         self.register_buffer("first_widths", torch.tensor(_FIRST_WIDTHS), persistent=False)
         self.kernels = mlp(2, width // 2, _N_KERNELS, settings.embedder_depth, nn.SiLU)
         self.read_sum = mlp(n_features, width, width, kind=nn.SiLU)
         self.skip = nn.Linear(n_features, width, bias=False)
-        self.planner = mlp(n_prediction_features + 1 + self.clock_width, width, width, kind=nn.SiLU)
+        self.add_planner(width, n_prediction_features)
 
     def forward(self, inputs: Inputs) -> Encoding:
         """Embed the results, and sum those of each arm in each state."""
@@ -77,15 +93,6 @@ class ArmEncoder(Encoder):
         features = _local_regression(totals.unflatten(1, (self.layout.n_arms, _N_KERNELS, -1)))
         arms = self.read_sum(features) + self.skip(features)
         return Encoding(arms.mean(1), arms[:, :0], arms)
-
-    def with_prediction(self, encoding: Encoding, features: Tensor, inputs: Inputs) -> Encoding:
-        """A new vector for each arm, from its prediction, its nearest open row and the clock; and their summary."""
-        assert isinstance(inputs, ArmInputs)
-        n_arms = self.layout.n_arms
-        clock = inputs.clock[:, None].expand(-1, n_arms, -1)
-        of_arms = [features.unflatten(1, (n_arms, -1)), inputs.nearest_open[..., None].sqrt(), clock]
-        arms = silu(self.planner(torch.cat(of_arms, -1)))
-        return replace(encoding, summary=torch.cat([arms.mean(1), arms.amax(1)], 1), queries=arms)
 
     def running(self, inputs: Inputs) -> RunningEncoding | None:
         """A running sum, if the tokens never change."""
@@ -121,7 +128,7 @@ class ArmEncoder(Encoder):
             rule_logits=zero[:, :0],
             rows=every_row(state),
             available=state.action_mask,
-            nearest_open=_nearest_open(pool, state.action_mask),
+            nearest_open=nearest_open(pool, state.action_mask),
         )
 
     def describe(self, state: State, designs: Tensor) -> Tensor:
@@ -169,7 +176,7 @@ def _local_regression(sums: Tensor) -> Tensor:
     return torch.cat([weight.log1p() / 2, result, variance, *spreads, moves], 3).flatten(2)
 
 
-def _nearest_open(pool: Tensor, available: Tensor) -> Tensor:
+def nearest_open(pool: Tensor, available: Tensor) -> Tensor:
     """The least distance `(B, K)` among each arm's `available (B, N)` rows of the described `pool (E, N, 1 + K)`."""
     n_episodes, n_rows, n_arms = len(pool), pool.shape[1], pool.shape[2] - 1
     by_episode = available.view(n_episodes, len(available) // n_episodes, n_rows)

@@ -1,4 +1,4 @@
-"""The heads for choosing among treatments at a point x*. They read the arms' vectors of `ArmEncoder`."""
+"""The heads for choosing among treatments at a point x*. They read the arms' vectors of a `ComparingArms`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -90,13 +90,15 @@ class ArmOutcomeHead(PredictionHead):
 
     def features(self, prediction: ArmBelief, inputs: Inputs) -> Tensor:
         """Each arm's log deviation, its mean's lag behind the best, its chance and that chance's lag: `(B, 4 K)`."""
-        mean, sd = (
-            prediction.mean.detach() / inputs.outcome_scale,
-            prediction.var.detach().sqrt() / inputs.outcome_scale,
-        )
+        unit = inputs.outcome_scale.amax(1, keepdim=True)
+        mean, sd = prediction.mean.detach() / unit, prediction.var.detach().sqrt() / unit
         chance = 3 * prediction.chance_best
         lag, chance_lag = mean.amax(1, keepdim=True) - mean, chance.amax(1, keepdim=True) - chance
         return torch.stack([2 * sd.log(), (2 * lag).asinh(), chance, chance_lag], 2).flatten(1)
+
+    def start_at_zero(self) -> None:
+        """Make the untrained head predict `Inputs.outcome_centre` and `Inputs.outcome_scale`."""
+        torch.nn.init.zeros_(self.linear.bias)
 
     @property
     def utility_unit(self) -> float:
