@@ -49,7 +49,7 @@ Recipe = dict[str, Any]
 PRESETS: dict[str, Recipe] = {
     "default": {},
     "gpu": dict(batch_size=1024, width=64, feedforward=128, layers=4, bf16=True, compile=True),
-    # Appendix B of the TNDP paper. docs/departures.md lists what still differs.
+    # Appendix B of the TNDP paper. docs/papers.md lists what still differs.
     "paper": dict(layers=6, heads=8, feedforward=128, embedder_depth=4, norm_first=False, relative=False)
     | dict(gae_lambda=1.0, baseline=False, policy_coef=1.0, vf_coef=0.0, warmup=0.0, myopic=0.0)
     | dict(batch_size=16, pool=None, horizon=None)
@@ -197,9 +197,10 @@ def _takes(tokens: str, suits_task: bool, overrides: Recipe) -> bool:
 
 
 def _is_aided_by_default(task: Brief, recipe: Recipe, overrides: Recipe) -> bool:
-    """Whether a recipe takes its aids unasked. It does where three minutes of training without them do worse."""
+    """Whether a recipe takes its aids: where training without them does worse, or where one of them is asked for."""
     if head_class(recipe["head"]).kind in ("payoffs", "estimates"):
-        return recipe["tokens"] != "sites" and (traits.picks_a_few_tests(task) or "explore" in overrides)
+        asks_for_one = aids_used(overrides) or overrides.get("explore")
+        return recipe["tokens"] != "sites" and bool(asks_for_one or traits.picks_a_few_tests(task))
     return not (traits.has_gp(task) and overrides.get("gp_features") is False)
 
 

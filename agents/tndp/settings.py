@@ -112,7 +112,7 @@ class Settings(Machine, Optimiser, Objective, Architecture):
 def aids_used(settings: Mapping[str, Any]) -> list[str]:
     """The names of the aids that a card's settings use: whatever gives more than raw results and drawn truths."""
     used = [name for name in ("gp_features", "hints", "exact_labels", "teacher") if settings.get(name)]
-    return [*used, "tries"] if settings.get("tries", 1) > 1 else used
+    return [*used, "tries"] if settings.get("tries", 1) != 1 else used
 
 
 _TYPES: dict[str, Any] = {field.name: (field.type, ...) for field in fields(Settings)}

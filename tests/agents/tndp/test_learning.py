@@ -197,7 +197,7 @@ def test_in_a_box_gradient_ascent_beats_many_candidates():
         ("Trial-v0", {"clip_range": 0.1}),
         ("Trial-v0", {"teacher": True}),
         ("Trial-v0", {"bf16": True}),
-        ("Trial-v0", {"label_lambda": 0.5}),
+        ("Diagnosis-v0", {"label_lambda": 0.5}),
         ("Trial-v0", {"pool": 10}),
         ("Dosing-v0", {"pool": 10}),
         ("Dosing-v0", {"hindsight_coef": 1.0}),

@@ -115,11 +115,11 @@ def test_it_trains_on_a_gpu_and_plays_the_same_when_loaded(tmp_path):
         ({}, {}, "sites", 1),
         ({}, {"aids": True}, "sites", 4),
         ({}, {"tries": 2}, "sites", 2),
-        ({}, {"algo": "ppo"}, "summed", 4),
-        ({}, {"layers": 1}, "summed", 4),
-        ({"estimate": lambda theta: theta[..., :2]}, {}, "summed", 4),
+        ({}, {"algo": "ppo"}, "summed", 1),
+        ({}, {"layers": 1}, "summed", 1),
+        ({"estimate": lambda theta: theta[..., :2]}, {}, "summed", 1),
         ({"estimate": lambda theta: theta[..., :2]}, {"tokens": "sites"}, "sites", 1),
-        ({"harm": lambda theta, x: 0.1 * at(theta, x).square()}, {}, "summed", 4),
+        ({"harm": lambda theta, x: 0.1 * at(theta, x).square()}, {}, "summed", 1),
     ],
 )
 def test_the_kind_of_task_and_the_settings_pick_the_encoder(options, settings, tokens, tries):

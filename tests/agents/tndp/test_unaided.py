@@ -6,6 +6,7 @@ import torch
 
 from bed_agents import TNDP
 from bed_agents.tndp.presets import make_settings, make_trainer
+from bed_agents.tndp.settings import aids_used
 from bed_envs import BedError, Simulator, make_task
 from bed_envs.support.seeding import normal, stream
 from bed_eval import compare, exact_value
@@ -91,7 +92,7 @@ def test_every_task_trains_with_no_aid(env):
 
 
 def test_the_card_names_every_aid_that_was_used(tmp_path):
-    agent = TNDP("TNDPPolicy", gym.make("Trial-v0", horizon=2), batch_size=2).learn(4)
+    agent = TNDP("TNDPPolicy", gym.make("Trial-v0", horizon=2), aids=True, batch_size=2).learn(4)
     agent.exact_labels = False
     agent.learn(4).save(tmp_path / "agent")
     assert TNDP.load(tmp_path / "agent").card["aids"] == ["exact_labels", "tries"]
@@ -113,6 +114,37 @@ def test_the_card_names_every_aid_that_was_used(tmp_path):
 def test_settings_pick_the_encoder_of_a_choice_among_treatments(settings, tokens, gp_features):
     chosen = make_settings(make_task("DecisionAL-v0"), **settings)
     assert (chosen.tokens, chosen.gp_features) == (tokens, gp_features)
+
+
+@pytest.mark.parametrize(
+    ("env_id", "settings", "aids"),
+    [
+        ("Trial-v0", {}, []),
+        ("Dosing-v0", {}, []),
+        ("Trial-v0", {"exact_labels": False}, []),
+        ("Trial-v0", {"tries": 2}, ["exact_labels", "tries"]),
+        ("Diagnosis-v0", {}, ["exact_labels", "tries"]),
+        ("Panels-v0", {}, ["exact_labels", "tries"]),
+    ],
+)
+def test_aids_are_the_default_only_where_they_help(env_id, settings, aids):
+    assert aids_used(vars(make_settings(make_task(env_id), **settings))) == aids
+
+
+def test_the_arms_start_at_the_gp_s_belief_and_most_telling_row_in_any_number_of_columns(state):
+    settings = {"tokens": "arms", "gp_features": True, "designs": False}
+    task = make_task("DecisionAL-v0", dim=2, n_candidates=30)
+    agent = TNDP("TNDPPolicy", gym.make("DecisionAL-v0"), seed=0, device="cpu", **settings).adopt(task)
+    targets = task.utility.targets(state)
+    ours, exact = agent.predictor(state, targets), task.predictor(state, targets)
+    close((ours.mean, ours.var), (exact.mean, exact.var), atol=1e-4, rtol=1e-3)
+
+    posterior, arms = task.predictor.fit(state), state.candidates[..., 2:].argmax(2)
+    result = posterior.marginals(state.candidates)
+    fall = posterior.covariance(targets, state.candidates).square() / (result.var + result.noise)[:, None]
+    for problem, row in enumerate(agent.act(state)):
+        arm = arms[problem, row]
+        assert fall[problem, arm, row] > 0.999 * fall[problem, arm, arms[problem] == arm].max()
 
 
 @pytest.mark.parametrize(
