@@ -91,7 +91,7 @@ def test_a_rule_that_is_run_in_parts_scores_as_in_a_study(row, name, task):
     comparison, _, access = CellResult.read(cell.result)
     theirs = net_utility(comparison.agents[name].curves, cell.by_posterior)[:, -1]
     assert np.allclose(ours.scores[task][0], theirs)
-    assert ours.runs[task]["access"] == [pytest.approx(access.model_dump())]
+    assert ours.runs[task]["access"] == [pytest.approx(access.model_dump(), rel=1e-3)]  # a part warms up anew
 
 
 def test_every_learners_options_suit_every_task():
