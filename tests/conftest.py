@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 from pathlib import Path
@@ -9,10 +10,17 @@ import pytest
 import torch
 
 import bed_envs
+from bed_envs.support.commands import keep_heap, reduce_garbage_collection
 
 ROOT = Path(__file__).parent.parent
 ENV_IDS = bed_envs.env_ids()
 torch.set_num_threads(1)
+keep_heap()  # as the first test of a command would
+reduce_garbage_collection()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # what is imported stays, so no later collection need look at it
 
 
 @pytest.fixture(scope="session", autouse=True)

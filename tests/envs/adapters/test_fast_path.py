@@ -73,7 +73,8 @@ def assert_same(fast, general, is_tie=False):
             assert_same(*pair)
     elif fast is not None:
         assert np.asarray(fast).dtype == np.asarray(general).dtype and np.shape(fast) == np.shape(general)
-        np.testing.assert_allclose(fast, general, **TOLERANCE)
+        if not np.array_equal(fast, general):  # which is far quicker to tell
+            np.testing.assert_allclose(fast, general, **TOLERANCE)
 
 
 def decisions_tie(simulator, first, second):
