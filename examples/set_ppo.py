@@ -77,7 +77,7 @@ def tensors(obs: dict) -> dict:
     return {name: torch.as_tensor(array) for name, array in obs.items()}
 
 
-def train(env, seed=0, steps=1_000_000, learning_rate=3e-3, ent_coef=0.05, report=None):
+def train(env, seed=0, steps=1_000_000, learning_rate=3e-3, ent_coef=0.2, report=None):
     """Train on a batch of `env`'s task, with no discount, and return the policy."""
     envs = gym.make_vec(env.spec, N_ENVS, autoreset_mode="SameStep")
     torch.manual_seed(seed)

@@ -1,5 +1,6 @@
 """The command that fills the stored baselines does each missing run once, wherever it was stopped."""
 
+import inspect
 import shutil
 from contextlib import ExitStack
 from dataclasses import replace
@@ -15,6 +16,7 @@ from bed_train.study.grid import read_grid
 from bed_train.study.learners import Training
 from bed_train.study.planning import plan_cells
 from bed_train.supervisor import net_utility
+from examples import set_ppo
 from results import baselines
 from results.board import cells, tuning
 from results.board.rows import ROWS, Row
@@ -105,3 +107,9 @@ def test_every_learners_options_suit_every_task():
                 training = Training.of(table.id, table.env_kwargs, row.agent(name, setting), **rest)
                 training.check(tasks[row.suite.name, name])
                 assert training.options["steps"] == row.suite.steps
+
+
+def test_the_example_has_the_setting_that_tuning_chose():
+    defaults = {name: each.default for name, each in inspect.signature(set_ppo.train).parameters.items()}
+    (row,) = (row for row in ROWS if row.name == "set-ppo")
+    assert tuning.best_setting(row).items() <= defaults.items()
