@@ -88,7 +88,7 @@ RUNS = {
     ),
     "dosing": Run("Dosing-v0", "Dosing-v0", 400_000, {}, 2000, rival="static"),
     "hidden-dosing": Run("the same with `simulate=`", "HiddenDosing-v0", 400_000, {}, 2000, seeds=1),
-    "epidemic": Run("Epidemic-v0", "examples.epidemic:Epidemic-v0", 150_000, {}, 2000, seeds=1),
+    "epidemic": Run("Epidemic-v0", "examples.epidemic:Epidemic-v0", 300_000, {}, 2000, seeds=1),
     "ces": Run("CES-v0", "CES-v0", 500_000, {}, 2000, seeds=1, rival="static"),
 }
 

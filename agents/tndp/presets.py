@@ -223,7 +223,7 @@ def sizes_of(task: Any, settings: Settings) -> Sizes:
     if kind in ("payoffs", "estimates"):
         sizes = replace(sizes, labels=traits.n_labels(task))
     if settings.tokens == "sites":
-        n_sites, n_levels = (sites_and_levels(task.candidates).amax(0) + 1).tolist()
+        n_sites, n_levels = (sites_and_levels(task.candidates, sizes.labels).amax(0) + 1).tolist()
         sizes = replace(sizes, sites=n_sites, levels=n_levels)
     if traits.is_model(task) and (kind == "parameters" or not traits.has_likelihood(task)):
         sizes = replace(sizes, parameters=task.model.prior.dim, relabellings=len(task.model.prior.relabellings))

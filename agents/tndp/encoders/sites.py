@@ -18,21 +18,32 @@ from bed_envs.support.errors import BedError
 
 _EVIDENCE = 4  # numbers that each result adds to its site
 _BLOCKS = 2
+_QUANTITIES_PER_SITE = (1, 2, 3)
 
 
-def sites_and_levels(pool: Tensor) -> Tensor:
+def sites_and_levels(pool: Tensor, n_quantities: int) -> Tensor:
     """Each row's site and level, `(N, 2)`, numbered from 0.
 
-    One column of `pool (N, D)` is set against all the others, such that the two have the fewest distinct values
-    between them. Those with more values are the sites. If no column saves any, each row is a site with one level.
+    It looks for one column of `pool (N, D)`, or all but one, with a distinct value for each quantity, or for each two
+    or three. Those values are the sites, and the other columns give the levels. Otherwise each row is a site with one
+    level, which is slower to learn and always right.
     """
-    rows = pool.unique(dim=0, return_inverse=True)[1]
-    splits = [(rows, torch.zeros_like(rows))]
-    for column in range(pool.shape[1] if pool.shape[1] > 1 else 0):
-        others = torch.cat([pool[:, :column], pool[:, column + 1 :]], 1)
-        splits.append((others.unique(dim=0, return_inverse=True)[1], pool[:, column].unique(return_inverse=True)[1]))
-    best = min(splits, key=lambda split: int(split[0].max() + split[1].max()))
-    return torch.stack(sorted(best, key=lambda numbers: -int(numbers.max())), 1)
+    rows = _numbered(pool)
+    splits = []
+    for column in range(pool.shape[1] if pool.shape[1] > 1 and len(pool) > n_quantities else 0):
+        one, others = _numbered(pool[:, column, None]), _numbered(pool[:, torch.arange(pool.shape[1]) != column])
+        if one.max() != others.max():  # else nothing tells which is which
+            splits += [(one, others), (others, one)]
+    for per_site in _QUANTITIES_PER_SITE:
+        for site, level in splits:
+            if per_site * (site.max() + 1) == n_quantities and level.max() < rows.max():
+                return torch.stack([site, level], 1)
+    return torch.stack([rows, torch.zeros_like(rows)], 1)
+
+
+def _numbered(rows: Tensor) -> Tensor:
+    """The number `(N,)` of each of `rows (N, D)` among the distinct ones."""
+    return rows.unique(dim=0, return_inverse=True)[1]
 
 
 class SiteEncoder(Encoder):
@@ -53,6 +64,7 @@ class SiteEncoder(Encoder):
         if not sizes.sites:
             raise BedError('tokens="sites" needs the pool of a ModelTask, and training by TNDP.')
         width, self.n_sites, self.n_levels = settings.width, sizes.sites, sizes.levels
+        self.n_quantities = sizes.labels
         self.summary_width = width
         self.plan_width = width + n_prediction_features
         self.designs, self.results = Scales(layout.design_dim), Scales(1)
@@ -108,7 +120,7 @@ class SiteEncoder(Encoder):
         self.designs.measure(state.candidates[0])
         keys, order = self._keys(state.candidates[0].to(self.codes.device)).sort()
         self.bounds.copy_((keys[1:] + keys[:-1]) / 2)
-        self.codes.copy_(sites_and_levels(state.candidates[0]).to(order.device)[order])
+        self.codes.copy_(sites_and_levels(state.candidates[0], self.n_quantities).to(order.device)[order])
 
     def read(self, state: State, targets: Tensor, whole: bool = True) -> Inputs:
         """The inputs for the pool, which every problem shares. It takes no targets."""

@@ -51,20 +51,23 @@ def loss(agent, task):
 
 
 @pytest.mark.parametrize(
-    ("pool", "n_sites", "n_levels"),
+    ("pool", "n_quantities", "n_sites", "n_levels"),
     [
-        (torch.cartesian_prod(PLACES, LEVELS), 12, 5),
-        (torch.cartesian_prod(LEVELS, PLACES), 12, 5),
-        (torch.cartesian_prod(PLACES[:3], PLACES[:3], LEVELS), 9, 5),
-        (torch.cat([torch.eye(7).repeat(5, 1), LEVELS.repeat_interleave(7)[:, None]], 1), 7, 5),
-        (torch.cartesian_prod(PLACES, LEVELS)[3:], 12, 5),
-        (PLACES[:, None], 12, 1),
-        (torch.eye(9), 9, 1),
-        (torch.stack([PLACES, PLACES.sqrt()], 1), 12, 1),
+        (torch.cartesian_prod(PLACES, LEVELS), 12, 12, 5),
+        (torch.cartesian_prod(LEVELS, PLACES), 24, 12, 5),
+        (torch.cartesian_prod(PLACES, torch.arange(30.0)), 12, 12, 30),
+        (torch.cartesian_prod(PLACES[:3], PLACES[:3], LEVELS), 9, 9, 5),
+        (torch.cat([torch.eye(7).repeat(5, 1), LEVELS.repeat_interleave(7)[:, None]], 1), 7, 7, 5),
+        (torch.cartesian_prod(PLACES, LEVELS)[3:], 12, 12, 5),
+        (PLACES[:, None], 12, 12, 1),
+        (torch.eye(9), 9, 9, 1),
+        (torch.cartesian_prod(PLACES, PLACES), 12, 144, 1),
+        (torch.cartesian_prod(PLACES, PLACES[:3]), 36, 36, 1),  # a grid of places, where no column is a level
+        (torch.cartesian_prod(PLACES, LEVELS), 17, 60, 1),
     ],
 )
-def test_a_pool_is_split_into_sites_and_levels_that_tell_its_rows_apart(pool, n_sites, n_levels):
-    codes = sites_and_levels(pool)
+def test_a_pool_is_split_into_sites_and_levels_that_tell_its_rows_apart(pool, n_quantities, n_sites, n_levels):
+    codes = sites_and_levels(pool, n_quantities)
     assert (codes.amax(0) + 1).tolist() == [n_sites, n_levels] and len(codes.unique(dim=0)) == len(pool)
 
 
