@@ -72,7 +72,7 @@ RUNS = {
     "trial-aided": Run("the same with `aids=True`", "Trial-v0", 800_000, seeds=1, settings=WITH_AIDS),
     "own-trial": Run("the same as a `ModelTask`", "OwnTrial-v0", 800_000, {"price": 0.002}),
     "prices": Run("prices 0.001 to 0.01: the largest shortfall", "Trial-v0", 1_000_000, PRICE_RANGE, rival="kg-star"),
-    "four-arms": Run("four arms", "Trial-v0", 1_500_000, FOUR_ARMS, 16_000, "net_utility", rival="kg-star"),
+    "four-arms": Run("four arms", "Trial-v0", 3_000_000, FOUR_ARMS, 16_000, "net_utility", rival="kg-star"),
     "diagnosis": Run("Diagnosis-v0", "Diagnosis-v0", 100_000, rival="edug"),
     "diagnosis-unaided": Run("the same with `aids=False`", "Diagnosis-v0", 1_000_000, settings=NO_AIDS),
     "panels": Run("Panels-v0", "Panels-v0", 200_000, {}, 10_000, seeds=1, rival="edug"),
