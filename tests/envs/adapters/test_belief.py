@@ -13,6 +13,7 @@ from bed_agents import make_agent
 from bed_envs import BedError, ModelTask
 from bed_envs.adapters.env import BEDEnv
 from bed_eval import compare
+from tests.pretend_gpu import pretend_gpu
 
 PARTS = "belief_mean", "belief_std"
 
@@ -78,6 +79,22 @@ def test_compare_shows_the_belief_to_those_that_read_it():
     reading, blind = (PPO("MultiInputPolicy", each) for each in (env, gym.make("Trial-v0", horizon=3)))
     for each in (env, gym.make("Trial-v0", horizon=3)):
         assert not compare(each, [reading, blind], 2).failures
+
+
+@pytest.mark.parametrize("name", ["Panels-v0", "Screening-v0", "BayesOpt-v0", "Dosing-v0"])
+def test_it_stays_on_a_gpu(name):
+    with pretend_gpu():
+        obs, _ = gym.make_vec(name, 2, belief=True, tensors=True, device="cuda").reset(seed=0)
+        assert all(obs[part].device.type == "cuda" for part in PARTS)
+
+
+def test_many_priced_envs_are_fast_and_agree_with_the_simulator():
+    fast, general = (gym.make_vec("DecisionALPriced-v0", 20, belief=True, fast_path=each) for each in (True, False))
+    fast.reset(seed=0), general.reset(seed=0)
+    for step in range(4):
+        actions = np.where(np.arange(20) % 4 == step, 300, step)  # some stop at each step
+        ours, theirs = fast.step(actions)[0], general.step(actions)[0]
+        assert fast.why_not_fast is None and np.allclose(ours["belief_mean"], theirs["belief_mean"], atol=1e-4)
 
 
 def test_it_is_true_or_false():
