@@ -8,6 +8,7 @@ import gymnasium as gym
 from bed_agents.tndp.pretrained import FOLDER, shipped
 from results import page
 from results.myopia import FOUR_ARMS
+from results.stored import to_its_error
 
 NO_AIDS = {"aids": False}
 SCORED = {  # the task, its options, the number of episodes and the metric
@@ -26,7 +27,8 @@ def score(model: str) -> None:
     env_id, options, episodes, metric = SCORED[model]
     agents = {"tndp": f"tndp:path={FOLDER / model}"}
     result = page.run(f"card-{model}", gym.make(env_id, **options), agents, episodes, batch=250)
-    page.score_card(model, page.final(result, "tndp", metric))
+    final = result.estimate(result.values("tndp", metric)[:, -1])
+    page.score_card(model, f"{metric.replace('_', ' ')} {to_its_error(final)}, {episodes:,} episodes of {env_id}")
 
 
 def redraw(data: Path) -> None:

@@ -1,6 +1,5 @@
 """What the default recipes reach. It trains every run of the table, which takes about 40 CPU minutes."""
 
-import math
 import time
 from functools import partial
 from pathlib import Path
@@ -18,7 +17,7 @@ from bed_eval.statistics import estimate
 from results.cards import NO_AIDS, aids
 from results.myopia import FOUR_ARMS, FUNNEL
 from results.page import table
-from results.stored import Scores, stored
+from results.stored import Scores, stored, to_its_error
 
 PRICES = (0.001, 0.002, 0.003, 0.005, 0.01)
 
@@ -97,9 +96,7 @@ def score(run: Run, agent: TNDP | str) -> str:
     """An agent's score on held-out problems, as text. A TNDP's own head decides; a rule is given by its name."""
     if run.episodes:
         comparison = compare(gym.make(run.env_id, **run.options), {"tndp": agent}, run.episodes, batch=250)
-        final = estimate(comparison.values("tndp", run.metric)[:, -1])
-        digits = max(math.ceil(-math.log10(final.se)), 3)
-        return f"{final.mean:.{digits}f} ± {final.se:.{digits}f}"
+        return to_its_error(estimate(comparison.values("tndp", run.metric)[:, -1]))
     if run.env_id == "OwnTrial-v0" and isinstance(agent, TNDP):  # its states and decisions are those of Trial-v0
         agent.policy.predictor = agent.predictor
         return f"{exact_value(make_task('Trial-v0'), agent.policy):.4f}"

@@ -24,7 +24,11 @@ from results.page import final, run, score_card, table
 
 Column = dict[str, np.ndarray]  # each agent's score in each problem
 SEEDS, FOLDS = (0, 1, 2), 5
-TRAINING = {"exam": (400_000, {}), "thyroid": (2_000_000, {}), "search": (60_000, {"batch_size": 16})}
+TRAINING = {
+    "exam": (400_000, {"aids": True}),
+    "thyroid": (2_000_000, {"aids": True}),
+    "search": (60_000, {"batch_size": 16}),
+}
 WORKUP_RULES = ["edug", "no-tests", "all-tests", "fixed-set", "threshold"]
 TREE, LEAVES = "tree", (2, 3, 4, 6, 8, 12, 16, 32)
 SEARCH_RULES = ["edug", "ens", "ens:floor=0.8"]
