@@ -18,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--out", type=Path, required=True, metavar="DIR", help="the run folder")
     budget("--minutes", type=float, metavar="M", help="train for this long; default: 3")
     budget("--steps", type=int, metavar="N", help="train on this many states, reproducibly")
-    add("--algo", choices=["reinforce", "ppo", "q"], help="default: the one that suits the task")
+    add("--algo", choices=["reinforce", "ppo", "q", "greedy"], help="default: the one that suits the task")
     add("--gamma", type=float, metavar="G", help="the discount; 0 is myopic; default: 0.99")
     add("--preset", metavar="NAME", help="default, paper or gpu")
     add(

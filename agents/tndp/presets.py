@@ -154,6 +154,8 @@ def _defaults(task: Brief, preset: str, aids: bool | None, overrides: Recipe) ->
     if chosen.get("layers") == 0:  # a sum needs no attention, however large the machine
         of_preset.pop("layers", None)
         of_preset.pop("bf16", None)
+    if chosen.get("width", 0) > of_preset.get("width", 0):  # a preset never narrows a network
+        of_preset.pop("width", None)
     if task.layout.can_stop:  # it stops by its value, so it needs one
         of_preset.pop("vf_coef", None)
     return chosen | of_preset | (dict(exact_labels=False) if overrides.get("hints") else {})
