@@ -24,12 +24,10 @@ nav:
   - Start here: [start/rl.md, start/design.md, start/lab.md]
   - Environments:
       - environments.md
-      - costs.md
       - mechanistic.md
       - priors.md
       - scenarios.md
       - live.md
-      - escalation.md
       - Each env: [envs/Trial-v0.md, envs/Screening-v0.md, envs/Diagnosis-v0.md, envs/Panels-v0.md, envs/DecisionAL-v0.md, envs/DecisionALPriced-v0.md, envs/TargetedRegression-v0.md,
           envs/TopK-v0.md, envs/TopKMixed-v0.md, envs/Table-v0.md, envs/TopKHPO-v0.md, envs/TopKRoutes-v0.md, envs/LocationFinding-v0.md,
           envs/CES-v0.md, envs/Discounting-v0.md, envs/Dosing-v0.md, envs/BayesOpt-v0.md, envs/Quadrature-v0.md,

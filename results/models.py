@@ -56,7 +56,7 @@ def bounds(env_id: str) -> list[str]:
 
 
 def redraw(data: Path) -> None:
-    """Rewrite the table of bounds in docs/mechanistic.md."""
+    """Rewrite the table of bounds in docs/results.md."""
     agents = [f"`{agent}`" for agent in (*FAST_AGENTS, "eig")]
     header = ["Task", "Episodes (of `eig`)", *agents, "Published `random`", "Published record"]
     table("model-summary", header, [bounds(env_id) for env_id in BENCHMARKS])

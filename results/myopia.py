@@ -43,7 +43,7 @@ RECORDS = {
 
 
 def redraw(data: Path) -> None:
-    """Rewrite the tables of docs/myopia.md, or those that $BED_ENVS_PARTS names."""
+    """Rewrite the tables of docs/myopia.md and the records of docs/results.md, or those that $BED_ENVS_PARTS names."""
     parts = {"exact": exact, "rivals": rivals, "everywhere": everywhere, "records": records}
     for name in os.environ.get("BED_ENVS_PARTS", " ".join(parts)).split():
         parts[name]()

@@ -1,5 +1,6 @@
 """Every example, and every code block of the README and the docs, runs. Budgets are cut down."""
 
+import ast
 import re
 import runpy
 import shlex
@@ -88,10 +89,12 @@ def test_an_example_runs(name, monkeypatch, capsys, tmp_path):
     assert name != "vector_loop" or names["weight"] > 1
 
 
-def test_the_other_examples_stand_in_the_guide():
+def test_the_other_examples_stand_in_a_page_or_are_run_by_one():
     others = {path for path in (ROOT / "examples").glob("*.py") if path.stem not in EXAMPLES}
-    guides = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("extending", "mechanistic", "priors"))
-    assert others and [path.name for path in others if path.read_text() not in guides] == []
+    pages = "".join(page.read_text() for page in PAGES)
+    shown = {path for path in others if f'```python\n"""{ast.get_docstring(ast.parse(path.read_text()))}' in pages}
+    assert shown and [path.name for path in shown if path.read_text() not in pages] == []
+    assert [path.name for path in others - shown if not re.search(rf"(?m)^bed-.* examples\.{path.stem}:", pages)] == []
 
 
 def test_the_zoo_configuration_trains_under_ppo():

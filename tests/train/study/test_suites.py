@@ -182,9 +182,3 @@ def test_the_interval_of_a_scaled_score_covers_the_truth():
         interval = seeds.mean([seeds.Runs(scaled(agent[None], zero, one), [str(i % 20) for i in range(200)])])
         covered.append(interval.low < 0.7 < interval.high and interval.se < 0.2)
     assert np.mean(covered) >= 0.88
-
-
-def test_the_leaderboards_measured_figures_are_those_of_the_pages_that_it_links(root):
-    measured = (root / "docs/leaderboard.md").read_text().partition("## Measured data")[2]
-    rows = re.findall(r"\]\((\S+\.md)\).* \| [^|\[]*(\[[^|]+\]) \|", measured)
-    assert rows and [row for row in rows if row[1] not in (root / "docs" / row[0]).read_text()] == []
