@@ -86,6 +86,7 @@ class TargetFutures(GaussianFutures):
     target_noise: Tensor  # (B, M)
     worth: Callable[[Belief], Tensor]
     utility_cost: float = 100.0  # of one call of `worth`, in numbers touched
+    compares_arms: bool = False  # `worth` is the chance of naming the largest target, so only their gaps matter
 
     per_path = ("mean", "cov", "world", "var")
 
@@ -145,6 +146,8 @@ class TargetFutures(GaussianFutures):
 
     def _expected_utility(self, mean: Tensor, var: Tensor) -> Tensor:
         noise = self.target_noise.view(len(mean), *[1] * (mean.dim() - 2), -1)
+        if self.compares_arms and self.mean.shape[1] > 1:  # on fantasy paths float32 is enough, at half the time
+            mean, var, noise = (mean - mean.amax(-1, keepdim=True)).float(), var.float(), noise.float()
         belief = Belief(*(part.expand_as(mean).flatten(0, -2) for part in (mean, var, noise)))
         return self.worth(belief).view(mean.shape[:-1]).double()
 
@@ -223,8 +226,9 @@ def gaussian_futures(
         targets = utility.targets(state)
         belief, cross = posterior.marginals(targets.double()), posterior.covariance(shortlist.designs, targets)
         futures = TargetFutures.of(shortlist, marginals.mean, cov, marginals.noise, belief, cross)
-    utility_cost = 200.0 * futures.var.shape[2] ** 2 if isinstance(utility, ComparesArms) else futures.utility_cost
-    return replace(futures, worth=lambda belief: utility.best(belief)[1], utility_cost=utility_cost)
+    if isinstance(utility, ComparesArms):
+        futures = replace(futures, utility_cost=200.0 * futures.var.shape[2] ** 2, compares_arms=True)
+    return replace(futures, worth=lambda belief: utility.best(belief)[1])
 
 
 def _ranking_futures(

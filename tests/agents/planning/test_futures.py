@@ -79,3 +79,15 @@ def test_hints_list_open_rows_with_the_myopic_best_and_the_predictors_mean(env_i
     assert state.action_mask.gather(1, few.rows).all() and (few.informativeness >= 0).all()
     close(few.gain[:1].amax(), (every.gain * state.action_mask[:1].gather(1, every.rows)).amax())
     close(few.mean, take(task.predictor(state, state.candidates).mean, few.rows).float(), atol=1e-5, rtol=1e-5)
+
+
+def test_fantasy_paths_value_a_choice_of_arms_as_float64_does_even_far_from_zero():
+    task = make_task("DecisionAL-v0", n_candidates=12, noise=1)
+    state = midway(task)
+    paths = Acquisition.of(task).futures(state, open_rows(state, 4)).worlds(8)
+    picks = torch.zeros(3, 8, dtype=torch.long)
+    paths = paths.told(picks, paths.draw(picks, torch.linspace(0.1, 0.9, 8).expand(3, 8)))
+    exact, shifted = replace(paths, compares_arms=False), replace(paths, mean=paths.mean + 1e6)
+    assert paths.compares_arms and exact.gains().max() > 1e-3
+    for method in ("value", "gains"):
+        close(getattr(shifted, method)(), getattr(exact, method)(), atol=1e-6, rtol=0)

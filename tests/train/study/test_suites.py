@@ -1,7 +1,6 @@
 """A suite gives the same scores however it is run, and its stored baselines belong to its tasks."""
 
 import json
-import re
 import sys
 from pathlib import Path
 
