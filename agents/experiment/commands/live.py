@@ -3,9 +3,11 @@
 import argparse
 from collections.abc import Sequence
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 
 from bed_agents.experiment.commands.reply import Reply
+from bed_agents.experiment.ledger.sequence import is_skip
 from bed_agents.experiment.live.live import Live
 from bed_agents.experiment.report.live_text import NextRuns, as_json, as_text
 from bed_agents.experiment.report.phrases import counted, row_and_line
@@ -21,7 +23,7 @@ FLAGS = [
     *("design", "covariates", "outcome", "sheet", "top", "n"),
     *("json", "append", "report", "overwrite"),
 ]
-_MAX_PENDING_NOTES = 10
+_MAX_NOTES = 10  # of one kind
 
 
 def suggest(arguments: argparse.Namespace) -> Reply:
@@ -36,22 +38,37 @@ def suggest(arguments: argparse.Namespace) -> Reply:
     rows = list(log.rows())
     pending = [row for row in rows if row.design is not None and row.result is None]
     _tell(live, log, [*(row for row in rows if row.result is not None), *pending])
-    notes = log.notes + [
-        f"Row {row_and_line(log.table, row.number)} has no result yet, so it is pending."
-        for row in pending[:_MAX_PENDING_NOTES]
-    ]
-    size, waiting = _batch_size(arguments), [row for row in rows if row.design is None]
+    notes = log.notes + _row_notes(log, rows)
+    size, waiting = _batch_size(arguments), [row for row in rows if row.design is None and row.covariates]
     if size is not None and 0 < len(waiting) < size:
         raise BedError(f"A batch of {size} needs {size} rows with covariates and no design. {path} has {len(waiting)}.")
     waiting = waiting[:size]
     subjects = [dict(zip(log.covariates, row.covariates, strict=True)) for row in waiting]
     runs = NextRuns.of(live, log.design, len(waiting) or size, subjects)
     blocking = pending if size is None and not log.covariates else []  # so that running it twice adds nothing
+    blank = [] if log.covariates else list(takewhile(lambda row: row.design is None, reversed(rows)))[::-1]
+    to_fill = blank if len(blank) >= len(runs.designs) and blank else waiting
     return Reply(
         printed=(as_json if arguments.json else as_text)(live, runs, notes),
         writers={"report": partial(_write_report, live, runs, arguments.overwrite)},
-        update_table=partial(_update_log, arguments, log.plan(runs.designs), waiting, blocking),
+        update_table=partial(_update_log, arguments, log.plan(runs.designs), to_fill, blocking),
     )
+
+
+def _row_notes(log: Log, rows: Sequence[LogRow]) -> list[str]:
+    """What was made of the rows that are no plain results: the first few of each kind."""
+    kinds = {
+        "has no result yet, so it is pending": [row for row in rows if row.design is not None and row.result is None],
+        "closes its design for the rest of the study": [row for row in rows if is_skip(row.result)],
+        "has no covariates, so it gets no design": [
+            row for row in rows if log.covariates and row.design is None and not row.covariates
+        ],
+    }
+    return [
+        f"Row {row_and_line(log.table, row.number)} {what}."
+        for what, found in kinds.items()
+        for row in found[:_MAX_NOTES]
+    ]
 
 
 def _new_study(arguments: argparse.Namespace) -> Live:
@@ -92,7 +109,7 @@ def _write_report(live: Live, runs: NextRuns, overwrite: bool, path: Path) -> No
 def _update_log(
     arguments: argparse.Namespace, plan: Plan, waiting: Sequence[LogRow], blocking: Sequence[LogRow]
 ) -> str:
-    """Start the log, or write the `plan` into the rows of `waiting` subjects or after the last. Returns what to say."""
+    """Start the log, or write the `plan` into the `waiting` rows or after the last. Returns what to say."""
     path = arguments.table
     if is_unstarted(path):
         plan.write(path)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from bed_agents.baselines.believer import Believer
+from bed_agents.baselines.lookahead import Lookahead
 from bed_agents.core.agent import Agent, state_for_agent
 from bed_agents.core.external import ExternalAgent, as_agent
 from bed_agents.core.registry import make_agent
@@ -81,6 +82,13 @@ class LiveAgent:
     def worth(self, course: LiveCourse) -> Worth:
         """What going on is worth: by the agent's best plan if it plans, and otherwise by that of `lookahead`."""
         return Worth(0.0, 0.0) if course.is_over else self._worth(course)
+
+    def steps_valued(self, course: LiveCourse) -> int | None:
+        """How many steps the plan behind `worth` has, if the study has more left."""
+        if not isinstance(self.agent, Planner):
+            return None
+        n_planned, n_left = (int(each.plan_length(course.state)) for each in (self.agent, Lookahead(self.task)))
+        return n_planned if n_planned < n_left else None
 
     def _appraise(self, course: LiveCourse) -> Worth:
         """With covariates it is the mean over typical subjects, of whom those that don't pay need not be taken."""

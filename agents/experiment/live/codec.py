@@ -231,7 +231,8 @@ def as_numbers(what: str, given: Any, columns: Sequence[str]) -> np.ndarray:
         cells = np.array(given.tolist() if isinstance(given, Tensor) else given, object).ravel()
         values = np.array([_YES_AND_NO.get(plain(cell), cell) for cell in cells], float)
     except (TypeError, ValueError) as error:
-        raise BedError(f"the {what} {given!r} is not a number, or a list of them.") from error
+        advice = " If it is missing, leave it blank: the design then stays pending." * (what == "result")
+        raise BedError(f"the {what} {given!r} is not a number, or a list of them.{advice}") from error
     if len(values) != len(columns):
         raise BedError(f"the {what} {given!r} has the length {len(values)}, and must have the length {len(columns)}.")
     if not np.isfinite(values).all():

@@ -20,6 +20,8 @@ from bed_envs.support.progress import CallCounter
 Quantity = Callable[[Any], Any]
 Quantities = Quantity | Mapping[Any, Quantity]
 _NamedDraws = dict[Any, Tensor]  # each `(S, ...)`
+_COMPARED_DRAWS = 7
+_SOLVER_TOLERANCE, _ROUNDING = 0.02, 1e-6  # of a quantity's deviation and of its size, within which two calls agree
 
 
 def marginals_of(progress: Progress, of: Quantities | None) -> Marginals:
@@ -82,20 +84,31 @@ def _evaluated(name: Any, function: Quantity, draws: JointDraws) -> _NamedDraws:
 
 
 def _all_at_once(name: Any, function: Quantity, given: Any, count: int) -> _NamedDraws:
+    """The values from one call. It raises unless a few of the draws give the same without the others."""
     found = _named(name, call_in_dtype(function, torch.float64, given))
     for values in found.values():
         if values.shape[:1] != (count,):
             raise ValueError(f"it returned shape {tuple(values.shape)}")
+    n_few = min(_COMPARED_DRAWS, (count + 1) // 2)
+    for rows in (slice(n_few), slice(count - n_few, count)):
+        for key, values in _named(name, call_in_dtype(function, torch.float64, _rows(given, rows))).items():
+            whole = found[key].nan_to_num(0, 0, 0)
+            slack = _SOLVER_TOLERANCE * whole.std(0, correction=0) + _ROUNDING * whole[rows].abs()
+            if ((values - found[key][rows]).abs() > slack).any():
+                raise ValueError("its value at a draw depends on the other draws, as with a sum or a max over no axis")
     return found
 
 
 def _one_by_one(name: Any, function: Quantity, given: Any, count: int) -> _NamedDraws:
     counter, found = CallCounter(function), []
     for row in range(count):
-        draw = {key: each[row] for key, each in given.items()} if isinstance(given, dict) else given[row]
         with counter.calling(n_waiting=count - row - 1):
-            found.append(_named(name, call_in_dtype(function, torch.float64, draw)))
+            found.append(_named(name, call_in_dtype(function, torch.float64, _rows(given, row))))
     return {key: torch.stack([each[key] for each in found]) for key in found[0]}
+
+
+def _rows(given: Any, rows: int | slice) -> Any:
+    return {key: each[rows] for key, each in given.items()} if isinstance(given, dict) else given[rows]
 
 
 def _named(name: Any, returned: Any) -> _NamedDraws:

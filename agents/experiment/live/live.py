@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
 from itertools import repeat
@@ -184,6 +184,10 @@ class Live:
         """The Monte Carlo standard error of `worth()`, which is 0 where that is exact."""
         return self._agent.worth(self.course).standard_error
 
+    def steps_valued(self) -> int | None:
+        """How many further steps `worth()` looks at, if that is fewer than the horizon leaves."""
+        return self._agent.steps_valued(self.course)
+
     def options(self, level: float = 0.95) -> pd.DataFrame:
         """The decisions side by side, by their names.
 
@@ -259,7 +263,7 @@ class Live:
     def _next_batch(self, n: int, covariates: Any) -> list[Started]:
         """The free designs, and then the agent's batch. A study that is over, with nothing pending, gets none."""
         size = check_int("the number of designs", n, 1, MAX_HISTORY)
-        with self._naming_next_row():
+        with _naming("The next batch"):
             subjects = read_subjects(self.codec, covariates, size)
             free = [Started.read(self.codec, name, None) for name in self.free_designs[:size]]
             if len(free) == size or (self.course.is_over and not self.pending):
@@ -282,12 +286,8 @@ class Live:
         with self._naming_next_row():
             return bool(self.free_designs) or self._agent.goes_on(self.progress, self.course)
 
-    @contextmanager
-    def _naming_next_row(self) -> Iterator[None]:
-        try:
-            yield
-        except BedError as error:
-            raise BedError(f"Row {len(self.progress.steps)} of the study: {error}") from error
+    def _naming_next_row(self) -> AbstractContextManager[None]:
+        return _naming(f"Row {len(self.progress.steps)} of the study")
 
     def _start(
         self, codec: Codec, env: Any, agent: Any, known: Mapping[Any, Any], seed: int, episode_seed: int | None
@@ -304,3 +304,12 @@ class Live:
         predictor = start.choose_predictor(env, self.task, self._agent.agent.predictor)
         self._logbook = Logbook(start.empty_study(codec, predictor, known, seed, episode_seed))
         self._store = LiveStore(self._logbook, TaskSource(env, self.task), agent_name, seed, episode_seed)
+
+
+@contextmanager
+def _naming(place: str) -> Iterator[None]:
+    """Say where an error inside arose."""
+    try:
+        yield
+    except BedError as error:
+        raise BedError(f"{place}: {error}") from error

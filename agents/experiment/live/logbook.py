@@ -1,5 +1,6 @@
 """A live study's data, and how it changes: designs are started, and rows are told, corrected or merged."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -56,8 +57,10 @@ class Logbook:
         """Add a row, and return its number."""
         if not is_skip(result):
             check_result_count(self.progress.n_results + 1)
-        self.progress = self.progress.extended([RawRow(design, result, covariates)])
-        step = self.progress.steps[-1]
+        progress = self.progress.extended([RawRow(design, result, covariates)])
+        step = progress.steps[-1]
+        self._check_against_pending(step)
+        self.progress = progress
         identity = self.ledger.append(json_row(step.design, step.result, step.covariates))
         self.pending = self.pending.after(step)
         if self._users_order is not None:
@@ -124,6 +127,21 @@ class Logbook:
                 is_same = False
             if not is_same:
                 raise BedError(f"No file can hold the result {result!r}. Correct it to a number, a date or text.")
+
+    def _check_against_pending(self, step: Step) -> None:
+        """Refuse a skip that would drop pending runs, and warn of a subject's result that may have missed its own."""
+        matches = self.pending.matches(step.design, step.action, step.subject)
+        if step.is_skipped and matches and self.progress.codec.task.layout.repeats:
+            raise BedError(
+                f"A skip closes the design {step.design!r} for good, but {len(matches)} of its runs are pending. "
+                "Tell or withdraw those first. A run whose result is lost stays pending."
+            )
+        if step.subject is not None and self.pending.designs and not matches:
+            warnings.warn(
+                f"The design {step.design!r} is not pending for the covariates {step.covariates!r}, so this result is "
+                "a further run. If it was meant for a pending one, withdraw that.",
+                stacklevel=4,
+            )
 
     def _progress_of(self, ledger: SequenceLedger) -> Progress:
         """The study with another ledger's rows. Those that this one has too are not encoded again."""

@@ -82,6 +82,11 @@ class RowChecker:
         """A row that was checked before is encoded again only if its row of the pool has been used since."""
         if isinstance(row, Step) and (self.layout.actions.reusable or int(row.action) not in self.used):
             return row
+        if is_skip(row.result) and row.covariates is not None:
+            raise BedError(
+                f"{row.result!r} closes a design for all subjects, so it takes no covariates. If only this subject's "
+                "result is missing, leave it pending, with a blank result."
+            )
         action = self.codec.encode_design(row.design, self.used)
         design = self.codec.decode_design(action)
         result, observation = (SKIPPED, None) if is_skip(row.result) else self.codec.encode_result(action, row.result)

@@ -72,7 +72,7 @@ def _records(covariates: Any, width: int, count: int) -> list[Any]:
             raise BedError(f"Each covariate needs a value for every subject, unlike in {covariates!r:.200}.") from error
     if isinstance(covariates, pd.DataFrame):
         return covariates.to_dict("records")
-    if isinstance(covariates, pd.Series) and count == 1 and isinstance(covariates.index[0], str):
+    if isinstance(covariates, pd.Series) and count == 1 and covariates.index.inferred_type == "string":
         return [covariates]
     if not isinstance(covariates, Sized) or isinstance(covariates, str) or getattr(covariates, "ndim", 1) == 0:
         return [covariates]

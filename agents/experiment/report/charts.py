@@ -20,6 +20,7 @@ _MANY_POINTS = 300  # more than this are drawn as pixels, to keep the page small
 _BINS = 30
 _FIGURE_SIZE = 6.4, 4.0  # in inches, of a chart that is saved alone
 _REGRET_AXIS = -0.03, 1.15  # its ends, as multiples of the highest mean regret
+_WHISKER = 5  # interquartile ranges beyond a quartile
 _TAILS = 0.005, 0.995  # the ends of a histogram
 WeightedValues = tuple[np.ndarray, np.ndarray]  # values `(S,)` and their probabilities
 
@@ -91,8 +92,7 @@ def marginal(prior: WeightedValues | None, posterior: WeightedValues) -> str:
     """One unknown's prior and posterior: a pair of bars for each value if it has few, and otherwise histograms."""
     first = prior or posterior
     axes, levels = _new_axes("value"), np.unique(first[0])
-    ends = [np.quantile(x, _TAILS, weights=weights, method="inverted_cdf") for x, weights in (first, posterior)]
-    edges = np.histogram_bin_edges(np.ravel(ends), _BINS)
+    edges = np.histogram_bin_edges([*_bulk(*first), *_bulk(*posterior)], _BINS)
     series = [(prior, "prior", _GREY, -1)] if prior else []
     for (values, weights), label, colour, side in [*series, (posterior, "posterior", _BLUE, 1)]:
         if 1 < len(levels) <= _BINS:
@@ -103,7 +103,15 @@ def marginal(prior: WeightedValues | None, posterior: WeightedValues) -> str:
             chances, _ = np.histogram(values, edges, weights=weights)
             axes.stairs(chances, edges, fill=True, alpha=0.6, color=colour, label=label)
     axes.set_ylabel("probability")
+    axes.locator_params("x", nbins=6)
     return _data_url(axes)
+
+
+def _bulk(values: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
+    """The range to draw: all but the tails, and less of tails so heavy, as a ratio's, that they would hide the rest."""
+    low, high, first, third = np.quantile(values, [*_TAILS, 0.25, 0.75], weights=weights, method="inverted_cdf")
+    reach = _WHISKER * (third - first) or np.inf
+    return max(low, first - reach), min(high, third + reach)
 
 
 def expected_utilities(utilities: list[float]) -> str:

@@ -109,7 +109,10 @@ def value_of_going_on(live: "Live") -> list[str]:
             gain = f"{estimate(worth, error)} (one Monte Carlo standard error)"
         net = ", net of its price" if live.task.layout.can_stop else ""
         stopping = "waiting for the pending results" if live.pending else "deciding now"
-        return [f"Going on by the best plan that was found is expected to gain {gain} over {stopping}{net}."]
+        said = f"Going on by the best plan that was found is expected to gain {gain} over {stopping}{net}."
+        if steps := live.steps_valued():
+            said += f" This agent plans only {counted(steps, 'step')} ahead, so the whole study may be worth far more."
+        return [said]
     return []
 
 

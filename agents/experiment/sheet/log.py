@@ -24,7 +24,7 @@ class LogRow(NamedTuple):
     """A row of the log, as `Live.tell` takes it."""
 
     number: int  # in the table, from 0
-    design: Any  # None if the row has only a subject, who waits for one
+    design: Any  # None if the row waits for one, with a subject or with no more than an id or a remark
     result: Any  # None if it is still to come
     covariates: Any = None
 
@@ -34,7 +34,7 @@ class Log:
 
     Its columns are those that the user names in `design`, `result` and `covariates`, or else those that the task does.
     A table with just as many columns as are needed, beside ids, dates and remarks, may call them anything: the design
-    then comes before the result. Covariates are never told from a design by their place.
+    then comes before the result. A covariate is never known by its place.
 
     Attributes:
         design: the table's columns that hold the design; `covariates` and `result` likewise.
@@ -69,7 +69,7 @@ class Log:
         self.notes += [f"Column {name!r} {note}." for name in columns if (note := self.table.fields[name].note)]
 
     def rows(self) -> Iterator[LogRow]:
-        """Each row that has a design or a subject. One that has a result must be complete, and so must a subject."""
+        """Each row. One that has a result must be complete, and so must a subject."""
         columns = {name: self._cells(name) for name in [*self.design, *self.covariates, *self.result]}
         for row in range(len(self.table)):
             cells = {name: column[row] for name, column in columns.items()}
@@ -77,7 +77,7 @@ class Log:
             has_design, has_subject, has_result = (_has_any(part) for part in (design, covariates, result))
             if any(map(is_skip, result)):
                 self._check_filled(row, cells, self.design, "a result")
-                yield LogRow(row, self._as_design(design), SKIPPED)
+                yield LogRow(row, self._as_design(design), SKIPPED, covariates if has_subject else None)
             elif has_result:
                 self._check_filled(row, cells, columns, "a result")
                 yield LogRow(row, self._as_design(design), _one_or_all(result), covariates or None)
@@ -87,6 +87,8 @@ class Log:
             elif has_subject:
                 self._check_filled(row, cells, self.covariates, "a subject")
                 yield LogRow(row, None, None, covariates)
+            elif not has_design:
+                yield LogRow(row, None, None)
 
     def plan(self, designs: Sequence[Mapping[str, Any]]) -> Plan:
         """Designs as new rows of the log. A number keeps all its digits, so that it gives the same point again."""
@@ -113,8 +115,7 @@ class Log:
         design, covariates = [alias] if alias else names[:width], names[width:n_inputs]
         found = match_headings(table, [*design, *covariates], names[n_inputs:], self.codec.has_labels)
         by_place = {name for name, heading in (found or {}).items() if not plain(heading).startswith(plain(name))}
-        is_in_doubt = len(by_place) > 1 and by_place & set(covariates)
-        if found is None or set(absent) & set(chosen) or is_in_doubt:
+        if found is None or set(absent) & set(chosen) or by_place & set(covariates):
             raise BedError(
                 f"{self.path} has the columns {headings}, and lacks {absent}. Rename yours, or name them with --design"
                 f"{', --covariates' * bool(covariates)} and --outcome."

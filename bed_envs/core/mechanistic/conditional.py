@@ -187,7 +187,7 @@ def _parents(name: str, function: Callable[..., Any], names: Collection[str]) ->
     """The parameters that a function's arguments name; or None if it has one argument, for a dict of them."""
     others = [each for each in names if each != name]
     arguments = inspect.signature(function).parameters.values()
-    required = [each.name for each in arguments if each.default is each.empty]
+    required = [each.name for each in arguments if each.default is each.empty or each.name in others]
     unknown = [each for each in required if each not in others]
     if not required:
         raise BedError(f"The prior of {name!r} is a function of nothing. Give the distribution itself.")

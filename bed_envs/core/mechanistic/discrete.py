@@ -123,6 +123,8 @@ def checked_draws(columns: Mapping[str, Any]) -> NamedValues:
     if not table:
         raise BedError("The table of draws has no parameters.")
     lengths = {name: len(column) if column.dim() else 0 for name, column in table.items()}
+    if constants := [name for name, column in table.items() if not column.dim()]:
+        raise BedError(f"The prior's {constants[0]!r} is one number. Put a constant in your functions instead.")
     if len(set(lengths.values())) > 1 or 0 in lengths.values():
         raise BedError(f"A table of draws needs columns of one length, with a row for each draw, not of {lengths}.")
     check_int("the number of draws in the table", max(lengths.values()), 1, MAX_ROWS)

@@ -27,6 +27,7 @@ _COMPARED_DRAWS = 3
 _LEAVING_TORCH = {"numpy", "__array__", "item", "tolist", "__float__", "__int__"}
 _SOLVER_TOLERANCE = 0.02  # of a number's range, within which two ways of calling agree
 _ROUNDING = 4  # steps of a floating type
+_SUM_ROUNDING = 1e-4  # relative: a long sum in float32 may be taken in another order in a batch
 _AS_IN_TORCH, _ON_ARRAYS = Convention(Batching.ALL, as_arrays=False), Convention(Batching.ALL, as_arrays=True)
 # From the one that is least likely to work by accident. Arrays are faster than tensors in scalar code.
 _CONVENTIONS = [Convention(batching, as_arrays) for batching in reversed(Batching) for as_arrays in (True, False)]
@@ -60,14 +61,18 @@ class Inspection:
     def adapted(self) -> tuple[Callable[..., Any], bool]:
         """The function as a model can call it, and whether it had to be adapted to work at all.
 
-        One that is written in torch is returned as it is, even if it fails, since a later call says why.
+        One that is written in torch is returned as it is, even if it fails, since a later call says why. One that
+        runs on a batch but mixes its draws, as `w / w.sum()` does, is taken to be written for one draw.
         """
         with validation(False), warnings.catch_warnings(action="ignore"):
+            mixes_draws = False
             for dtype in (torch.float32, torch.float64):
                 with suppress(Exception):
-                    return self._working_as_it_is(dtype), False
+                    working = self._working_as_it_is(dtype)
+                    if not (mixes_draws := call_in_dtype(self._mixes_draws, dtype, self.draws, self.items)):
+                        return working, False
             with default_dtype(torch.float64):
-                found = self._by_another_convention()
+                found = self._by_another_convention(adapts_torch=mixes_draws)
         return (self.function, False) if found is None else (found, True)
 
     def _working_as_it_is(self, dtype: torch.dtype) -> Callable[..., Any]:
@@ -82,6 +87,17 @@ class Inspection:
         uses_ufuncs = "__array_wrap__" in recorder.names
         return call_in_dtype(partial(self._leaving_torch, uses_ufuncs), dtype, self.draws, self.items)
 
+    def _mixes_draws(self, draws: Any, items: Tensor) -> bool:
+        """Whether its values at a draw depend on the other draws of the batch, and not on chance."""
+        trial = replace(self, draws=draws, items=items)
+        with suppress(Exception):
+            function, together = trial._tried(_AS_IN_TORCH)
+            alone = trial._table(function, 1, items)
+            slack = _SOLVER_TOLERANCE * np.ptp(together, (0, 1)) + _SUM_ROUNDING * abs(alone)
+            if (abs(together[:, :1] - alone) > slack).any():
+                return _are_equal(trial._table(function, 1, items), alone)
+        return False
+
     def _leaving_torch(self, uses_ufuncs: bool, draws: Any, items: Tensor) -> CountedFunction:
         """The function, which works on these tensors. NumPy's ufuncs warn about those, so they get arrays if it can."""
         trial = replace(self, draws=draws, items=items)
@@ -91,7 +107,7 @@ class Inspection:
                     return trial._looping(_ON_ARRAYS) or NumpyFunction(self.function, _ON_ARRAYS, self.read)
         return trial._looping(_AS_IN_TORCH) or CountedFunction(self.function)
 
-    def _by_another_convention(self) -> NumpyFunction | None:
+    def _by_another_convention(self, adapts_torch: bool) -> NumpyFunction | None:
         """The function under the convention that takes most at once, of those that agree with the plainest."""
         errors: dict[Convention, Exception] = {}
         best, reference = None, None
@@ -106,7 +122,7 @@ class Inspection:
             reference = table if reference is None else reference
             if _agree(table, reference):
                 best = candidate
-        if self._is_torch_code(works_somehow=best is not None):
+        if not adapts_torch and self._is_torch_code(works_somehow=best is not None):
             return None
         if best is None:
             raise self._failure(errors)
@@ -144,9 +160,8 @@ class Inspection:
 
     def _loops_over_draws(self, convention: Convention) -> bool:
         """Whether each further draw takes further calls in Python. Unlike a time, that is the same on every run."""
-        return (
-            self._work(convention, TRIAL_DRAWS, self._last) - self._work(convention, 1, self._last) >= TRIAL_DRAWS - 1
-        )
+        of_many, of_two = (self._work(convention, count, self._last) for count in (TRIAL_DRAWS, 2))  # one is special
+        return of_many - of_two >= TRIAL_DRAWS - 2
 
     def _work(self, convention: Convention, n_draws: int, items: Tensor) -> int:
         """How many calls in Python one call of the function takes."""

@@ -211,3 +211,14 @@ def test_such_priors_are_fingerprinted_saved_and_fixed(tmp_path):
         assert env.step(0)[0]["history_y"][0] == pytest.approx(40.5, abs=3)
     finally:
         del gym.registry["Levels-v0"]
+
+
+def test_an_argument_with_a_default_still_names_its_parent_and_a_constant_is_refused():
+    def task(prior):
+        terms = {"candidates": [1.0], "estimate": lambda theta: theta["a"], "horizon": 1}
+        return ModelTask(prior, lambda theta, x: stats.norm(theta["a"] * x[..., 0]), **terms)
+
+    prior = {"mu": stats.norm(), "tau": stats.uniform(4, 1), "a": lambda mu, tau=1.0: stats.norm(mu, tau)}
+    assert Live(task(prior), "random").posterior()["sd"]["a"] == pytest.approx((1 + 61 / 3) ** 0.5, rel=0.1)
+    with pytest.raises(BedError, match="'s' is one number"):
+        task({"a": stats.norm(), "s": 2.0})

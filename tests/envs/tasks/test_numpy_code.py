@@ -13,6 +13,7 @@ from torch import distributions as td
 from bed_agents import Live
 from bed_envs import BedError, Censored, ModelTask
 from bed_envs.core.fingerprint import changed, fingerprint
+from bed_envs.core.functions import is_slow
 from bed_envs.support import progress
 from bed_envs.support.seeding import stream
 
@@ -230,3 +231,28 @@ def test_a_solver_of_many_times_serves_a_box_in_which_each_problem_has_its_own()
     points = exact.prior.sample(6, stream(0, "test")).view(3, 2, -1)
     x = torch.tensor([[0.9, -0.5, 0.9], [0.0, 0.3, -1.0], [-0.5, 0.9, -0.5]])[..., None]
     np.testing.assert_allclose(solver.outcomes(points, x).mean, exact.outcomes(points, x).mean, atol=1e-4)
+
+
+@pytest.mark.parametrize("exp", [torch.exp, lambda values: np.exp(np.asarray(values))], ids=["torch", "numpy"])
+def test_code_that_would_mix_the_draws_of_a_batch_gets_one_at_a_time(exp):
+    def shares(theta):
+        return torch.as_tensor(exp(theta["u"]) / exp(theta["u"]).sum())
+
+    def study(shares):
+        def likelihood(theta, x):
+            return td.Normal((shares(theta) * torch.as_tensor(x)).sum(-1), 0.1)
+
+        terms = {"candidates": torch.eye(3), "estimate": shares, "horizon": 2, "n_particles": 400}
+        live = Live(ModelTask({"u": td.Normal(torch.zeros(3), 1.0)}, likelihood, **terms), "random")
+        live.tell([1, 0, 0], 0.2)
+        return live.options()[["mean", "sd"]]
+
+    np.testing.assert_allclose(study(shares), study(lambda theta: theta["u"].softmax(-1)), atol=0.03)
+
+
+def test_a_censored_scipy_likelihood_of_whole_batches_is_not_taken_for_slow_code():
+    def lifetime(theta, hours):
+        return Censored(stats.expon(scale=theta["start"]), high=hours[..., 0])
+
+    task = ModelTask(PRIOR, lifetime, candidates=HOURS, estimate=lambda theta: theta["start"], horizon=2)
+    assert not is_slow(task.model.likelihood)

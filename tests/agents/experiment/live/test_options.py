@@ -10,7 +10,7 @@ from scipy import integrate, optimize, stats
 from torch.distributions import Bernoulli, Beta, Normal
 
 from bed_agents import Live
-from bed_agents.experiment.report.live_text import NextRuns, as_json, as_text
+from bed_agents.experiment.report.live_text import NextRuns, as_json, as_text, value_of_going_on
 from bed_envs import BedError, ModelTask, make_task
 
 RESULTS = [(0, 1), (0, 0), (0, 0), (0, 0), (1, 1), (1, 1), (1, 0)]
@@ -151,3 +151,14 @@ def test_a_draw_is_not_taken_for_a_parameter():
         horizon=1,
     )
     assert Live(task, "random").posterior(of=lambda theta: theta[1] - theta[0])["mean"].item() == pytest.approx(2)
+
+
+def test_a_quantity_that_is_written_for_one_draw_does_not_mix_the_draws():
+    live = told(Live("Trial-v0", "edug"), RESULTS)
+    best = live.posterior(of=lambda rates: rates == rates.max())["mean"]
+    np.testing.assert_allclose(best, [1 - NEW_IS_BETTER, NEW_IS_BETTER], atol=0.005)
+
+
+def test_the_report_says_when_its_agent_values_only_a_part_of_the_study():
+    said = {agent: value_of_going_on(Live("Diagnosis-v0", agent))[0] for agent in ("edug", "lookahead", "random")}
+    assert [agent for agent, text in said.items() if "only 1 step ahead" in text] == ["edug"]

@@ -173,6 +173,9 @@ def test_a_log_with_covariates_gets_the_designs_of_its_waiting_subjects(capsys, 
         ("marker,dose,result\n,1,2.0\n", "column 'marker': the cell is blank"),
         ("marker,dose,result\n,1,\n", "column 'marker': the cell is blank"),
         ("dose,result\n1,2.0\n", "lacks ['marker']"),
+        ("marker,dose,result\n0.5,1,unavailable\n", "closes a design for all subjects"),
+        ("marker,dose,result\n0.5,1,lost\n", "leave it blank"),
+        ("weight,dose,result\n0.5,1,2.0\n", "lacks ['marker']"),
         ("a,b,result\n0.5,1,2.0\n", "--covariates"),
     ):
         path.write_text(text)
@@ -188,3 +191,25 @@ def test_the_example_runs_from_its_spreadsheet(capsys, tmp_path, root):
     del gym.registry["CohortTrial-v0"]
     assert len(answer["next"]) == 3 and len(answer["pending"]) == 2 and answer["decision"] == "new if under 60"
     assert pd.read_csv(path)["arm"].notna().all() and len(example.read_text().splitlines()) < 40
+
+
+def test_a_skip_drops_no_pending_run_and_a_result_that_misses_its_own_warns(marker_id):
+    live = Live(marker_id, "random")
+    live.add_pending(1, 0.5234)
+    with pytest.raises(BedError, match="1 of its runs are pending"):
+        live.skip(1)
+    with pytest.raises(BedError, match="covariates of 1 subjects"):
+        live.ask(1, pd.Series([], dtype=float))
+    assert live.pending == [1] and live.frame().empty
+    with pytest.warns(UserWarning, match="not pending for the covariates 0.52"):
+        live.tell(1, 0.3, 0.52)
+
+
+def test_rows_that_hold_only_an_id_get_the_next_designs_or_a_note(capsys, tmp_path, marker_id):
+    path = tmp_path / "log.csv"
+    path.write_text("patient,arm,success\n1,0,1\n2,,\n3,,\n4,,\n")
+    first, second = (run["arm"] for run in suggest(capsys, path, "Trial-v0", "--top", "2", "--append")["next"])
+    assert path.read_text() == f"patient,arm,success\n1,0,1\n2,{first},\n3,{second},\n4,,\n"
+    path.write_text("patient,marker,dose,result\n1,,0,skip\n2,,,\n3,0.5,,\n")
+    notes = " ".join(suggest(capsys, path, marker_id, "--agent", "random")["notes"])
+    assert "closes its design" in notes and "has no covariates" in notes
