@@ -50,11 +50,11 @@ def hpob(data: Path, space: str) -> dict[str, Any]:
 
 
 class Paired:
-    """The same evaluation problems for any agent, played only as far as `STEP`."""
+    """The same evaluation problems for any agent, played only as far as `step`."""
 
-    def __init__(self, task: Task, episodes: int | None = None) -> None:
+    def __init__(self, task: Task, episodes: int | None = None, step: int = STEP) -> None:
         count, size = episodes or task.n_cases or len(task.groups), batch_size(task.layout)
-        self.task = task
+        self.task, self.step = task, step
         self.batches = [
             task.cases(start, min(size, count - start), stream(0, "evaluation", start))
             for start in range(0, count, size)
@@ -67,7 +67,7 @@ class Paired:
         agent, scores = make_agent(name, self.task), []
         for batch in self.batches:
             simulator = Simulator(self.task, batch)
-            for _ in range(STEP):
+            for _ in range(self.step):
                 simulator.step(agent.act(simulator.state, deterministic=True))
             deciding = Simulator(self.task, batch._replace(state=simulator.state), agent.predictor)
             scores.append(deciding.scores()["utility"])
