@@ -56,7 +56,7 @@ def run_missing(rows: Sequence[Row], tasks: Sequence[str] = (), minutes: float =
 
 def _is_ready(job: Job) -> bool:
     """Whether the tuning that a job rests on is done."""
-    return isinstance(job, tuning.Try) or tuning.best_setting(job.row) is not None
+    return isinstance(job, tuning.Try) or tuning.best_setting(job.row, job.task) is not None
 
 
 def _take(job: Job, held: ExitStack) -> bool:

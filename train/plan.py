@@ -62,7 +62,7 @@ class Plan:
         """The plan stored in `folder`, after checking that this one asks for nothing different."""
         stored = read_document(folder / RECORD, KIND, VERSION, _Record)
         before, asked = stored.plan, json.loads(to_json(KIND, VERSION, asdict(self)))
-        had = asdict(before) | {"settings": stored.settings}
+        had = asdict(before) | {"settings": before.settings | stored.settings}
         for name in (each.name for each in fields(self) if each.name != "threads"):
             old, new = had[name], asked[name]
             if old | new != old if isinstance(new, dict) else new not in (None, old):

@@ -71,8 +71,16 @@ class ExternalAgent(Agent):
         if self.normaliser is not None:
             observation = self.normaliser.normalize_obs(observation)
         keywords = {name: value for name, value in available.items() if name in self.accepted_keywords}
-        with torch.enable_grad():  # it may fit a model of its own
-            answer = in_users_dtype(self.agent.predict)(observation, **keywords)
+        try:
+            with torch.enable_grad():  # it may fit a model of its own
+                answer = in_users_dtype(self.agent.predict)(observation, **keywords)
+        except (ValueError, TypeError, AttributeError, RuntimeError, IndexError) as error:
+            if isinstance(error, BedError) or not is_first_step.all():
+                raise
+            raise BedError(
+                f"predict failed at its first observation: {error!r:.300}. It gets the env's own dict of "
+                f"{list(observation)}, so it must itself apply any wrapper that it was trained behind."
+            ) from error
         action, self.recurrent_state = answer if isinstance(answer, tuple) else (answer, None)
         return to_action(action, self.layout, len(state), state.context.device)
 
@@ -80,9 +88,11 @@ class ExternalAgent(Agent):
         observations = to_observation(state, self.space)
         if not self.shows_belief:
             return observations
-        belief = self.utility.believe(state, self.env_predictor)
-        parts = belief_parts(*self.utility.summary(state, belief, self.env_predictor))
-        return observations | {name: as_array(part) for name, part in parts.items()}
+        needs_belief = (state.steps_left > 0) | (state.steps_left == 0).all()  # an ended episode's action is ignored
+        running, rows = state if needs_belief.all() else state[needs_belief], needs_belief.cumsum(0) - 1
+        belief = self.utility.believe(running, self.env_predictor)
+        parts = belief_parts(*self.utility.summary(running, belief, self.env_predictor))
+        return observations | {name: as_array(part[rows]) for name, part in parts.items()}
 
 
 def as_agent(agent: Any, task: Brief, belief: bool = False, env_predictor: Predictor | None = None) -> Agent:

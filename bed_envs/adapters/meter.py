@@ -80,5 +80,5 @@ def _check(taken: int, budget: int) -> None:
     if taken > _ALLOWANCE * budget:
         raise BedError(
             f"Training went past the suite's budget of {budget:,} steps. A function that has a parameter `steps` "
-            "is given the budget. Its last rollout and its own evaluations count too."
+            "is given the budget. Its last rollout and its own evaluations in envs count too."
         )

@@ -82,7 +82,7 @@ class Seed(Run):
     def run(self) -> Baseline:
         """Train with the tuned setting, and play."""
         suite, name = self.row.suite, self.row.name
-        options = self.row.agent(self.task, best_setting(self.row))
+        options = self.row.agent(self.task, best_setting(self.row, self.task))
         study = {"suite": suite.name, "tasks": [self.task], "seeds": [self.number]}
         study |= {"agents": [name], "train": {name: options}}
         if not suite.has_tracks:  # the first suites store no learning curves

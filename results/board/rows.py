@@ -22,7 +22,7 @@ class Row:
         given: for such an agent, its name with options, on the tasks that need any.
         parts: for such an agent, how many runs share a task's batches, where one would take hours.
         options: those of training, on every task. None for an agent that needs none.
-        settings: the further options among which tuning chooses one, for all tasks.
+        settings: the further options among which tuning chooses one for each task.
         revision: raised when the agent changes, so that the row is run again.
     """
 
@@ -58,8 +58,8 @@ class UntunedTNDP(Row):
 # Each learner of planning-v2 has three settings to choose among.
 _SET_PPO = {"function": "examples.set_ppo:train"}
 _SET_PPO_SETTINGS = (
+    {"learning_rate": 3e-3, "ent_coef": 0.2},  # the example's defaults: the best one setting for all tasks
     {"learning_rate": 3e-3, "ent_coef": 0.05},
-    {"learning_rate": 3e-3, "ent_coef": 0.2},
     {"learning_rate": 1e-3, "ent_coef": 0.02},
 )
 _MASKABLE_PPO = {
@@ -76,7 +76,7 @@ _MLP_SETTINGS = (
     {"learning_rate": 2e-3, "ent_coef": 0.02, "gae_lambda": 0.8},
 )
 _WITH_BELIEF = {"env_kwargs": {"belief": True}}
-_TNDP_SETTINGS = ({}, {"batch_size": 64}, {"batch_size": 64, "learning_rate": 1.5e-3})
+_TNDP_SETTINGS = ({}, {"batch_size": 48}, {"batch_size": 48, "learning_rate": 1.5e-3})
 _PPO = {"algorithm": "PPO", "n_envs": 20, "n_steps": 50, "batch_size": 250, "n_epochs": 4, "gamma": 1.0}
 _AIDED, _UNAIDED = {"aids": True}, {"aids": False}
 
@@ -93,7 +93,8 @@ ROWS = [
     *(Row(PLANNING, name) for name in ("bellman", "fixed-size", "kg-star", "sprt", "threshold")),
     *(Row(DESIGN, name) for name in ("nearest", "ei", "gp-teig", "gp-deig")),
     # The stock learners.
-    Row(PLANNING_2, "set-ppo", options=_SET_PPO, settings=_SET_PPO_SETTINGS),
+    Row(PLANNING_2, "set-ppo", options=_SET_PPO | _SET_PPO_SETTINGS[0]),
+    Row(PLANNING_2, "set-ppo-tuned", options=_SET_PPO, settings=_SET_PPO_SETTINGS),
     Row(PLANNING_2, "maskable-ppo", options=_MASKABLE_PPO, settings=_MLP_SETTINGS),
     Row(PLANNING_2, "maskable-ppo-belief", options=_MASKABLE_PPO | _WITH_BELIEF, settings=_MLP_SETTINGS),
     Row(DESIGN, "ppo-mlp", options=_PPO, settings=_MLP_SETTINGS),

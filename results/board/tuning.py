@@ -1,4 +1,4 @@
-"""Tuning a learner: every setting trains once on every task, and the best over the suite is used on all.
+"""Tuning a learner: every setting trains once on every task, and each task then uses its best.
 
 The settings share the steps of one run. They train with a seed that the suite doesn't use, and are scored on validation
 problems. tuning.csv has every try.
@@ -10,13 +10,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import pandas as pd
-from scipy.stats import trim_mean
 
 from bed_agents.core.external import as_agent
 from bed_envs.adapters.registry import make_task
 from bed_envs.support.files import write_atomically
 from bed_train.study.learners import Training, validation_score
-from bed_train.study.stored import validation_scale
 from results.board.rows import Options, Row
 
 RECORD = Path(__file__).parent / "tuning.csv"
@@ -68,15 +66,10 @@ def recorded() -> dict[Key, float]:
     return {entry[:-1]: entry[-1] for entry in pd.read_csv(RECORD).itertuples(index=False)}
 
 
-def best_setting(row: Row) -> Options | None:
-    """The setting with the best interquartile mean of scaled scores, or None while a try is missing."""
-    scores, suite = recorded(), row.suite
-    if any(each.key not in scores for each in tries(row)):
+def best_setting(row: Row, task: str) -> Options | None:
+    """The first setting with the best validation score on a task, or None while a try is missing."""
+    scores = recorded()
+    found = [scores.get(Try(row, task, setting).key) for setting in row.settings]
+    if None in found:
         return None
-
-    def overall(setting: Options) -> float:
-        scales = {task: validation_scale(suite, task, suite.validation_episodes) for task in suite.tasks}
-        scaled = [(scores[Try(row, task, setting).key] - zero) / (one - zero) for task, (zero, one) in scales.items()]
-        return trim_mean(scaled, 0.25)
-
-    return max(row.settings, key=overall, default={})
+    return row.settings[found.index(max(found))] if found else {}

@@ -86,10 +86,10 @@ class Meter(NamedTuple):
         yield
         self.model.calls = calls
 
-    def as_training(self) -> Access:
-        """The use of the model, if the agent was training."""
-        with_belief = self.steps.with_belief
-        calls = self.model.calls + with_belief
+    def as_training(self, steps: int = 0) -> Access:
+        """The use of the model, if the agent was training. A resumed run's calls are scaled up to all its `steps`."""
+        with_belief, taken = self.steps.with_belief, self.steps.taken
+        calls = (self.model.calls + with_belief) * (steps / taken if steps > taken > 0 else 1)
         return Access(training_calls=calls, reads_belief=with_belief > 0, drew_truths=self.model.drew_truths)
 
     def as_playing(self, episodes: int) -> Access:

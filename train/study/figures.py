@@ -48,12 +48,13 @@ def write_figure(folder: Path, name: str, figure: Figure | None) -> None:
             save_figure(figure, path)
 
 
-def profile_figure(standings: pd.DataFrame, profile: pd.DataFrame) -> Figure:
+def profile_figure(standings: pd.DataFrame, profile: pd.DataFrame, first_agents: Iterable[str] = ()) -> Figure:
     """Each agent's interquartile mean over a suite, beside its performance profile. A line parts any tracks."""
     figure = Figure((10, 4), layout="constrained")
     ranking, shares = figure.subplots(1, 2, width_ratios=[2, 3])
+    styles = _styles([*first_agents, *standings["agent"]])
     for height, row in enumerate(standings.itertuples()):
-        line_style, curve = style(height), profile[profile["agent"] == row.agent]
+        line_style, curve = styles[row.agent], profile[profile["agent"] == row.agent]
         ranking.hlines(height, row.iqm_low, row.iqm_high, color=line_style["color"], linewidth=7, alpha=0.35)
         ranking.plot(row.iqm, height, **line_style)
         shares.step(curve["threshold"], curve["share"], markevery=(height, 25), markersize=5, **line_style)
@@ -90,7 +91,7 @@ def _scores_figure(summary: pd.DataFrame, scores: pd.DataFrame, styles: Mapping[
             range(len(styles)), [escape_label(agent) if index % _N_COLUMNS == 0 else "" for agent in styles]
         )
         axes.set_ylim(len(styles) - 0.5, -0.5)
-    figure.supxlabel("final net utility: mean, 95% interval, each seed", fontsize=10)
+    figure.supxlabel("final net utility, scaled where tasks are pooled: mean, 95% interval, each seed", fontsize=10)
     return figure
 
 

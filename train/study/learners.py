@@ -111,7 +111,7 @@ class Training:
             else:
                 agent = self._train_by_bed_train(folder, validator)
         if meter is not None:
-            meter.as_training().keep_in(folder)
+            meter.as_training(agent.num_timesteps if isinstance(agent, TNDP) else 0).keep_in(folder)
         return with_its_wrappers(agent, task), LearningCurve(folder).points()
 
     def plan(self) -> Plan:

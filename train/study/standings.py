@@ -137,7 +137,8 @@ class SuiteResults(StudyResults):
         """Write what any study does, and the standings, the differences from the baselines and the profile."""
         super().save(folder)
         ranked = self.standings.dropna(subset="iqm")
-        figure = profile_figure(ranked, self.profile) if len(ranked) else None
+        agents = [*self.summary["agent"], *self.stored_learning["agent"]]  # in the order of the other figures' styles
+        figure = profile_figure(ranked, self.profile, agents) if len(ranked) else None
         write_figure(Path(folder).expanduser(), "profile", figure)
 
     def _note(self) -> str:

@@ -23,7 +23,6 @@ class SuiteTask:
         best: the stored baseline whose score is 1: the optimum, or else the best that was known.
         env_kwargs: its options.
         shift: another prior for the test problems' truth, which no agent is told.
-        isolates: what the task asks of an agent, in a few words.
         by_posterior: whether an episode is scored by the utility that the task's own posterior expects. Where that has
             the true prior, it has the realised utility's mean and far less noise.
         hard: whether it is of the hard tier, which is meant to be beyond today's model-free methods.
@@ -35,7 +34,6 @@ class SuiteTask:
     best: str
     env_kwargs: dict[str, Any] = field(default_factory=dict)
     shift: Distribution | None = None
-    isolates: str = ""
     by_posterior: bool = False
     hard: bool = False
 
@@ -101,19 +99,12 @@ PLANNING_2 = Suite(
     validation_episodes=1000,
     zero="edug",
     tasks={
-        "diagnosis": SuiteTask(
-            id="Diagnosis-v0", isolates="branching", episodes=1000, batch=250, best="bellman", by_posterior=True
-        ),
-        "workup": SuiteTask(
-            id="Workup-v0", isolates="unequal costs", episodes=1000, batch=250, best="bellman", by_posterior=True
-        ),
-        "exam": SuiteTask(
-            id="Exam-v0", isolates="stopping", episodes=18_000, batch=1000, best="sprt", by_posterior=True
-        ),
+        "diagnosis": SuiteTask(id="Diagnosis-v0", episodes=1000, batch=250, best="bellman", by_posterior=True),
+        "workup": SuiteTask(id="Workup-v0", episodes=1000, batch=250, best="bellman", by_posterior=True),
+        "exam": SuiteTask(id="Exam-v0", episodes=18_000, batch=1000, best="sprt", by_posterior=True),
         "trial-prices": SuiteTask(
             id="Trial-v0",
             env_kwargs={"price": (0.0005, 0.01)},
-            isolates="a new price in each problem",
             episodes=12_000,
             batch=2000,
             best="bellman",
@@ -123,14 +114,12 @@ PLANNING_2 = Suite(
             id="Trial-v0",
             env_kwargs={"n_arms": 3},
             shift=Beta(1 / 3, 1.0),
-            isolates="a shifted prior",
             episodes=4000,
             batch=2000,
             best="bellman",
         ),
         "priced": SuiteTask(
             id="DecisionALPriced-v0",
-            isolates="stopping among noisy results",
             episodes=2500,
             batch=50,
             best="threshold",
@@ -138,17 +127,14 @@ PLANNING_2 = Suite(
         ),
         "panels": SuiteTask(
             id="Panels-v0",
-            isolates="a new pool in each problem",
             episodes=3000,
             batch=250,
             best="bellman",
             by_posterior=True,
-            hard=True,
         ),
         "screening": SuiteTask(
             id="Screening-v0",
             env_kwargs={"n_candidates": 50, "cheap_cost": 0.1},
-            isolates="two assays",
             episodes=14_000,
             batch=250,
             best="funnel",
@@ -157,7 +143,6 @@ PLANNING_2 = Suite(
         "subtypes": SuiteTask(
             id="Diagnosis-v0",
             env_kwargs=subtype_panel(),
-            isolates="deep branching",
             episodes=1000,
             batch=250,
             best="bellman",
@@ -167,7 +152,6 @@ PLANNING_2 = Suite(
         "parity": SuiteTask(
             id="Diagnosis-v0",
             env_kwargs=parity_panel(),
-            isolates="tests that tell only together",
             episodes=1000,
             batch=250,
             best="bellman",

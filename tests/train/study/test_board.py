@@ -11,11 +11,12 @@ import pytest
 from bed_envs import make_task
 from bed_envs.support.files import write_atomically
 from bed_train.study import stored, suites
+from bed_train.study.access import Access
 from bed_train.study.cells import CellResult
 from bed_train.study.grid import read_grid
 from bed_train.study.learners import Training
 from bed_train.study.planning import plan_cells
-from bed_train.supervisor import net_utility
+from bed_train.supervisor import Supervisor, net_utility
 from examples import set_ppo
 from results import baselines
 from results.board import cells, tuning
@@ -109,7 +110,24 @@ def test_every_learners_options_suit_every_task():
                 assert training.options["steps"] == row.suite.steps
 
 
-def test_the_example_has_the_setting_that_tuning_chose():
+def test_the_examples_row_has_its_defaults_and_the_tuned_row_has_each_tasks_best():
     defaults = {name: each.default for name, each in inspect.signature(set_ppo.train).parameters.items()}
-    (row,) = (row for row in ROWS if row.name == "set-ppo")
-    assert tuning.best_setting(row).items() <= defaults.items()
+    plain, tuned = (row for row in ROWS if row.name.startswith("set-ppo"))
+    assert plain.options == tuned.options | tuned.settings[0] and tuned.settings[0].items() <= defaults.items()
+    assert [tuning.best_setting(tuned, task)["ent_coef"] for task in ("diagnosis", "exam")] == [0.2, 0.02]
+
+
+def test_a_tndp_that_was_stopped_goes_on_and_reports_the_calls_of_its_whole_run(tmp_path, monkeypatch):
+    def calls(folder):
+        rest = {"seed": 0, "validation_episodes": 0, "device": "cpu", "threads": 1, "budget": 10**6}
+        Training.of("Diagnosis-v0", {}, {"steps": 48, "batch_size": 4, "aids": True}, **rest).run(tmp_path / folder)
+        return Access.kept_in(tmp_path / folder).training_calls
+
+    def stop_midway(self, start=Supervisor._on_rollout_start):
+        self.signalled = self.model.num_timesteps >= 24
+        start(self)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Supervisor, "_on_rollout_start", stop_midway)
+        calls("stopped")
+    assert calls("stopped") == calls("stopped") == calls("unbroken") > 0

@@ -9,9 +9,10 @@ import pytest
 import torch
 
 from bed_envs import Simulator
+from bed_eval import compare
 from bed_train import run_study
-from bed_train.study.access import Access
-from bed_train.study.cells import CellResult
+from bed_train.study.access import Access, metered
+from bed_train.study.cells import CellResult, play_once
 from bed_train.study.grid import read_grid
 from bed_train.study.planning import plan_cells
 
@@ -130,3 +131,29 @@ def test_the_tracks_are_ranked_apart_and_curves_are_on_the_scale(tmp_path, monke
     free, with_access, differences = Path(tmp_path, "report.md").read_text().split("\n\n")[1:4]
     assert "free (drawn truths)" in free and "myopic" not in free and "Calls a problem" in with_access
     assert "agent minus other" in differences
+
+
+def test_a_belief_is_charged_only_while_its_episode_runs_and_goes_to_that_episode():
+    class OnlyTheLastGoesOn:
+        batched = True
+
+        def predict(self, obs):
+            beliefs.append(obs["belief_mean"][-1])
+            actions = np.full(len(obs["action_mask"]), obs["action_mask"].shape[1] - 1)
+            actions[-1] = obs["action_mask"][-1].argmax()
+            return actions
+
+    env, agent, beliefs = gym.make("Exam-v0", belief=True, horizon=5), OnlyTheLastGoesOn(), []
+    with metered(env.unwrapped.task) as meter:
+        result = play_once(env, {"mine": agent}, {"episodes": 100, "batch": 100, "predictor": "env"})
+    assert 1.04 <= meter.as_playing(100).playing_calls < 1.2
+    chances = result.values("mine", "expected_utility")[-1, :5]
+    np.testing.assert_allclose(np.max(beliefs[:5], 1), chances, atol=1e-5)
+
+
+def test_a_policy_that_needs_its_wrapper_is_told_what_it_gets():
+    class Flat:
+        def predict(self, obs):
+            return (obs @ np.ones((3, 2))).argmax()
+
+    assert "apply any wrapper" in compare("Trial-v0", {"flat": Flat()}, 2).failures["flat"]
