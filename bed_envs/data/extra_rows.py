@@ -52,7 +52,7 @@ def find_extra_rows(names: list[str], cells: np.ndarray, labels: Collection[str]
         rows |= {row: "the end of a block of code" for row in alone if cells[row, 0] == "```"}
         rows |= dict.fromkeys(np.flatnonzero((cells == np.array(names, object)).all(1)).tolist(), "the header again")
     for last in range(len(cells) - 1, 1, -1):
-        if last not in rows and (is_data(last) or not _is_summary_row(cells[:last], cells[last])):
+        if last not in rows and (is_data(last) or not _is_summary_row(names, cells[:last], cells[last])):
             break
         rows.setdefault(last, "a summary of the rows above")
     return ExtraRows(rows, metadata, units)
@@ -69,14 +69,16 @@ def _is_unit(cell: str) -> bool:
     return is_known or bool(UNIT.fullmatch(cell) or re.fullmatch(r"-|[(\[]\D.*[)\]]", cell))
 
 
-def _is_summary_row(above: np.ndarray, row: np.ndarray) -> bool:
-    """Whether a row starts with "Total", or with a word such as "Mean" in a column of numbers or of ids.
+def _is_summary_row(names: list[str], above: np.ndarray, row: np.ndarray) -> bool:
+    """Whether a row starts with "Total", or with a word such as "Mean" or "Mean age" in a column of numbers or ids.
 
     Elsewhere "mean" may be a setting, as of a pooling layer.
     """
     first_filled = int((row != "").argmax())
     label, column = plain(row[first_filled]), above[:, first_filled]
-    if not _TOTAL.fullmatch(label) and not _STATISTIC.fullmatch(label):
+    word, _, rest = label.removesuffix(":").partition(" ")
+    names_a_column = (_TOTAL.fullmatch(word) or _STATISTIC.fullmatch(word)) and rest in map(plain, names)
+    if not (_TOTAL.fullmatch(label) or _STATISTIC.fullmatch(label) or names_a_column):
         return False
     if label in map(plain, column):
         return False

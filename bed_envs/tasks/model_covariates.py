@@ -1,5 +1,6 @@
 """A `ModelTask`'s covariates as its user gave them: a distribution of subjects, or a table of past ones."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -53,13 +54,22 @@ class GivenCovariates:
     def encode(self, covariates: Tensor) -> Tensor:
         """One real subject's `covariates (V,)` as a state holds them.
 
-        A subject may lie beyond the population's range. But a discrete distribution lists every possible value.
+        A subject may lie beyond the population's range, with a warning if by more than the range's own width. But a
+        discrete distribution lists every possible value.
         """
         for part, _ in self._population.parts():
             if type(part) is DiscretePart:
                 told = covariates[self._columns[part.name].long()]
                 if not support_of(part.distribution).check(told).all():
                     raise BedError(f"the covariate {told.tolist()} is not a value that {part.distribution} can take.")
+        for name, value, column in zip(self.names, covariates.tolist(), self.known.rows.T, strict=True):
+            low, high = float(column.min()), float(column.max())
+            if not 2 * low - high <= value <= 2 * high - low:
+                warnings.warn(
+                    f"The {name} {value:g} is far from the model's subjects, who have about {low:.3g} to {high:.3g}. "
+                    "It is used as it is, so check for a slip or another unit.",
+                    stacklevel=2,
+                )
         return self.known.encode(covariates).float()
 
     def _rounded(self, points: Tensor) -> Tensor:

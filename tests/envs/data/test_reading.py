@@ -149,6 +149,7 @@ def test_labels_stay_labels(labels):
         ("a,y\n1.5,2\na,y\n2.5,4\n3.5,", "header again"),
         ("a,y\n1.5,2\n# second plate\n2.5,4\n3.5,", "comment"),
         ("id,a,y\nr1,1.5,2\nr2,2.5,4\nr3,3.5,\nMean,2.5,3\nTotal,7.5,6", "Line 5 is a summary"),
+        ("id,a,y\nr1,1.5,2\nr2,2.5,4\nr3,3.5,\nAverage A:,2.5,", "Line 5 is a summary"),
         ("a,y,cost,priority\n1.5,2,7,-1\n2.5,4,8,-1\n3.5,PENDING,PENDING,1", "'cost' holds results"),
         ("a,y,Comments\n1.5,2,ok\n2.5,4,ok\n3.5,,redo", "remarks"),
         ("a,y,date\n1.5,2,2024-03-01\n2.5,4,2024-03-01\n3.5,,", "remarks"),

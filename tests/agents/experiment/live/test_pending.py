@@ -129,6 +129,15 @@ def test_a_subject_who_cannot_be_in_the_study_is_refused():
     assert live.ask(covariates="yes") in (0, 1)
 
 
+def test_a_covariate_that_looks_like_a_slip_is_named(recwarn):
+    live = Live(marker_task(n_particles=16), "random")
+    live.tell(0, 1.0, covariates=1.5)
+    assert not recwarn
+    with pytest.warns(UserWarning, match="44 is far from the model's subjects"):
+        live.tell(0, 1.0, covariates=44)
+    assert list(live.frame()["covariates"]) == [1.5, 44]
+
+
 def test_told_an_episode_with_a_delay_a_study_gives_its_designs(marker_id):
     env = gym.make(marker_id, delay=2, n_particles=64)
     live, seen, done = Live(env, "edug"), env.reset(seed=0)[0], False
