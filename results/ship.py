@@ -16,6 +16,7 @@ agent = TNDP.load(arguments.run, device="cpu")
 agent.card["data"] = arguments.data
 for option in arguments.any:
     del agent.card["identity"][option]
+    agent.card.pop("fingerprint", None)  # it would tell the option's values apart too
 if arguments.variant:
     agent.card["variant"] = parse_options(arguments.variant)
 agent.export(arguments.folder)
