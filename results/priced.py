@@ -24,7 +24,7 @@ from results.stored import Scores, mean_of, paired_difference, stored
 PRICED, PLAIN = "DecisionALPriced-v0", "DecisionAL-v0"
 PROBLEMS, CURVE_PROBLEMS, SLOW_PROBLEMS, BATCH = 2000, 1000, 400, 100
 TUNING_PROBLEMS, TUNING_SEED = 500, 1
-STEPS = {PRICED: 1_500_000, PLAIN: 1_000_000}
+STEPS = {PRICED: 1_500_000, PLAIN: 2_200_000}
 FAR_SIGHTED, MYOPIC = 0.99, 0.0
 SEEDS = range(3)
 CURVE_SHARES = (0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75)  # of training, at which a curve has a point
