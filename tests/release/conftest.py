@@ -14,7 +14,10 @@ def clone(tmp_path, monkeypatch, small_data, root):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr("bed_agents.core.registry._AGENTS", dict(resolve_name("bed_agents.core.registry:_AGENTS")))
-    known = set(gym.registry)
+    known, imported = set(gym.registry), set(sys.modules)
     yield
     for env_id in set(gym.registry) - known:
         del gym.registry[env_id]
+    for name in set(sys.modules) - imported:
+        if name.startswith("examples."):  # its next import must register its task again
+            del sys.modules[name]
