@@ -1,7 +1,7 @@
 """The one place that picks a TNDP's parts: from a task and a preset to settings, and from settings to the parts."""
 
 from collections.abc import Callable
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -35,7 +35,7 @@ from bed_agents.tndp.heads.rows import DotProductHead, QueryHead
 from bed_agents.tndp.heads.sites import SiteGainHead
 from bed_agents.tndp.heads.value import LossRatioValueHead, RelativeValueHead, ValueHead
 from bed_agents.tndp.network import Network
-from bed_agents.tndp.settings import Settings, Sizes, aids_used
+from bed_agents.tndp.settings import SETTING_NAMES, Settings, Sizes, aids_used
 from bed_agents.tndp.train import Trainer
 from bed_envs.core.layout import Layout
 from bed_envs.core.task import Brief, Task
@@ -110,10 +110,9 @@ def make_settings(task: Brief, preset: str = "default", aids: bool | None = None
     """
     check_choice("preset", preset, PRESETS)
     check_choice("aids", aids, [None, True, False])
-    names = [field.name for field in fields(Settings)]
     for name in overrides:
-        if name not in names:
-            raise BadOption(unknown_name_message("TNDP setting", name, [*names, "aids"]))
+        if name not in SETTING_NAMES:
+            raise BadOption(unknown_name_message("TNDP setting", name, [*SETTING_NAMES, "aids"]))
     defaults = _defaults(task, preset, aids, overrides)
     settings = Settings(**defaults | overrides)
     if aids is False and (used := aids_used(vars(settings))):

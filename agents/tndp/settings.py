@@ -109,6 +109,10 @@ class Settings(Machine, Optimiser, Objective, Architecture):
             raise BedError("designs=False leaves the network blind. Add gp_features=True or hints=True.")
 
 
+SETTING_NAMES = [field.name for field in fields(Settings)]
+SHAPE_THE_NETWORK = [*(field.name for field in fields(Architecture)), "muon"]  # fixed once a network is made
+
+
 def aids_used(settings: Mapping[str, Any]) -> list[str]:
     """The names of the aids that a card's settings use: whatever gives more than raw results and drawn truths."""
     used = [name for name in ("gp_features", "hints", "exact_labels", "teacher") if settings.get(name)]

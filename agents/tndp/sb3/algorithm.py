@@ -1,11 +1,8 @@
 """`TNDP`, the Stable-Baselines3 algorithm."""
 
 import secrets
-import warnings
-from collections import deque
-from collections.abc import Iterable
 from copy import copy, deepcopy
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, replace
 from typing import Any, ClassVar, Self
 
 import torch
@@ -13,7 +10,6 @@ from gymnasium.vector import VectorEnv
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
-from stable_baselines3.common.utils import get_system_info
 from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
 
@@ -22,12 +18,10 @@ from bed_agents.tndp import pretrained
 from bed_agents.tndp.checks import check_settings
 from bed_agents.tndp.predictor import predictor_of_network
 from bed_agents.tndp.presets import make_settings, sizes_of
-from bed_agents.tndp.sb3 import saving
 from bed_agents.tndp.sb3.envs import check_wrappers
-from bed_agents.tndp.sb3.learning import Learner
+from bed_agents.tndp.sb3.persistence import Persistent
 from bed_agents.tndp.sb3.policies import TNDPPolicy
-from bed_agents.tndp.settings import Architecture, Settings, aids_used
-from bed_agents.tndp.storage import files
+from bed_agents.tndp.settings import SETTING_NAMES, SHAPE_THE_NETWORK, Settings, aids_used
 from bed_agents.tndp.storage.compatibility import fingerprint_entry, mismatch
 from bed_agents.tndp.training.memory import fitting_batch
 from bed_agents.tndp.training.optimizers import make_optimizer
@@ -41,17 +35,10 @@ from bed_envs.core.task import Brief, Task
 from bed_envs.predictors.gaussian.table.model import restored_gp, storable_gp
 from bed_envs.support.devices import resolve_device
 from bed_envs.support.errors import BedError, check_choice, check_int, check_number
-from bed_envs.support.files import PathLike
 from bed_envs.support.seeding import stream
-from bed_envs.support.values import NotStorable, decode, encode
-
-_SETTINGS = [field.name for field in fields(Settings)]
-_SHAPE_THE_NETWORK = [*(field.name for field in fields(Architecture)), "muon"]
-_SAVED = ["verbose", "tensorboard_log", "completed", "ep_info_buffer", "ep_success_buffer", "_stats_window_size"]
-_SAVED += ["_episode_num", "_total_timesteps"]  # beside the card's own entries, and any attribute that a user adds
 
 
-class TNDP(Agent, Learner):
+class TNDP(Agent, Persistent):
     """The Transformer Neural Decision Process: one network that proposes designs and predicts outcomes.
 
     It learns by maximum likelihood plus actor-critic or PPO on the DUG of its own predictions. Keywords other than
@@ -87,7 +74,7 @@ class TNDP(Agent, Learner):
         task = task_of(env) if _init_setup_model else None
         seed = secrets.randbits(31) if seed is None else check_int("seed", seed, 0, 2**63 - 1)
         keywords = dict(policy_kwargs or {})
-        settings = {name: keywords.pop(name) for name in (*_SETTINGS, "aids") if name in keywords} | settings
+        settings = {name: keywords.pop(name) for name in (*SETTING_NAMES, "aids") if name in keywords} | settings
         options: dict[str, Any] = {"verbose": verbose, "seed": seed, "device": resolve_device(device)}
         window = check_int("stats_window_size", stats_window_size, 1)
         BaseAlgorithm.__init__(
@@ -147,7 +134,7 @@ class TNDP(Agent, Learner):
 
     @settings.setter
     def settings(self, settings: Settings) -> None:
-        for name in _SHAPE_THE_NETWORK:
+        for name in SHAPE_THE_NETWORK:
             if getattr(settings, name) != getattr(self.settings, name):
                 raise BedError(f"{name} shapes the network, so it can't change now. Make a new TNDP with it.")
         longest = self.card["layout"]["horizon"]
@@ -161,7 +148,7 @@ class TNDP(Agent, Learner):
         self.card["aids"] = list(dict.fromkeys([*earlier_aids, *aids_used(vars(settings))]))
 
     def __getattr__(self, name: str) -> Any:
-        if name in _SETTINGS and "policy" in vars(self):
+        if name in SETTING_NAMES and "policy" in vars(self):
             return getattr(self.settings, name)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
@@ -169,10 +156,10 @@ class TNDP(Agent, Learner):
         if name == "learning_rate":
             super().__setattr__(name, value if callable(value) else check_number(name, value, 0))
             self._setup_lr_schedule()
-        elif name in _SETTINGS and "policy" in vars(self):
+        elif name in SETTING_NAMES and "policy" in vars(self):
             if value != getattr(self.settings, name):
                 settings = replace(self.settings, **{name: value})
-                if self.env is not None and name not in _SHAPE_THE_NETWORK:
+                if self.env is not None and name not in SHAPE_THE_NETWORK:
                     check_settings(task_of(self.env), settings, self.policy.network.prediction_head.kind, [name])
                 self.settings = settings
         else:
@@ -232,107 +219,6 @@ class TNDP(Agent, Learner):
         self.policy.network.serve(task)
         return self
 
-    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
-        return ["policy.optimizer", "policy"], []
-
-    def set_parameters(
-        self, load_path_or_dict: Any, exact_match: bool = True, device: torch.device | str = "auto"
-    ) -> None:
-        """Take weights, and any optimiser's state, from `get_parameters` or from what `load` reads."""
-        if isinstance(load_path_or_dict, dict):
-            own_optimizer: Any = {"policy.optimizer": self.policy.optimizer.state_dict()}
-            return super().set_parameters(own_optimizer | load_path_or_dict, exact_match, device)
-        card, weights, optimizer = files.read(load_path_or_dict)
-        different = [
-            name for name in _SHAPE_THE_NETWORK if card["settings"].get(name) not in (None, getattr(self, name))
-        ]
-        if different and exact_match:
-            raise BedError(f"{load_path_or_dict} holds a network with another {different[0]}. Use TNDP.load.")
-        self.policy.load_state_dict(saving.policy_state(weights), strict=exact_match)
-        optimizer.pop("schedule", None)
-        files.restore(self.policy, weights, {} if different else optimizer)
-
-    def save(  # type: ignore[override]
-        self, path: files.Place, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
-    ) -> None:
-        """Write the weights, their card and the optimiser's state to `path` (.zip), atomically, or to an open file.
-
-        Attributes are saved as JSON, except for those in `exclude` and not in `include`; a schedule, as a table.
-        Arrays, tensors, tables, paths and dates come back as they were. A function or another object is left out.
-        """
-        dropped = {*(exclude or ()), *self._excluded_save_params()} - {*(include or ())}
-        attributes, typed = {}, {}
-        for name in sorted({*_SAVED, *vars(self).keys() - _built_in()} - dropped):
-            value = getattr(self, name)
-            value = list(value) if isinstance(value, deque) else value
-            value = str(value) if name == "tensorboard_log" and value else value
-            if name in _SAVED and saving.is_plain(value):
-                attributes[name] = value
-                continue
-            try:
-                typed[name] = encode(value)
-            except NotStorable:
-                warnings.warn(f"TNDP saves JSON and no pickles, so it leaves out the attribute {name!r}.", stacklevel=2)
-        optimizer = files.flatten(self.policy.optimizer)
-        if getattr(self.lr_schedule, "__func__", None) is not Learner._cosine:
-            optimizer["schedule"] = saving.tabulate(self.lr_schedule)
-        place: Any = path if hasattr(path, "write") else files.archive_path(path)
-        card = self._full_card() | {"attributes": attributes, "typed_attributes": typed}
-        files.write_archive(place, card, saving.weights_of(self.policy), optimizer)
-
-    def export(self, folder: PathLike) -> None:
-        """Write only the weights and their card, as model.safetensors and model.json."""
-        files.write_folder(folder, self._full_card(), saving.weights_of(self.policy))
-
-    @classmethod
-    def load(  # type: ignore[override]
-        cls,
-        path: files.Place,
-        env: GymEnv | None = None,
-        device: torch.device | str = "auto",
-        custom_objects: dict[str, Any] | None = None,
-        print_system_info: bool = False,
-        force_reset: bool = True,
-        **options: Any,
-    ) -> Self:
-        """Read what `save`, `export` or `bed-train` wrote, onto any device.
-
-        `options` and `custom_objects` override settings and saved attributes, `policy_class` and `policy_kwargs`.
-        """
-        if print_system_info:
-            print("== CURRENT SYSTEM INFO ==")
-            get_system_info()
-        card, weights, optimizer = files.read(path)
-        attributes, described = card.pop("attributes", {}), card.pop("policy", {})
-        attributes |= {name: decode(value) for name, value in card.pop("typed_attributes", {}).items()}
-        known = [*_SETTINGS, *_SAVED, *attributes, "seed", "lr_schedule", "policy_class", "policy_kwargs"]
-        for name in options:
-            check_choice("option of TNDP.load", name, known)
-        options = {name: value for name, value in (custom_objects or {}).items() if name in known} | options
-        policy = options.pop("policy_class", None)
-        policy = policy or saving.subclass(TNDPPolicy, described.get("class", "TNDPPolicy"), "policy_class")
-        keywords = options.pop("policy_kwargs") if "policy_kwargs" in options else saving.policy_keywords(described)
-        agent = cls(policy, None, device=device, _init_setup_model=False, policy_kwargs=keywords)
-        if "schedule" in optimizer:
-            attributes["learning_rate"] = saving.Tabulated(optimizer.pop("schedule").numpy())
-        agent.seed, trained = options.pop("seed", card["seed"]), card["trained"]
-        agent.num_timesteps, agent._n_updates, agent.seconds = trained["steps"], trained["updates"], trained["seconds"]
-        agent.card, agent.completed = card, (agent.num_timesteps, agent.seconds)
-        try:
-            agent._setup_model()
-            agent.policy.load_state_dict(saving.policy_state(weights))
-            files.restore(agent.policy, weights, optimizer)
-        except (KeyError, TypeError, RuntimeError, ValueError) as error:
-            raise BedError(
-                f"The {files.CARD} and the weights in {path} don't agree ({error!s:.200}). Restore them."
-            ) from error
-        for name, value in (attributes | options).items():
-            is_buffer = name in ("ep_info_buffer", "ep_success_buffer") and value is not None
-            setattr(agent, name, deque(value, agent._stats_window_size) if is_buffer else value)
-        if env is not None:
-            agent.set_env(env, force_reset)
-        return agent
-
     @classmethod
     def pretrained(cls, env_id: str, device: torch.device | str = "auto", **variant: Any) -> Self:
         """A shipped model. Keywords pick a variant: `dim=5`, `space="rpart"` or `myopic=True`."""
@@ -341,20 +227,11 @@ class TNDP(Agent, Learner):
         needs_task = agent.settings.hints or (agent.policy.network.encoder.price_range and "price" in options)
         return agent.adopt(make_task(env_id, **options)) if needs_task else agent
 
-    def _full_card(self) -> dict[str, Any]:
-        rate = self.learning_rate(1.0) if callable(self.learning_rate) else self.learning_rate
-        card = self.card | {
-            "layout": self.card["layout"] | {"k": self.policy.network.encoder.layout.k},
-            "settings": self.card["settings"] | {"learning_rate": float(rate)},
-            "seed": self.seed,
-            "trained": {"steps": self.num_timesteps, "updates": self._n_updates, "seconds": self.seconds},
-        }
-        if self.policy_class is not TNDPPolicy or self.policy_kwargs:
-            card["policy"] = saving.describe_policy(self.policy_class, self.policy_kwargs)
-        return card
+    @classmethod
+    def _empty(cls, policy: type[TNDPPolicy], device: torch.device | str, policy_kwargs: dict[str, Any]) -> Self:
+        return cls(policy, None, device=device, _init_setup_model=False, policy_kwargs=policy_kwargs)
 
-
-def _built_in() -> set[str]:
-    """The names of the attributes that every TNDP may have, as against a user's own."""
-    later = "action_space card completed lr_schedule n_envs observation_space policy predictor rng seconds _restart"
-    return {*vars(TNDP(TNDPPolicy, None, device="cpu", _init_setup_model=False)), *later.split()}
+    @staticmethod
+    def _built_in_attributes() -> set[str]:
+        later = "action_space card completed lr_schedule n_envs observation_space policy predictor rng seconds _restart"
+        return {*vars(TNDP._empty(TNDPPolicy, "cpu", {})), *later.split()}
