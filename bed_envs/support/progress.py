@@ -1,14 +1,28 @@
-"""Telling a user that the wait is for their own function, and how far it has got."""
+"""Telling a user what a long wait is for."""
 
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from time import monotonic
 from typing import Any
 
 FIRST_LINE_AFTER, LONGEST_SILENCE = 2.0, 30.0  # seconds
+SLOW_AFTER = 5.0  # seconds of the library's own work
 _PAUSE = 2.0  # seconds without a call, after which the next call starts a new piece of work
 _BUSY_SHARE = 0.5  # of the time, which the function must take for the wait to be its own
+
+
+@contextmanager
+def saying_if_slow(line: str) -> Iterator[None]:
+    """Write one line to stderr if the work inside is still going on after a few seconds."""
+    timer = threading.Timer(SLOW_AFTER, print, [line], {"file": sys.stderr, "flush": True})
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()
 
 
 class CallCounter:

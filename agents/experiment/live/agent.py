@@ -24,6 +24,7 @@ from bed_envs.core.state import State
 from bed_envs.core.task import Task
 from bed_envs.support.errors import BedError
 from bed_envs.support.memory import LastCall
+from bed_envs.support.progress import saying_if_slow
 from bed_envs.support.seeding import stream
 
 _N_TYPICAL = 8  # subjects who stand for the next while that one is not known, in a plan of one step
@@ -81,7 +82,10 @@ class LiveAgent:
 
     def worth(self, course: LiveCourse) -> Worth:
         """What going on is worth: by the agent's best plan if it plans, and otherwise by that of `lookahead`."""
-        return Worth(0.0, 0.0) if course.is_over else self._worth(course)
+        if course.is_over:
+            return Worth(0.0, 0.0)
+        with saying_if_slow("Simulating the rest of the study, to say what going on is worth..."):
+            return self._worth(course)
 
     def steps_valued(self, course: LiveCourse) -> int | None:
         """How many steps the plan behind `worth` has, if the study has more left."""
