@@ -33,6 +33,6 @@ nav:
           envs/CES-v0.md, envs/Discounting-v0.md, envs/Dosing-v0.md, envs/BayesOpt-v0.md, envs/Quadrature-v0.md,
           envs/Exam-v0.md, envs/Workup-v0.md, envs/Search-v0.md]
   - Agents: [agents.md, planning.md, learning.md, training.md, studies.md, models.md, extending.md]
-  - In the lab: [tutorial.md, your-data.md, history.md, campaigns.md, spaces.md, reading-tables.md]
+  - In the lab: [your-data.md, history.md, campaigns.md, spaces.md, reading-tables.md]
   - Results: [results.md, myopia.md, speed.md, data.md]
   - Reference: [reference.md, papers.md, glossary.md, formats.md, changes.md, architecture.md]

@@ -36,11 +36,11 @@ def redraw(data: Path) -> None:
     for model in SCORED:
         score(model)
     rows = [
-        [f"`{folder.name}`", f"{card['trained']['seconds'] / 60:.1f}", aids(card), card.get("held_out", "")]
+        [f"`{folder.name}`", f"{card['trained']['seconds'] / 60:.1f}", aids(card)]
         for folder, card in sorted(shipped().items())
         if not folder.name.endswith("-myopic")
     ]
-    page.table("cards", ["Model", "Minutes", "Aided by", "Held-out score"], rows)
+    page.table("cards", ["Model", "Minutes", "Aided by"], rows)
 
 
 def aids(card: dict[str, Any]) -> str:
