@@ -32,7 +32,7 @@ class Attempt(NamedTuple):
 
 
 def attempts(data: Path) -> Iterator[Attempt]:
-    """One for each such model but `general`, since a network that fits any number of columns needs an aid."""
+    """One for each such model but the myopic twins and `general`, which needs an aid to fit any number of columns."""
     yield Attempt(Setting(FOLDER / "decision-al-dim5", "DecisionAL-v0", {"dim": 5}, 4000), {})
     yield Attempt(Setting(FOLDER / "top-k", "TopK-v0", {}, 2000), {})
     routes = {"data": data / "routes", "split": "test"}
