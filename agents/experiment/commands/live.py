@@ -9,8 +9,8 @@ from pathlib import Path
 from bed_agents.experiment.commands.reply import Reply
 from bed_agents.experiment.ledger.sequence import is_skip
 from bed_agents.experiment.live.live import Live
-from bed_agents.experiment.live.next_runs import NextRuns
 from bed_agents.experiment.report.live_text import as_json, as_text
+from bed_agents.experiment.report.next_runs import NextRuns
 from bed_agents.experiment.report.phrases import counted, row_and_line
 from bed_agents.experiment.sheet.log import Log, LogRow
 from bed_agents.experiment.sheet.plan import Plan, is_unstarted

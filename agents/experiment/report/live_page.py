@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from bed_agents.experiment.live.next_runs import NextRuns
 from bed_agents.experiment.report import charts
 from bed_agents.experiment.report.live_text import leading_options
 from bed_agents.experiment.report.live_wording import outlook, value_of_going_on
+from bed_agents.experiment.report.next_runs import NextRuns
 from bed_agents.experiment.report.page import Block, html
 from bed_agents.experiment.report.phrases import shown
 from bed_envs.support.numbers import format_number

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from bed_agents.experiment.answers import GO_ON, STOP
-from bed_agents.experiment.live.next_runs import NextRuns
 from bed_agents.experiment.report.live_wording import outlook, priced_worth
+from bed_agents.experiment.report.next_runs import NextRuns
 from bed_agents.experiment.report.phrases import note_lines
 from bed_envs.support.errors import BedError
 from bed_envs.support.numbers import format_number

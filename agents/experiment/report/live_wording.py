@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from bed_agents.core.agent import Unsupported
 from bed_agents.experiment.answers import STOP
-from bed_agents.experiment.live.next_runs import NextRuns
+from bed_agents.experiment.report.next_runs import NextRuns
 from bed_agents.experiment.report.phrases import counted, estimate, shown
 from bed_envs.support.errors import BedError
 from bed_envs.support.numbers import format_number

@@ -10,9 +10,9 @@ from scipy import integrate, optimize, stats
 from torch.distributions import Bernoulli, Beta, Normal
 
 from bed_agents import Live
-from bed_agents.experiment.live.next_runs import NextRuns
 from bed_agents.experiment.report.live_text import as_json, as_text
 from bed_agents.experiment.report.live_wording import value_of_going_on
+from bed_agents.experiment.report.next_runs import NextRuns
 from bed_envs import BedError, ModelTask, make_task
 
 RESULTS = [(0, 1), (0, 0), (0, 0), (0, 0), (1, 1), (1, 1), (1, 0)]
