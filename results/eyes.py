@@ -1,4 +1,4 @@
-"""TNDP with no aid on a model of real size: the 52 sensitivities of held-out eyes. It takes about 20 CPU minutes."""
+"""TNDP with no aid on a model of real size: the 52 sensitivities of held-out eyes. It takes about 100 CPU minutes."""
 
 import time
 from functools import partial
@@ -17,7 +17,7 @@ from results.stored import Scores, stored
 
 ENV_ID = "RealEyes-v0"
 SHORT = 4_000_000
-SEEDS = {SHORT: range(3), 14_000_000: range(1)}  # by the steps of training
+SEEDS = {SHORT: range(3), 14_000_000: range(3), 85_000_000: range(1)}  # by the steps of training
 
 
 def register(data: Path) -> None:
