@@ -7,7 +7,7 @@ from .core.registry import register_agent as register_agent
 from .experiment.experiment import Experiment as Experiment
 from .experiment.live.live import Live as Live
 from .tndp.heads.base import PredictionHead as PredictionHead
-from .tndp.presets import register_head as register_head
+from .tndp.parts import register_head as register_head
 from .tndp.sb3.algorithm import TNDP as TNDP
 from .tndp.sb3.maskable import MaskableTNDPPolicy as MaskableTNDPPolicy
 from .tndp.sb3.policies import TNDPPolicy as TNDPPolicy

@@ -1,6 +1,6 @@
 """TNDP's network: an encoder, and then a prediction head, a policy head and a value head (Figure 2a of the paper).
 
-`presets.build_network` picks the four parts.
+`parts.build_network` picks the four parts.
 """
 
 from dataclasses import dataclass

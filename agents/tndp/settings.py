@@ -29,8 +29,8 @@ class Sizes:
 class Architecture:
     """The network and its inputs. A stock algorithm's stored policy relies on these defaults."""
 
-    head: str = "outcomes"  # the prediction head, by its name in `presets.HEADS`
-    tokens: str = "paper"  # the encoder, by its name in `presets.ENCODERS`
+    head: str = "outcomes"  # the prediction head, by its name in `parts.HEADS`
+    tokens: str = "paper"  # the encoder, by its name in `parts.ENCODERS`
     width: Count = 32
     layers: Annotated[int, Field(ge=0, le=1000)] = 2  # of attention; summed tokens need none
     heads: Count = 4  # of attention

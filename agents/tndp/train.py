@@ -50,7 +50,7 @@ _FORCED = 1e6  # a logit that makes its row the first to be drawn
 class Trainer:
     """Trains a network on a task's simulator, one batch of episodes at a time.
 
-    An aid or an extension is a subclass that overrides some of these methods, and `presets.make_trainer` combines
+    An aid or an extension is a subclass that overrides some of these methods, and `parts.make_trainer` combines
     them. No episode stops by choice in training, so that the value head learns what going on is worth everywhere.
 
     Attributes:

@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 from torch.utils.flop_counter import FlopCounterMode
 
 from bed_agents.tndp.encoders.attention import Attention
-from bed_agents.tndp.presets import make_trainer
+from bed_agents.tndp.parts import make_trainer
 from bed_agents.tndp.sb3.algorithm import TNDP
 from bed_agents.tndp.training.memory import KEPT_BYTES
 from bed_envs.adapters.registry import make_env, make_task

@@ -82,10 +82,7 @@ class LiveAgent:
 
     def worth(self, course: LiveCourse) -> Worth:
         """What going on is worth: by the agent's best plan if it plans, and otherwise by that of `lookahead`."""
-        if course.is_over:
-            return Worth(0.0, 0.0)
-        with saying_if_slow("Simulating the rest of the study, to say what going on is worth..."):
-            return self._worth(course)
+        return Worth(0.0, 0.0) if course.is_over else self._worth(course)
 
     def steps_valued(self, course: LiveCourse) -> int | None:
         """How many steps the plan behind `worth` has, if the study has more left."""
@@ -94,6 +91,7 @@ class LiveAgent:
         n_planned, n_left = (int(each.plan_length(course.state)) for each in (self.agent, Lookahead(self.task)))
         return n_planned if n_planned < n_left else None
 
+    @saying_if_slow("Simulating the rest of the study, to say what going on is worth...")
     def _appraise(self, course: LiveCourse) -> Worth:
         """With covariates it is the mean over typical subjects, of whom those that don't pay need not be taken."""
         planner: Any = self.agent if isinstance(self.agent, Planner) else make_agent("lookahead", self.task)

@@ -16,8 +16,9 @@ from torch import Tensor
 from bed_agents.core.agent import Agent, Unsupported
 from bed_agents.tndp import pretrained
 from bed_agents.tndp.checks import check_settings
+from bed_agents.tndp.parts import sizes_of
 from bed_agents.tndp.predictor import predictor_of_network
-from bed_agents.tndp.presets import make_settings, sizes_of
+from bed_agents.tndp.presets import make_settings
 from bed_agents.tndp.sb3.envs import check_wrappers
 from bed_agents.tndp.sb3.persistence import Persistent
 from bed_agents.tndp.sb3.policies import TNDPPolicy

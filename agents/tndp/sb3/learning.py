@@ -13,7 +13,7 @@ from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.utils import FloatSchedule, safe_mean
 from tqdm.auto import tqdm
 
-from bed_agents.tndp.presets import make_trainer
+from bed_agents.tndp.parts import make_trainer
 from bed_agents.tndp.sb3.envs import check_trainable
 from bed_agents.tndp.sb3.policies import TNDPPolicy
 from bed_agents.tndp.sb3.reporting import Reporter

@@ -10,7 +10,7 @@ import torch
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import get_system_info
 
-from bed_agents.tndp.sb3 import saving
+from bed_agents.tndp.sb3 import plain_data
 from bed_agents.tndp.sb3.learning import Learner
 from bed_agents.tndp.sb3.policies import TNDPPolicy
 from bed_agents.tndp.settings import SETTING_NAMES, SHAPE_THE_NETWORK
@@ -42,7 +42,7 @@ class Persistent(Learner):
         ]
         if different and exact_match:
             raise BedError(f"{load_path_or_dict} holds a network with another {different[0]}. Use TNDP.load.")
-        self.policy.load_state_dict(saving.policy_state(weights), strict=exact_match)
+        self.policy.load_state_dict(plain_data.policy_state(weights), strict=exact_match)
         optimizer.pop("schedule", None)
         files.restore(self.policy, weights, {} if different else optimizer)
 
@@ -60,7 +60,7 @@ class Persistent(Learner):
             value = getattr(self, name)
             value = list(value) if isinstance(value, deque) else value
             value = str(value) if name == "tensorboard_log" and value else value
-            if name in _SAVED and saving.is_plain(value):
+            if name in _SAVED and plain_data.is_plain(value):
                 attributes[name] = value
                 continue
             try:
@@ -69,14 +69,14 @@ class Persistent(Learner):
                 warnings.warn(f"TNDP saves JSON and no pickles, so it leaves out the attribute {name!r}.", stacklevel=2)
         optimizer = files.flatten(self.policy.optimizer)
         if getattr(self.lr_schedule, "__func__", None) is not Learner._cosine:
-            optimizer["schedule"] = saving.tabulate(self.lr_schedule)
+            optimizer["schedule"] = plain_data.tabulate(self.lr_schedule)
         place: Any = path if hasattr(path, "write") else files.archive_path(path)
         card = self._full_card() | {"attributes": attributes, "typed_attributes": typed}
-        files.write_archive(place, card, saving.weights_of(self.policy), optimizer)
+        files.write_archive(place, card, plain_data.weights_of(self.policy), optimizer)
 
     def export(self, folder: PathLike) -> None:
         """Write only the weights and their card, as model.safetensors and model.json."""
-        files.write_folder(folder, self._full_card(), saving.weights_of(self.policy))
+        files.write_folder(folder, self._full_card(), plain_data.weights_of(self.policy))
 
     @classmethod
     def load(  # type: ignore[override]
@@ -104,17 +104,17 @@ class Persistent(Learner):
             check_choice("option of TNDP.load", name, known)
         options = {name: value for name, value in (custom_objects or {}).items() if name in known} | options
         policy = options.pop("policy_class", None)
-        policy = policy or saving.subclass(TNDPPolicy, described.get("class", "TNDPPolicy"), "policy_class")
-        keywords = options.pop("policy_kwargs") if "policy_kwargs" in options else saving.policy_keywords(described)
+        policy = policy or plain_data.subclass(TNDPPolicy, described.get("class", "TNDPPolicy"), "policy_class")
+        keywords = options.pop("policy_kwargs") if "policy_kwargs" in options else plain_data.policy_keywords(described)
         agent = cls._empty(policy, device, keywords)
         if "schedule" in optimizer:
-            attributes["learning_rate"] = saving.Tabulated(optimizer.pop("schedule").numpy())
+            attributes["learning_rate"] = plain_data.Tabulated(optimizer.pop("schedule").numpy())
         agent.seed, trained = options.pop("seed", card["seed"]), card["trained"]
         agent.num_timesteps, agent._n_updates, agent.seconds = trained["steps"], trained["updates"], trained["seconds"]
         agent.card, agent.completed = card, (agent.num_timesteps, agent.seconds)
         try:
             agent._setup_model()
-            agent.policy.load_state_dict(saving.policy_state(weights))
+            agent.policy.load_state_dict(plain_data.policy_state(weights))
             files.restore(agent.policy, weights, optimizer)
         except (KeyError, TypeError, RuntimeError, ValueError) as error:
             raise BedError(
@@ -136,7 +136,7 @@ class Persistent(Learner):
             "trained": {"steps": self.num_timesteps, "updates": self._n_updates, "seconds": self.seconds},
         }
         if self.policy_class is not TNDPPolicy or self.policy_kwargs:
-            card["policy"] = saving.describe_policy(self.policy_class, self.policy_kwargs)
+            card["policy"] = plain_data.describe_policy(self.policy_class, self.policy_kwargs)
         return card
 
     @classmethod

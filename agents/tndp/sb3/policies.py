@@ -16,7 +16,7 @@ from torch.distributions import Categorical
 from bed_agents.core.agent import Agent, Unsupported
 from bed_agents.tndp.acting import act
 from bed_agents.tndp.network import Outputs
-from bed_agents.tndp.presets import Blueprint
+from bed_agents.tndp.parts import Blueprint
 from bed_agents.tndp.settings import Settings, Sizes
 from bed_agents.tndp.storage import migrations
 from bed_envs.adapters.observations import ObservationSpace, to_state

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from bed_agents.tndp import presets
+from bed_agents.tndp import parts
 from bed_agents.tndp.network import Network
 from bed_agents.tndp.settings import aids_used
 from bed_agents.tndp.storage import outlook
@@ -42,12 +42,12 @@ _RENAMED = {
 }
 
 
-def build_network(blueprint: presets.Blueprint) -> Network:
+def build_network(blueprint: parts.Blueprint) -> Network:
     """The network that a stored or new blueprint describes. It loads the weights of every version."""
     if outlook.is_outlook(vars(blueprint.settings)):
         network = outlook.build_network(blueprint.layout, blueprint.settings, blueprint.gp)
     else:
-        network = presets.build_network(blueprint)
+        network = parts.build_network(blueprint)
     network.register_load_state_dict_pre_hook(_rename_weights)
     return network
 

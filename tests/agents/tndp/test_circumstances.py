@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from bed_agents import TNDP
-from bed_agents.tndp.presets import make_trainer
+from bed_agents.tndp.parts import make_trainer
 from bed_envs import BedError, Simulator
 from bed_envs.support.seeding import stream
 

@@ -9,7 +9,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from bed_agents import TNDP
-from bed_agents.tndp.presets import make_settings, make_trainer
+from bed_agents.tndp.parts import make_trainer
+from bed_agents.tndp.presets import make_settings
 from bed_agents.tndp.training.memory import fitting_batch, token_bytes
 from bed_envs import BedError, ModelTask, make_task
 from bed_envs.support.seeding import stream

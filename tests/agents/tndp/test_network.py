@@ -7,7 +7,7 @@ from torch import nn
 
 from bed_agents import TNDP
 from bed_agents.tndp.encoders.attention import Attention
-from bed_agents.tndp.presets import make_trainer
+from bed_agents.tndp.parts import make_trainer
 from bed_agents.tndp.settings import Architecture
 from bed_envs import Problem, make_task
 from bed_envs.support.seeding import normal, stream

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from bed_agents import TNDP, PredictionHead, register_head
-from bed_agents.tndp import presets
+from bed_agents.tndp import parts, presets
 from bed_agents.tndp.encoders.base import Encoder, Encoding, Inputs, every_row, mlp
 from bed_agents.tndp.heads.rows import DotProductHead
 from bed_envs import BedError, Belief, Simulator, make_task
@@ -17,7 +17,7 @@ from bed_eval import exact_value
 
 
 def trainer_of(agent, env):
-    return presets.make_trainer(env.unwrapped.task, agent.policy.network, agent.policy.optimizer, agent.settings)
+    return parts.make_trainer(env.unwrapped.task, agent.policy.network, agent.policy.optimizer, agent.settings)
 
 
 @pytest.mark.parametrize(
@@ -56,14 +56,14 @@ def test_the_payoff_head_s_estimator_has_the_mean_of_the_dug_and_less_noise(coun
 
 
 def test_a_head_of_one_s_own_learns_and_is_stored(root, tmp_path, monkeypatch):
-    monkeypatch.setattr(presets, "HEADS", dict(presets.HEADS))
+    monkeypatch.setattr(parts, "HEADS", dict(parts.HEADS))
     runpy.run_path(str(root / "examples/own_head.py"))
     env = gym.make("Trial-v0", horizon=6, price=0.01)
     agent = TNDP("TNDPPolicy", env, head="beta", exact_labels=False, seed=0, width=32)
     untrained = exact_value(env, agent)
     agent.learn(15_000).save(tmp_path / "agent")
     assert exact_value(env, TNDP.load(tmp_path / "agent")) > untrained + 0.06
-    del presets.HEADS["beta"]
+    del parts.HEADS["beta"]
     with pytest.raises(BedError, match="register_head"):
         TNDP.load(tmp_path / "agent")
 
@@ -75,13 +75,13 @@ def test_a_head_that_can_t_serve_is_refused():
     for name, head, cause in [
         ("a", int, "subclass"),
         ("a", Nameless, "kind"),
-        ("payoffs", presets.PayoffHead, "built"),
+        ("payoffs", parts.PayoffHead, "built"),
     ]:
         with pytest.raises(BedError, match=cause):
             register_head(name, head)
 
 
-def test_only_the_presets_know_of_the_aids(root):
+def test_the_base_case_knows_nothing_of_the_aids(root):
     folder = root / "agents/tndp"
     base = [folder / "network.py", folder / "train.py", *folder.glob("encoders/*.py"), *folder.glob("heads/*.py")]
     base += folder.glob("training/*.py")
@@ -109,8 +109,8 @@ def test_an_encoder_is_one_class_and_one_entry(monkeypatch):
             counts = torch.cat([inputs.history * inputs.outcomes, inputs.history], 2).sum(1)
             return Encoding(self.summarise(counts), inputs.history[:, :0], self.embed(inputs.queries))
 
-    entry = presets.EncoderEntry(lambda plan, head: (Counts(plan.layout, plan.settings), DotProductHead), ("payoffs",))
-    monkeypatch.setitem(presets.ENCODERS, "counts", entry)
+    entry = parts.EncoderEntry(lambda plan, head: (Counts(plan.layout, plan.settings), DotProductHead), ("payoffs",))
+    monkeypatch.setitem(parts.ENCODERS, "counts", entry)
     env = gym.make("Trial-v0", horizon=4, price=0.001)
     agent = TNDP("TNDPPolicy", env, tokens="counts", seed=0, batch_size=32)
     assert exact_value(env, agent.learn(4000)) > 0.58

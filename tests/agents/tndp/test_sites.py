@@ -7,7 +7,8 @@ from torch.distributions import Bernoulli, Normal
 
 from bed_agents import TNDP
 from bed_agents.tndp.encoders.sites import sites_and_levels
-from bed_agents.tndp.presets import make_settings, make_trainer
+from bed_agents.tndp.parts import make_trainer
+from bed_agents.tndp.presets import make_settings
 from bed_envs import BedError, ModelTask, Simulator, register_task
 from bed_envs.support.seeding import stream
 from bed_eval import compare

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from bed_agents import TNDP
-from bed_agents.tndp.presets import make_settings, make_trainer
+from bed_agents.tndp.parts import make_trainer
+from bed_agents.tndp.presets import make_settings
 from bed_agents.tndp.settings import aids_used
 from bed_envs import BedError, Simulator, make_task
 from bed_envs.support.seeding import normal, stream
