@@ -13,6 +13,7 @@ from bed_eval.bounds import BOUNDS
 from bed_eval.comparison import Comparison
 from bed_eval.statistics import Estimate
 
+_ROUNDING = 1e-7  # of a float32, as a share of its size
 _STANDARD_METRICS = {
     "utility",
     "expected_utility",
@@ -37,8 +38,9 @@ def number(value: float, sign: str = "") -> str:
 
 
 def with_error(value: Estimate) -> str:
-    """An estimate as the text "mean ± standard error"."""
-    return f"{number(float(value.mean))} ± {number(float(value.se))}"
+    """An estimate as the text "mean ± standard error". An error that may be mere rounding gets no exponent."""
+    mean, error = float(value.mean), float(value.se)
+    return f"{number(mean)} ± " + (f"{error:.3f}" if error < _ROUNDING * abs(mean) else number(error))
 
 
 def with_interval(value: Estimate) -> str:

@@ -44,8 +44,8 @@ def tables() -> dict[str, Table]:
 
 
 def table(suite: Suite, track: str | None = None) -> Table:
-    """A row for each complete baseline, of one track or of all, with the best first; and the ends of each scale."""
-    results, stored = _results(suite.name), stored_baselines(suite)
+    """Each complete baseline, of one track or of all, with the best first. A suite's first table has its scales."""
+    results = _results(suite.name)
     call_headings = CALL_HEADINGS if track and track != MODEL_FREE else {}
     rows = []
     for row in _complete(results, track).itertuples():
@@ -54,11 +54,20 @@ def table(suite: Suite, track: str | None = None) -> Table:
         by_task = [_with_error(runs[task]) if task in runs else "n/a" for task in suite.tasks]
         calls = [report.count(getattr(row, column)) for column in call_headings]
         rows.append([_label(suite, row), overall, *by_task, *calls])
+    if track in (None, MODEL_FREE):
+        rows += _ends_of_scales(suite)
+    return ["Agent", "IQM", *_task_headings(suite), *call_headings.values()], rows
+
+
+def _ends_of_scales(suite: Suite) -> list[list[str]]:
+    """The two rows that give each task's unscaled score at 0 and at 1."""
+    stored = stored_baselines(suite)
     zeros = [stored[suite.zero].scores[name] for name in suite.tasks]
     ones = [stored[task.best].scores[name] for name, task in suite.tasks.items()]
-    for label, ends in (("Score at 0", zeros), ("Score at 1", ones)):
-        rows.append([label, "", *(f"{each.mean(dtype=float):#.3g}" for each in ends), *[""] * len(call_headings)])
-    return ["Agent", "IQM", *_task_headings(suite), *call_headings.values()], rows
+    return [
+        [label, "", *(f"{each.mean(dtype=float):#.3g}" for each in ends)]
+        for label, ends in (("Score at 0", zeros), ("Score at 1", ones))
+    ]
 
 
 def realised_table(suite: Suite) -> Table:
