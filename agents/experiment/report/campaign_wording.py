@@ -18,7 +18,9 @@ def status(experiment: "Experiment") -> str:
     """Such as "10 results in 24 rows; higher yield is better, with size at most 80."."""
     goal, n_results = experiment.setup.goal, int((~np.isnan(experiment.y)).sum())
     limits = "".join(f", with {limit}" for limit in goal.limits + goal.condition_limits)
-    progress = f"{counted(n_results, 'result')} in {counted(len(experiment.table), 'row')}"
+    progress = counted(n_results, "result")
+    if experiment.setup.space is None:  # a space's table grows with each suggestion, and so is not the user's file
+        progress += f" in {counted(len(experiment.table), 'row')}"
     return f"{progress}; {'lower' if goal.minimize else 'higher'} {goal.label} is better{limits}."
 
 

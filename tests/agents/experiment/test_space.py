@@ -119,11 +119,12 @@ def test_the_command_writes_a_plan_in_which_text_stays_text(name, tmp_path, monk
     assert suggest([*words, "--write", name, "--overwrite"]) == 2 and (tmp_path / name).read_bytes() == content
 
 
-def test_new_runs_are_appended_in_the_file_s_own_style(tmp_path, monkeypatch):
+def test_new_runs_are_appended_in_the_file_s_own_style(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "space.toml").write_text("[factors]\nx = { low = 0.125, high = 1.875, step = 0.25 }")
     (tmp_path / "t.csv").write_bytes(before := b"note;x;y\r\nfirst;0,125;1,5\r\n;1,875;2")
     assert suggest(["t.csv", "--space", "space.toml", "--outcome", "y", "--n", "2", "--append"]) == 0
+    assert capsys.readouterr().out.startswith("2 results; higher y is better.")
     assert (after := (tmp_path / "t.csv").read_bytes()).startswith(before + b"\r\n;") and b"." not in after
     assert len(Experiment("t.csv", "y", space="space.toml").table) == 4
 
