@@ -21,6 +21,7 @@ from bed_envs.core.state import Problem
 from bed_envs.support.seeding import uniform
 
 _LARGEST_RATIO = 20.0  # of a gain to its prediction, beyond which it counts no more
+_LEAST_LOG_GAIN = -80.0  # its exponential is above 0 in float32, so a gain of 0 has a ratio
 _SHARPEST_FROM = 0.25  # the share of training from which some episodes follow the policy as it is
 
 
@@ -73,7 +74,7 @@ class GainRegression(Trainer):
         assert isinstance(credit, GainCredit)
         losses, policy = super().losses(outputs, labels, credit), outputs.policy
         log_gain, result_logit = (each.gather(1, credit.designs) for each in (policy.log_gain, policy.result_logit))
-        ratio = (credit.gain / log_gain.detach().exp()).clamp_max(_LARGEST_RATIO)
+        ratio = (credit.gain / log_gain.detach().clamp_min(_LEAST_LOG_GAIN).exp()).clamp_max(_LARGEST_RATIO)
         gain_loss = log_gain * (1 - ratio)  # it has the gradient of a gamma regression's
         result_loss = binary_cross_entropy_with_logits(result_logit, credit.result, reduction="none")
         loss = ((gain_loss + result_loss) * credit.weight).sum()

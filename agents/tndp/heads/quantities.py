@@ -14,6 +14,8 @@ from bed_envs.core.state import Belief, State, Truth
 from bed_envs.core.task import Task
 from bed_envs.utilities.parameters import Labelled
 
+_WILD = 9.0  # times the prior's variance, above which a belief is taken for a failure of the network
+
 
 class QuantityHead(PredictionHead):
     """A Gaussian for each of the M numbers that the utility names as its `true_labels`."""
@@ -50,7 +52,7 @@ class QuantityHead(PredictionHead):
 
     def smooth_labels(self, labels: Labels, predictions: list[Belief], weight: float) -> Labels:
         """Labels that lean on the episode's later predictions, as in TD(lambda)."""
-        values, variance = lambda_labels(labels.values[:, 0], predictions, weight)
+        values, variance = lambda_labels(labels.values[:, 0], predictions, weight, _WILD * self.prior_variance)
         return labels.but(values=values, variance=variance)
 
     def measure(self, task: Task, truth: Truth) -> None:
@@ -108,18 +110,23 @@ class EstimateHead(QuantityHead):
         return prediction.var.detach().mean(1) / self.utility_unit
 
 
-def lambda_labels(truth: Tensor, beliefs: list[Belief], weight: float) -> tuple[Tensor, Tensor]:
+def lambda_labels(truth: Tensor, beliefs: list[Belief], weight: float, widest: Tensor | float) -> tuple[Tensor, Tensor]:
     """The mean and variance `(B, T, M)` of labels for an episode's T `beliefs`, whose true values are `truth (B, M)`.
 
     A belief is the mean of the next one. So a step's label is a mixture: the next step's label with chance `weight`,
     and otherwise the next step's belief. With a weight of 1, every label is the truth.
+
+    A belief whose mean variance is above `widest` is passed over. Otherwise it would widen the earlier steps' labels,
+    and so their beliefs, until a few odd episodes had spoiled the whole network.
     """
     means, variances = [truth], [torch.zeros_like(truth)]
     for belief in reversed(beliefs[1:]):
         mean, variance = belief.mean, belief.var
         between = weight * (1 - weight) * (means[-1] - mean).square()
-        variances.append(variance.to(truth.dtype).lerp(variances[-1], weight) + between)
-        means.append(mean.lerp(means[-1], weight))
+        mixed_variance = variance.to(truth.dtype).lerp(variances[-1], weight) + between
+        is_sound = variance.mean(1, keepdim=True) <= widest
+        variances.append(mixed_variance.where(is_sound, variances[-1]))
+        means.append(mean.lerp(means[-1], weight).where(is_sound, means[-1]))
     return torch.stack(means[::-1], 1), torch.stack(variances[::-1], 1)
 
 

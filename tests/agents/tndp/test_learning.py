@@ -104,10 +104,21 @@ def test_the_paper_preset_is_appendix_b():
 
 def test_a_label_blends_later_beliefs_with_the_truth():
     beliefs = Belief(torch.tensor([[[9.0], [2.0], [4.0]]]), torch.tensor([[[9.0], [3.0], [1.0]]]), torch.zeros(1, 3, 1))
-    mean, var = lambda_labels(torch.tensor([[8.0]]), [beliefs[:, step] for step in range(3)], 0.5)
+    mean, var = lambda_labels(torch.tensor([[8.0]]), [beliefs[:, step] for step in range(3)], 0.5, widest=10)
     # The first label is the second belief with chance 1/2, and the third belief or the truth with 1/4 each.
     assert mean.flatten().tolist() == [4, 6, 8]
     assert var.flatten().tolist() == [(3 + 2**2) / 2 + (1 + 4**2) / 4 + 8**2 / 4 - 4**2, 4.5, 0]
+
+
+def test_a_wild_belief_reaches_no_label():
+    means, variances = (
+        torch.tensor([[9.0, 2.0, 80.0], [9.0, 2.0, 4.0]]),
+        torch.tensor([[9.0, 3.0, 1e4], [9.0, 3.0, 1.0]]),
+    )
+    beliefs = Belief(means[..., None], variances[..., None], torch.zeros(2, 3, 1))
+    mean, var = lambda_labels(torch.full((2, 1), 8.0), [beliefs[:, step] for step in range(3)], 0.5, widest=10)
+    assert mean[..., 0].tolist() == [[5, 8, 8], [4, 6, 8]]
+    assert var[0].flatten().tolist() == [3 / 2 + 3**2, 0, 0]
 
 
 def test_returns_and_the_clipped_objective():

@@ -103,6 +103,17 @@ def test_running_evidence_trains_as_reading_every_state_afresh_does(tries):
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-2)
 
 
+@pytest.mark.parametrize("log_gain", [-200.0, 200.0])
+def test_a_predicted_gain_beyond_float32_leaves_the_update_finite(log_gain):
+    env = gym.make("Thresholds-v0")
+    policy = TNDP("TNDPPolicy", env, seed=0, batch_size=8, width=16, device="cpu").policy
+    bias = policy.network.policy_head.of_sites.bias
+    bias.data[: len(PLACES)] = log_gain
+    trainer = make_trainer(env.unwrapped.task, policy.network, policy.optimizer, policy.settings)
+    trainer.update(stream(0, "test"), 0.5, lambda _: True)
+    assert (bias[: len(PLACES)].abs() < abs(log_gain)).all()
+
+
 def test_it_trains_on_a_gpu_and_plays_the_same_when_loaded(tmp_path):
     env = gym.make("Thresholds-v0", n_particles=32)
     with pretend_gpu():
