@@ -1,4 +1,4 @@
-"""TNDP with no aid on a model of real size: the 52 sensitivities of held-out eyes. It takes about 100 CPU minutes."""
+"""TNDP with no aid on a model of real size: the 52 sensitivities of held-out eyes. It takes about 90 CPU minutes."""
 
 import time
 from functools import partial
