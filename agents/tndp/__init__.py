@@ -8,6 +8,6 @@ The paper's method is in five files:
     heads/rows.py            the query head, which is the policy (Eq. 8)
     train.py                 the reward (Eq. 9), the policy's loss (Eq. 10) and the loop (Algorithm 1)
 
-The other encoders and heads serve tasks that the paper doesn't have, `aids/` and `extensions/` add to its training.
+The other encoders and heads serve tasks that the paper doesn't have; `aids/` and `extensions/` add to its training.
 `presets.py` picks the settings for a task, and `parts.py` builds what they name.
 """
