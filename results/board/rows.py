@@ -10,7 +10,7 @@ from bed_envs.adapters.registry import make_task
 from bed_train.study.suites import DESIGN, PLANNING, PLANNING_2, Suite
 
 Options = dict[str, Any]  # of training, as in a study's `[train.NAME]`
-_TNDP_UPDATES, _TNDP_BATCH = 150, 128  # at the first suites' small budget, the batch is cut to give so many updates
+_TNDP_UPDATES, _TNDP_BATCH = 150, 128  # at planning-v1's small budget, the batch is cut to give so many updates
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class UntunedTNDP(Row):
         return {"batch_size": min(self.suite.steps // (_TNDP_UPDATES * horizon), _TNDP_BATCH), **(self.options or {})}
 
 
-# Each learner of planning-v2 has three settings to choose among.
+# Each learner of planning-v2 and design-v1 has three settings to choose among.
 _SET_PPO = {"function": "examples.set_ppo:train"}
 _SET_PPO_SETTINGS = (
     {"learning_rate": 3e-3, "ent_coef": 0.2},  # the example's defaults: the best one setting for all tasks
@@ -77,6 +77,7 @@ _MLP_SETTINGS = (
 )
 _WITH_BELIEF = {"env_kwargs": {"belief": True}}
 _TNDP_SETTINGS = ({}, {"batch_size": 48}, {"batch_size": 48, "learning_rate": 1.5e-3})
+_SHORT_TNDP_SETTINGS = ({"batch_size": 64}, {"batch_size": 16}, {"batch_size": 16, "learning_rate": 1.5e-3})
 _PPO = {"algorithm": "PPO", "n_envs": 20, "n_steps": 50, "batch_size": 250, "n_epochs": 4, "gamma": 1.0}
 _AIDED, _UNAIDED = {"aids": True}, {"aids": False}
 
@@ -109,5 +110,5 @@ ROWS = [
     UntunedTNDP(PLANNING, "tndp-unaided", options=_UNAIDED, revision=1),
     UntunedTNDP(PLANNING, "tndp", options=_AIDED, revision=1),
     Row(DESIGN, "tndp-untrained", revision=1),
-    UntunedTNDP(DESIGN, "tndp", options=_AIDED),
+    Row(DESIGN, "tndp", options=_AIDED, settings=_SHORT_TNDP_SETTINGS, revision=1),
 ]
