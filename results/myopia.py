@@ -17,10 +17,7 @@ from results import page
 
 FOUR_ARMS = {"n_arms": 4, "horizon": 60, "price": 0.001}
 FUNNEL = "funnel:share=0.4,optimism=2"  # it did best on validation problems
-EPISODES = {
-    "Panels-v0": 1000,
-    "Exam-v0": 200,
-    "Workup-v0": 400,
+EPISODES = {  # the tasks of a fixed number of equal steps that no planning suite has
     "Search-v0": 20,
     "TargetedRegression-v0": 100,
     "DecisionAL-v0": 20,
@@ -28,11 +25,6 @@ EPISODES = {
     "TopKMixed-v1": 10,
     "BayesOpt-v0": 6,
     "Quadrature-v0": 6,
-}
-SIMPLE_RULES = {  # the strongest that we have, where that is not `edug` itself
-    "Exam-v0": "sprt",
-    "Workup-v0": "threshold",
-    "Search-v0": "ens",
 }
 RECORDS = {
     "Dosing-v0": (0.375, 100),
@@ -83,20 +75,10 @@ def everywhere() -> None:
     rows = []
     for env_id, episodes in EPISODES.items():
         result = page.run(f"everywhere-{env_id}", env_id, ["edug", "lookahead"], episodes)
-        metric = "net_utility" if make_task(env_id).layout.charged else "utility"
-        gap = with_interval(result.difference("lookahead", "edug", metric=metric))
-        rows.append([env_id, episodes, _score(result, "edug", metric), gap, simple_rule(env_id)])
+        gap = with_interval(result.difference("lookahead", "edug", metric="utility"))
+        rows.append([env_id, episodes, _score(result, "edug", "utility"), gap])
         print(rows[-1], flush=True)
-    page.table("everywhere", ["Task", "Problems", "`edug`", "`lookahead` minus that", "A simple rule minus that"], rows)
-
-
-def simple_rule(env_id: str) -> str:
-    """The paired difference of the task's own simple rule from `edug`; blank if it has none."""
-    if env_id not in SIMPLE_RULES:
-        return ""
-    rule = SIMPLE_RULES[env_id]
-    result = page.run(f"simple-{env_id}", env_id, ["edug", rule], EPISODES[env_id])
-    return f"`{rule}` {with_interval(result.difference(rule, 'edug'))}"
+    page.table("everywhere", ["Task", "Problems", "`edug`", "`lookahead` minus that"], rows)
 
 
 def records() -> None:
