@@ -28,7 +28,7 @@ def redraw(data: Path | None = None) -> None:
     for name, (header, rows) in tables().items():
         page.table(name, header, rows)
     page.text("unsolved", unsolved(PLANNING_2))
-    page.text("stored-learning", _learning_curves(PLANNING_2))
+    _draw_learning_curves(PLANNING_2)
 
 
 def tables() -> dict[str, Table]:
@@ -87,14 +87,13 @@ def unsolved(suite: Suite) -> str:
     to_come = [row.name for row in ROWS if row.suite is suite and row.name not in names]
     learners = [row.name + STORED for row in ROWS if row.suite is suite and row.options is not None]
     model_free = complete[(complete["track"] == MODEL_FREE) & complete["agent"].isin(learners)]
-    best = model_free[list(suite.tasks)].max()
-    if model_free.empty:
-        hard = _in_words([f"`{name}`" for name, task in suite.tasks.items() if task.hard])
-        text = f"**Meant to be unsolved:** a scaled score of {SOLVED} with no model on {hard}, of `{suite.name}`."
-    else:
-        tasks = _in_words([f"`{task}` ({score:z.2f})" for task, score in best[best < SOLVED].items()])
-        text = f"**Unsolved:** in `{suite.name}`, the best model-free learner below stays under {SOLVED} on {tasks}."
-    text += " On each, an agent that has the model reaches 1."
+    by_all = _unsolved_by(model_free, list(suite.tasks))
+    by_rewards = _unsolved_by(model_free[~model_free["drew_truths"]], [t for t in suite.tasks if t not in by_all])
+    text = (
+        f"**Unsolved:** in `{suite.name}`, the best model-free learner stays under {SOLVED} on {_scored(by_all)}.\n"
+        f"From observations and rewards alone, with no drawn truths, {_scored(by_rewards)} are unsolved too."
+        " On each, an agent that has the model reaches 1."
+    )
     if to_come:
         text += (
             f"\nNot every baseline has been run yet: {_in_words([f'`{name}`' for name in to_come])} are still to come."
@@ -102,15 +101,22 @@ def unsolved(suite: Suite) -> str:
     return text
 
 
-def _learning_curves(suite: Suite) -> str:
-    """Draw the curves of the complete rows, and return the text that shows them."""
+def _unsolved_by(standings: pd.DataFrame, tasks: list[str]) -> pd.Series:
+    """The best score of these agents on each of the tasks that none of them has solved."""
+    best = standings[tasks].max()
+    return best[best < SOLVED]
+
+
+def _scored(best: pd.Series) -> str:
+    return _in_words([f"`{task}` ({score:z.2f})" for task, score in best.items()])
+
+
+def _draw_learning_curves(suite: Suite) -> None:
+    """Draw the curves of the complete rows."""
     results = _results(suite.name)
     curves = results.stored_learning[results.stored_learning["agent"].isin(_complete(results)["agent"])]
-    if curves.empty:
-        return "No learner's row is complete yet."
     figure = learning_figure(curves.assign(score=curves["scaled"]), is_scaled=True)
     page.publish(figure, suite.name, legend=False)
-    return f"![Scaled validation scores by steps of training](figures/{suite.name}.png)"
 
 
 @cache

@@ -15,6 +15,7 @@ from bed_envs.core.fingerprint import changed
 from bed_eval import seeds
 from bed_eval.identity import array_digest
 from bed_train import run_study
+from bed_train.study.access import MODEL_FREE, Access
 from bed_train.study.cells import play_once
 from bed_train.study.cli import main
 from bed_train.study.grid import read_grid
@@ -81,6 +82,18 @@ def test_the_leaderboard_shows_the_stored_baselines(root, monkeypatch):
     rows = [row for _, rows in leaderboard.tables().values() for row in rows]
     assert [row for row in rows if " | ".join(row) not in page] == []
     assert leaderboard.unsolved(PLANNING_2) in page and not [row for row in rows if "-" in row]
+
+
+@pytest.mark.parametrize("name", [name for name, task in PLANNING_2.tasks.items() if task.hard])
+def test_no_model_free_baseline_gets_half_way_on_a_hard_task(name):
+    stored = stored_baselines(PLANNING_2)
+    zero, one = (stored[anchor].scores[name].mean() for anchor in (PLANNING_2.zero, PLANNING_2.tasks[name].best))
+    model_free = [
+        each.scores[name].mean()
+        for each in stored.values()
+        if name in each.runs and Access(**each.runs[name]["access"][0]).track == MODEL_FREE
+    ]
+    assert len(model_free) >= 5 and max(model_free) < (zero + one) / 2
 
 
 def test_a_suites_anchors_stay_as_they_were_stored():
