@@ -81,24 +81,17 @@ def realised_table(suite: Suite) -> Table:
 
 
 def unsolved(suite: Suite) -> str:
-    """What no complete row of the model-free track has solved, and which rows are still to come."""
+    """What no complete row of the model-free track has solved."""
     complete = _complete(_results(suite.name))
-    names = {agent.removesuffix(STORED) for agent in complete["agent"]}
-    to_come = [row.name for row in ROWS if row.suite is suite and row.name not in names]
     learners = [row.name + STORED for row in ROWS if row.suite is suite and row.options is not None]
     model_free = complete[(complete["track"] == MODEL_FREE) & complete["agent"].isin(learners)]
     by_all = _unsolved_by(model_free, list(suite.tasks))
     by_rewards = _unsolved_by(model_free[~model_free["drew_truths"]], [t for t in suite.tasks if t not in by_all])
-    text = (
+    return (
         f"**Unsolved:** in `{suite.name}`, the best model-free learner stays under {SOLVED} on {_scored(by_all)}.\n"
         f"From observations and rewards alone, with no drawn truths, {_scored(by_rewards)} are unsolved too."
         " On each, an agent that has the model reaches 1."
     )
-    if to_come:
-        text += (
-            f"\nNot every baseline has been run yet: {_in_words([f'`{name}`' for name in to_come])} are still to come."
-        )
-    return text
 
 
 def _unsolved_by(standings: pd.DataFrame, tasks: list[str]) -> pd.Series:

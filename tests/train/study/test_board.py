@@ -97,6 +97,11 @@ def test_a_rule_that_is_run_in_parts_scores_as_in_a_study(row, name, task):
     assert ours.runs[task]["access"] == [pytest.approx(access.model_dump(), rel=1e-3)]  # a part warms up anew
 
 
+@pytest.mark.parametrize("each", ROWS, ids=lambda row: f"{row.suite.name}-{row.name}")
+def test_every_row_has_been_run_on_every_task_that_it_can_play(each):
+    assert stored.stored_baselines(each.suite)[each.name].is_complete(each.suite)
+
+
 def test_every_learners_options_suit_every_task():
     tasks = {}
     for row in (row for row in ROWS if row.options is not None):
