@@ -14,7 +14,8 @@ from bed_envs.support.figures import escape_label, save_figure
 from bed_eval.figures import style
 
 _N_COLUMNS = 3
-_LOWEST_SCALED, _MARGIN = -1.0, 0.15  # the scaled axis reaches at least so low, and so far beyond its curves
+_LOWEST_SCALED = -1.0  # the scaled axis reaches at least so low
+_MARGIN = 0.07  # and so far beyond its curves, as a share of their range
 
 
 def write_figures(
@@ -121,7 +122,8 @@ def learning_figure(learning: pd.DataFrame, is_scaled: bool, first_agents: Itera
             panels[env].axhline(anchor, color="black", linewidth=0.6, zorder=0)
         # An untrained agent may lie many units below 0, so the axis reaches only as far down as the curves' ends.
         ends = rows.groupby(["agent", "seed"])["score"].last()
-        panels[env].set_ylim(min(ends.min(), _LOWEST_SCALED) - _MARGIN, max(rows["score"].max(), 1) + _MARGIN)
+        low, high = min(ends.min(), _LOWEST_SCALED), max(rows["score"].max(), 1)
+        panels[env].set_ylim(low - _MARGIN * (high - low), high + _MARGIN * (high - low))
     return _with_legend(figure)
 
 
