@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import BrokenExecutor, Executor, Future, as_completed
 from contextlib import closing, contextmanager
@@ -161,6 +162,8 @@ def _run_on_processes(cells: list[Cell], workers: int) -> CellResults:
 @contextmanager
 def _pool(workers: int, threads: int) -> Iterator[Executor]:
     limits = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
+    # loky renews a worker that a large cell has grown. That loses nothing, and is no sign of a leak.
+    warnings.filterwarnings("ignore", "A worker was restarted", UserWarning, "loky")
     pool = loky.ProcessPoolExecutor(workers, initializer=start_worker, initargs=(os.getpid(),), env=limits)
     try:
         yield pool

@@ -1,5 +1,6 @@
 """A study gives the same numbers however it is run, and loses no cell to another's failure."""
 
+import os
 import runpy
 import subprocess
 import sys
@@ -23,6 +24,7 @@ from bed_train.study.cli import main
 from bed_train.study.identity import Inputs
 from bed_train.study.learners import Training
 from bed_train.study.report import latex
+from bed_train.study.running import _pool
 
 STUDY = """
 envs = ["tiny"]
@@ -247,3 +249,14 @@ def test_bad_input_is_named(text, message, capsys):
 def test_a_study_with_no_cell_that_can_run_is_refused():
     with pytest.raises(BedError, match="Unknown agent 'rnadom'"):
         run_study(grid(agents=["rnadom"]), "out")
+
+
+def test_a_worker_that_a_large_cell_has_grown_is_renewed_in_silence(recwarn):
+    def hold(n_megabytes):
+        sys.held = b"x" * (n_megabytes * 2**20)
+        time.sleep(1.1 * bool(n_megabytes))  # the pool looks at a worker's memory once a second
+        return os.getpid()
+
+    with _pool(1, 1) as pool:
+        first, grown, renewed = pool.map(hold, [0, 400, 0])
+    assert first == grown != renewed and not recwarn.list
