@@ -128,7 +128,8 @@ def learning_figure(learning: pd.DataFrame, is_scaled: bool, first_agents: Itera
 
 
 def _styles(agents: Iterable[str]) -> dict[str, Any]:
-    return {agent: style(index) for index, agent in enumerate(dict.fromkeys(agents))}
+    """Each agent's style. The first, which is the user's own, lies on top."""
+    return {agent: style(index) | {"zorder": 2 + 1 / (2 + index)} for index, agent in enumerate(dict.fromkeys(agents))}
 
 
 def _draw_runs(

@@ -15,7 +15,7 @@ _HEADINGS = {
     "runs": "Runs",
     "mean": "Mean",
     "iqm": "Interquartile mean",
-    "difference": "Difference (agent minus other)",
+    "difference": "Mean difference (agent minus other)",
     "improvement": "Probability of improvement (agent over other)",
 }
 _LATEX_ESCAPES = {sign: rf"\{sign}" for sign in "&%$#_{}"} | {'"': r'\texttt{"}'}
