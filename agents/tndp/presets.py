@@ -132,9 +132,10 @@ def _default_head(task: Brief, preset: str, aids: bool | None, overrides: Recipe
     head = traits.most_direct_prediction(task)
     if head != "treatments" or overrides.get("tokens") == "arms":
         return head
-    wants_gp = not traits.has_endless_problems(task) if aids is None else aids
+    # The transformer starts as the GP's rule. The arms' encoder can read the GP too, and learns better when to stop.
+    starts_as_gp = (aids and not task.layout.can_stop) if traits.has_endless_problems(task) else aids is not False
     wants_transformer = any(name in overrides for name in _OF_THE_TRANSFORMER)
-    return "outcomes" if wants_gp or wants_transformer else head
+    return "outcomes" if starts_as_gp or wants_transformer else head
 
 
 def _recipe(task: Brief, kind: str, overrides: Recipe) -> Recipe:
@@ -164,7 +165,10 @@ def _takes(tokens: str, suits_task: bool, overrides: Recipe) -> bool:
 
 def _is_aided_by_default(task: Brief, recipe: Recipe, overrides: Recipe) -> bool:
     """Whether a recipe takes its aids: where training without them does worse, or where one of them is asked for."""
-    if head_class(recipe["head"]).kind in ("payoffs", "estimates"):
+    kind = head_class(recipe["head"]).kind
+    if kind == "treatments":
+        return False
+    if kind in ("payoffs", "estimates"):
         asks_for_one = aids_used(overrides) or overrides.get("explore")
         return recipe["tokens"] != "sites" and bool(asks_for_one or traits.picks_a_few_tests(task))
     return not (traits.has_gp(task) and overrides.get("gp_features") is False)
@@ -178,6 +182,6 @@ def _aids(task: Brief, kind: str, recipe: Recipe) -> Recipe:
         return dict(tries=_WITH_TRIES["tries"])
     if kind in ("payoffs", "estimates"):
         return _WITH_TRIES | dict(exact_labels=traits.has_exact_posterior(task))
-    if kind == "outcomes" and traits.has_gp(task):
-        return _WITH_THE_GP
+    if traits.has_gp(task) and kind in ("outcomes", "treatments"):
+        return _WITH_THE_GP if kind == "outcomes" else dict(gp_features=True)
     return _WITH_HINTS if kind == "outcomes" and recipe["tokens"] == "summed" else {}

@@ -118,6 +118,20 @@ def test_settings_pick_the_encoder_of_a_choice_among_treatments(settings, tokens
 
 
 @pytest.mark.parametrize(
+    ("env_id", "settings", "gp_features"),
+    [
+        ("DecisionALPriced-v0", {}, False),
+        ("DecisionALPriced-v0", {"aids": True}, True),
+        ("DecisionAL-v0", {"tokens": "arms"}, False),
+        ("DecisionAL-v0", {"tokens": "arms", "aids": True}, True),
+    ],
+)
+def test_the_arms_encoder_reads_the_gp_only_when_aided(env_id, settings, gp_features):
+    chosen = make_settings(make_task(env_id), **settings)
+    assert (chosen.tokens, chosen.gp_features) == ("arms", gp_features)
+
+
+@pytest.mark.parametrize(
     ("env_id", "settings", "aids"),
     [
         ("Trial-v0", {}, []),
